@@ -1,0 +1,94 @@
+"""Judge running workers: what `cpulaunch ps` finds wrong, and the remedy."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Note, counted
+
+
+class Subject(NamedTuple):
+    """A process to look at. One that cpulaunch did not start has no rank and no plan."""
+
+    pid: int
+    launcher: int | None = None
+    rank: int | None = None
+    planned_cpus: CpuSet | None = None
+    planned_threads: int | None = None
+    with_descendants: bool = True  # False for a server's master, whose children are subjects of their own
+
+
+class Thread(NamedTuple):
+    id: int
+    name: str
+    cpus: CpuSet
+    busy: bool
+
+
+class Usage(NamedTuple):
+    """What one subject did while it was watched."""
+
+    subject: Subject
+    command: str
+    cpus: CpuSet
+    threads: tuple[Thread, ...]
+    cpu_percent: float
+    memory: int
+    memory_by_node: Mapping[int, int]
+    throttled: int  # scheduler periods in which the quota paused its cgroup
+    quota: float | None
+
+    @property
+    def busy(self) -> int:
+        return sum(thread.busy for thread in self.threads)
+
+    @property
+    def strays(self) -> list[Thread]:
+        return [thread for thread in self.threads if not thread.cpus <= self.cpus]
+
+    @property
+    def label(self) -> str:
+        rank, pid = self.subject.rank, self.subject.pid
+        return f"process {pid}" if rank is None else f"worker {rank} (pid {pid})"
+
+
+def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
+    """Yield a warning for each thing that slows these workers down."""
+    for usage in usages:
+        ours = usage.subject.rank is not None
+        if strays := usage.strays:
+            names = ", ".join(sorted({thread.name for thread in strays})[:3])
+            where = CpuSet(cpu for thread in strays for cpu in thread.cpus) - usage.cpus
+            which = f"{counted(len(strays), 'thread')} ({names})"
+            message = f"{usage.label} has {which} on CPUs {where}, outside its own {usage.cpus}"
+            hint = "use --confine watch or fence" if ours else "start it with cpulaunch --confine watch"
+            yield Note("thread-outside-mask", message, hint, warning=True)
+        if usage.busy > len(usage.cpus):
+            message = f"{usage.label} has {usage.busy} busy threads on {counted(len(usage.cpus), 'CPU')}"
+            hint = "lower the count that the program sets" if ours else "cpulaunch sizes the pools to the CPUs"
+            yield Note("oversubscribed", message, hint, warning=True)
+    yield from _overlaps([usage for usage in usages if usage.subject.with_descendants or usage.busy])
+    if throttled := [usage for usage in usages if usage.throttled]:
+        message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
+        hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
+        yield Note("throttled", message, hint, warning=True)
+
+
+def _overlaps(usages: Sequence[Usage]) -> Iterator[Note]:
+    users = Counter(cpu for usage in usages for cpu in usage.cpus)
+    shared = CpuSet(cpu for cpu, count in users.items() if count > 1)
+    members = [usage for usage in usages if usage.cpus & shared]
+    if not members:
+        return
+    hint = f"one `cpulaunch --ninstances {len(members)}` gives each its own cores, if there are enough"
+    yield Note("overlap", f"{_listed(members)} share CPUs {shared}", hint, warning=True)
+    busy, room = sum(usage.busy for usage in members), len({cpu for usage in members for cpu in usage.cpus})
+    if busy > room and all(usage.busy <= len(usage.cpus) for usage in members):
+        message = f"together they have {busy} busy threads on {counted(room, 'CPU')}"
+        yield Note("oversubscribed", message, "use fewer workers, or fewer threads in each", warning=True)
+
+
+def _listed(usages: Sequence[Usage]) -> str:
+    labels = [usage.label for usage in usages[:3]] + [f"{len(usages) - 3} more"] * (len(usages) > 3)
+    return labels[0] if len(labels) == 1 else f"{', '.join(labels[:-1])} and {labels[-1]}"

@@ -1,0 +1,107 @@
+"""The frozen values that pass between the layers.
+
+They are named tuples because a dataclass costs several times as much to define, on every launch.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
+from cpulaunch.errors import UsageError
+
+MAX_WORKERS = 4096
+MEMORY_POLICIES = ("preferred", "bind", "local", "interleave", "none")
+REMAINDERS = ("spread", "idle")
+STRATEGIES = ("close", "scatter")
+
+
+class Note(NamedTuple):
+    """A decision that a user may wonder about. A warning is one that `--strict` refuses."""
+
+    code: str
+    message: str
+    hint: str = ""
+    warning: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
+
+class Limit(NamedTuple):
+    """Something that narrows what the process may use, and where it was read."""
+
+    name: str
+    value: str
+    source: str
+
+
+class Machine(NamedTuple):
+    """The host's topology and what this process may use of it. Unknown groups are None."""
+
+    online: CpuSet
+    allowed: CpuSet
+    cores: tuple[CpuSet, ...]
+    packages: tuple[CpuSet, ...] | None = None
+    nodes: Mapping[int, CpuSet] | None = None
+    memory_nodes: NodeSet | None = None
+    l3: tuple[CpuSet, ...] | None = None
+    kinds: tuple[CpuSet, ...] | None = None
+    efficiency: CpuSet = CpuSet()
+    quota: float | None = None
+    nearest_memory: Mapping[int, NodeSet] | None = None  # for nodes whose own memory cannot be used
+    limits: tuple[Limit, ...] = ()
+    notes: tuple[Note, ...] = ()
+
+
+class Request(NamedTuple):
+    """What the user asks of the allocator. None means "decide for me"."""
+
+    ninstances: int | None = None
+    ncores_per_instance: int | None = None
+    ranks: RankSet | None = None
+    core_list: CpuSet | None = None
+    node_ids: NodeSet | None = None
+    use_logical_cores: bool = False
+    use_e_cores: bool = False
+    reserve_cores: int = 0
+    remainder: str = "spread"
+    threads: int | None = None
+    memory_policy: str = "preferred"
+    strict: bool = False
+    siblings_count_as_cores: bool = False
+    one_per_node: bool = False
+    cross_nodes: bool = True
+    strategy: str = "close"
+
+
+class Worker(NamedTuple):
+    """One worker's share of the machine."""
+
+    rank: int
+    cpus: CpuSet
+    memory_nodes: NodeSet
+    threads: int
+
+
+class Plan(NamedTuple):
+    """Every worker's share, and why the other allowed CPUs are idle."""
+
+    workers: tuple[Worker, ...]
+    idle_reasons: Mapping[str, CpuSet]
+    notes: tuple[Note, ...]
+
+    @property
+    def idle(self) -> CpuSet:
+        return CpuSet(cpu for cpus in self.idle_reasons.values() for cpu in cpus)
+
+
+def refuse_warnings(notes: tuple[Note, ...]) -> None:
+    """Turn the first warning into the refusal that `--strict` promises."""
+    for note in notes:
+        if note.warning:
+            raise UsageError(f"--strict: {note.message}", note.hint or "drop --strict to run anyway")
+
+
+def counted(count: int, noun: str) -> str:
+    """Return `1 core` or `2 cores`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

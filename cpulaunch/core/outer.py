@@ -1,0 +1,125 @@
+"""Recognise an enclosing launcher from its variables: torchrun, MPI, Slurm, or cpulaunch itself."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from cpulaunch.core.allocator import allocate
+from cpulaunch.core.cpuset import CpuSet, RankSet
+from cpulaunch.core.environment import THREADS
+from cpulaunch.core.model import Limit, Machine, Note, Request
+from cpulaunch.errors import UsageError
+
+# Names the variables that an enclosing cpulaunch has acted on, so that an inner one does not act on them again.
+SPENT = "CPULAUNCH_WORKER_SPENT"
+
+# Innermost first: srun may start mpirun, and either may start torchrun.
+_LAUNCHERS = (
+    ("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("Open MPI", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    # Only srun sets the step's variable. A batch script has a local id too, but is not one of several tasks.
+    ("Slurm", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+)
+RANK_VARIABLES = tuple(rank for _, rank, _ in _LAUNCHERS)
+_SLURM_INTERACTIVE_STEP = "4294967290"
+_HINT = "correct it, or pass --no-outer-launcher"
+
+
+class OuterRank(NamedTuple):
+    """This process's place among those that another launcher started on this machine."""
+
+    launcher: str
+    variable: str
+    rank: int
+    size: int
+
+
+def _mark(name: str, value: str) -> str:
+    from zlib import crc32  # A checksum, because a value may be a secret and the plan shows this variable.
+
+    return f"{name}:{crc32(value.encode(errors='surrogateescape')):x}"
+
+
+def is_spent(name: str, environ: Mapping[str, str]) -> bool:
+    """Tell whether an enclosing cpulaunch has already acted on this variable's present value."""
+    return SPENT in environ and name in environ and _mark(name, environ[name]) in environ[SPENT].split(",")
+
+
+def spend(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that marks those of `names` that are set, if any are."""
+    marks = [_mark(name, environ[name]) for name in names if environ.get(name)]
+    return {SPENT: ",".join(marks)} if marks else {}
+
+
+def detect(environ: Mapping[str, str]) -> OuterRank | None:
+    """Find the innermost launcher that has several ranks on this machine."""
+    for launcher, rank_name, size_name in _LAUNCHERS:
+        if not (environ.get(rank_name) and environ.get(size_name)) or is_spent(rank_name, environ):
+            continue
+        if launcher == "Slurm" and environ.get("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP:
+            continue
+        rank = _number(environ, rank_name)
+        size = _slurm_tasks_here(environ, size_name) if launcher == "Slurm" else _number(environ, size_name)
+        if rank >= size:
+            raise UsageError(f"{rank_name}={rank} is not below the {size} of {size_name}", _HINT)
+        if size > 1:
+            return OuterRank(launcher, rank_name, rank, size)
+    return None
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    text = environ.get(name, "0").strip()
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise UsageError(f"{name}={text[:40]!r} is not a whole number", _HINT)
+    return int(text)
+
+
+def _slurm_tasks_here(environ: Mapping[str, str], name: str) -> int:
+    """Read this node's entry in a list like `2(x3),1`."""
+    node = _number(environ, "SLURM_NODEID")
+    for item in environ[name].split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item.strip())
+        if not match:
+            break
+        node -= int(match[2] or 1)
+        if node < 0:
+            return int(match[1])
+    raise UsageError(f"{name}={environ[name][:40]!r} gives no task count for this SLURM_NODEID", _HINT)
+
+
+def is_bound(outer: OuterRank, environ: Mapping[str, str], machine: Machine, shared: CpuSet) -> bool:
+    """Tell whether this rank already has CPUs of its own. `shared` is what the outer launcher had to divide."""
+    if outer.launcher == "Slurm":
+        # Slurm's daemon sees the whole node, so a narrower mask may still be the whole job's.
+        if masks := environ.get("SLURM_CPU_BIND_LIST"):
+            return len(set(masks.split(","))) > 1
+        if on_node := _number(environ, "SLURM_CPUS_ON_NODE"):
+            return len(machine.allowed) < on_node
+    return machine.allowed < shared
+
+
+def take_share(machine: Machine, request: Request, outer: OuterRank, bound: bool) -> tuple[Machine, Request]:
+    """Cut the machine or the request down to this rank's share."""
+    who = f"{outer.launcher} local rank {outer.rank} of {outer.size}"
+    hint = "--no-outer-launcher ignores it"
+    note = Note("outer-launcher", f"{who} {'keeps the CPUs it was bound to' if bound else 'takes its share'}", hint)
+    machine = machine._replace(notes=(*machine.notes, note))
+    ranks = RankSet({outer.rank})
+    if not bound and request.ninstances is None:
+        return machine, request._replace(ninstances=outer.size, ranks=ranks, one_per_node=False)
+    if not bound:
+        whole = request._replace(ninstances=outer.size, ncores_per_instance=None, one_per_node=False)
+        cpus = allocate(machine, whole._replace(use_logical_cores=True)).workers[outer.rank].cpus
+        machine = machine._replace(allowed=cpus, limits=(*machine.limits, Limit("share", str(cpus), who)))
+        request = request._replace(core_list=request.core_list and cpus, node_ids=None, reserve_cores=0)
+    return machine._replace(quota=machine.quota and machine.quota / outer.size), request
+
+
+def within_worker(machine: Machine, environ: Mapping[str, str]) -> Machine:
+    """Inside another cpulaunch's worker, keep to that worker's part of the quota. Its mask is inherited anyway."""
+    text = environ.get(THREADS, "")
+    threads = int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
+    if threads is None or machine.quota is None or threads >= machine.quota:
+        return machine
+    return machine._replace(quota=float(threads), limits=(*machine.limits, Limit("quota", text, THREADS)))
