@@ -1,0 +1,111 @@
+"""Put the topology, the cgroups and the inherited affinity together into a Machine."""
+
+import os
+from collections.abc import Mapping
+from typing import TypeVar
+
+from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet
+from cpulaunch.core.model import Limit, Machine, Note
+from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.host import numa
+from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.sysroot import Sysroot, fields
+from cpulaunch.host.topology import Topology
+
+STATUS = "/proc/self/status"
+
+_Ids = TypeVar("_Ids", bound=IdSet)
+
+
+def read_machine(root: Sysroot | None = None) -> Machine:
+    """Describe the machine under `root`, by default the one this process runs on."""
+    root = root or Sysroot()
+    topology, cgroups = Topology(root), Cgroups(root)
+    affinity, cpuset, quota = read_affinity(root), cgroups.cpus(), cgroups.quota()
+    limits: list[Limit] = []
+    notes: list[Note] = []
+
+    granted = affinity
+    if cpuset and affinity and cpuset[0].isdisjoint(affinity):
+        message = f"{cpuset[1]} lists CPUs {cpuset[0]}, but the affinity is {affinity}, and the affinity decides"
+        notes.append(Note("cpuset-contradicted", message, "check which cgroup file system is mounted there"))
+        cpuset = None
+    elif cpuset:
+        granted = cpuset[0] & affinity if affinity else cpuset[0]
+
+    online = _real_online(root, topology, granted)
+    allowed = online & granted if granted else online
+    if cpuset and not online <= cpuset[0]:
+        limits.append(Limit("cpuset", str(cpuset[0]), cpuset[1]))
+    if allowed != (online & cpuset[0] if cpuset else online):
+        limits.append(Limit("affinity", str(allowed), "inherited from the parent process"))
+    if quota:
+        limits.append(Limit("quota", f"{quota[0]:g}", quota[1]))
+
+    cores, described = topology.cores(online)
+    if not described and len(online) > 1:
+        message = "neither sysfs nor /proc/cpuinfo describes the cores, so each CPU counts as one"
+        notes.append(Note("cores-unknown", message, "if some are SMT siblings, pick one of each with --core-list"))
+    kinds, efficiency = topology.kinds(online, cores)
+    nodes = numa.read_nodes(root, online)
+    memory_nodes = _usable_memory(root, cgroups, nodes, limits) if nodes else None
+    return Machine(
+        online=online,
+        allowed=allowed,
+        cores=cores,
+        packages=topology.packages(online),
+        nodes=nodes,
+        memory_nodes=memory_nodes,
+        l3=topology.l3(online),
+        kinds=kinds,
+        efficiency=efficiency,
+        quota=quota[0] if quota else None,
+        nearest_memory=numa.nearest_memory(root, nodes, memory_nodes) if nodes and memory_nodes else None,
+        limits=tuple(limits),
+        notes=(*root.notes(), *notes),
+    )
+
+
+def read_affinity(root: Sysroot) -> CpuSet | None:
+    """Return the inherited affinity, or None if nothing tells."""
+    if root.live:
+        try:
+            return CpuSet(os.sched_getaffinity(0))
+        except OSError:
+            pass  # A sandbox may refuse the call and still show the file.
+    return _status_ids(root, "Cpus_allowed", CpuSet)
+
+
+def _status_ids(root: Sysroot, name: str, kind: type[_Ids]) -> _Ids | None:
+    def pick(text: str) -> _Ids | None:
+        status = fields(text)
+        if f"{name}_list" in status:
+            return kind.parse(status[f"{name}_list"])
+        return kind.parse_mask(status[name]) if name in status else None
+
+    return root.parse(STATUS, pick) or None
+
+
+def _real_online(root: Sysroot, topology: Topology, granted: CpuSet | None) -> CpuSet:
+    """See through lxcfs, which shows a container's CPUs renumbered from 0."""
+    online = topology.online()
+    if granted and not granted <= online:
+        renumbered = len(online) == len(granted) and online == CpuSet(range(len(online)))
+        # The live kernel grants only CPUs that are online. A dump's mask may name absent ones.
+        if root.live or renumbered or online.isdisjoint(granted):
+            return topology.online_by_folder() | granted
+    if online:
+        return online
+    if root.live:
+        raise CpulaunchError("cannot find any CPU in /sys, /proc or the affinity", "mount /proc and /sys")
+    raise UsageError("--sysroot describes no CPU", "name the folder that holds the dump's proc/ and sys/")
+
+
+def _usable_memory(root: Sysroot, cgroups: Cgroups, nodes: Mapping[int, CpuSet], limits: list[Limit]) -> NodeSet:
+    usable = numa.nodes_with_memory(root, nodes)
+    inherited = _status_ids(root, "Mems_allowed", NodeSet)
+    for found in cgroups.mems(), (inherited, STATUS) if inherited else None:
+        if found and not usable <= found[0] and not usable.isdisjoint(found[0]):
+            usable &= found[0]
+            limits.append(Limit("memory nodes", str(usable), found[1]))
+    return usable

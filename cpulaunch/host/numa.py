@@ -1,0 +1,50 @@
+"""Read the NUMA nodes: their CPUs, which have memory, and which memory is nearest."""
+
+import re
+from collections.abc import Mapping
+
+from cpulaunch.core.cpuset import CpuSet, NodeSet
+from cpulaunch.host.sysroot import Sysroot
+
+NODE_FOLDER = "/sys/devices/system/node"
+
+
+def read_nodes(root: Sysroot, online: CpuSet) -> dict[int, CpuSet] | None:
+    """Map each node to its online CPUs, or return None on a kernel without NUMA."""
+    nodes: dict[int, CpuSet] = {}
+    left = set(online)
+    for node in root.numbered(NODE_FOLDER, "node"):
+        folder = f"{NODE_FOLDER}/node{node}"
+        cpus = root.cpus(f"{folder}/cpulist", f"{folder}/cpumap")
+        cpus = (CpuSet(root.numbered(folder, "cpu")) if cpus is None else cpus) & online
+        if not cpus <= left:
+            root.blame(folder, "claims another node's CPUs")
+        nodes[node] = cpus & left
+        left -= cpus
+    return nodes or None
+
+
+def nodes_with_memory(root: Sysroot, nodes: Mapping[int, CpuSet]) -> NodeSet:
+    """Return the nodes that have memory. Where nothing tells, those with CPUs are taken to."""
+    if listed := root.parse(f"{NODE_FOLDER}/has_memory", NodeSet.parse):
+        return listed & nodes.keys()
+    normal = root.parse(f"{NODE_FOLDER}/has_normal_memory", NodeSet.parse)
+
+    def has_memory(node: int) -> bool:
+        if total := re.search(r"MemTotal:\s*0*([1-9])?", root.text(f"{NODE_FOLDER}/node{node}/meminfo") or ""):
+            return bool(total[1])
+        return node in normal if normal else bool(nodes[node])
+
+    return NodeSet(filter(has_memory, nodes))
+
+
+def nearest_memory(root: Sysroot, nodes: Mapping[int, CpuSet], usable: NodeSet) -> dict[int, NodeSet]:
+    """For each node with CPUs but no usable memory, find the closest nodes that have some."""
+    nearest = {}
+    for node in (node for node, cpus in nodes.items() if cpus and node not in usable):
+        row = root.parse(f"{NODE_FOLDER}/node{node}/distance", lambda text: [int(word) for word in text.split()])
+        if usable and row and len(row) == len(nodes):
+            distance = dict(zip(nodes, row, strict=True))
+            least = min(distance[other] for other in usable)
+            nearest[node] = NodeSet(other for other in usable if distance[other] == least)
+    return nearest

@@ -1,0 +1,87 @@
+"""A cheap view of the process tree from /proc, for the supervisor, which must not load psutil."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Process(NamedTuple):
+    """The part of /proc/PID/stat that places a process in the tree."""
+
+    pid: int
+    parent: int
+    session: int
+    started: int  # in clock ticks since boot; with the pid, it names a process for good
+    zombie: bool
+
+
+def read(pid: int, name: str) -> bytes:
+    """Return a file under /proc/PID, or nothing if the process is gone or hidden."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def process(pid: int) -> Process | None:
+    words = read(pid, "stat").rpartition(b")")[2].split()  # the name before it may hold anything
+    return Process(pid, int(words[1]), int(words[3]), int(words[19]), words[0] == b"Z") if len(words) > 19 else None
+
+
+def pids() -> set[int]:
+    """List the visible processes. A /proc from another PID namespace would mislead, so it counts as empty."""
+    try:
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+    except OSError:
+        pass
+    return set()
+
+
+def table() -> list[Process]:
+    return [found for pid in pids() if (found := process(pid))]
+
+
+def threads(pid: int) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+    except OSError:
+        return []
+
+
+def thread_name(pid: int, thread: int) -> str:
+    return read(pid, f"task/{thread}/comm").decode(errors="replace").strip()
+
+
+def children() -> set[int]:
+    """List the children of this single-threaded process."""
+    me = os.getpid()
+    if os.path.exists(f"/proc/{me}/task/{me}/children") and os.readlink("/proc/self") == str(me):
+        return {int(word) for word in read(me, f"task/{me}/children").split()}
+    return {found.pid for found in table() if found.parent == me}
+
+
+def with_descendants(roots: Iterable[int], everyone: Iterable[Process]) -> list[Process]:
+    """Return the processes in `roots` and all below them, parents first."""
+    below: dict[int, list[Process]] = defaultdict(list)
+    found: list[Process] = []
+    wanted = set(roots)
+    for candidate in everyone:
+        (found if candidate.pid in wanted else below[candidate.parent]).append(candidate)
+    for parent in found:  # grows as it is walked
+        found.extend(below.pop(parent.pid, ()))
+    return found
+
+
+def environment(pid: int) -> dict[str, str]:
+    """Return the environment that a process started with."""
+    pairs = (os.fsdecode(entry).partition("=") for entry in read(pid, "environ").split(b"\0"))
+    return {name: value for name, _, value in pairs if name}
+
+
+def listening_ports() -> set[int]:
+    """Return the TCP ports on which something in this network namespace listens."""
+    rows = (line.split() for name in ("net/tcp", "net/tcp6") for line in read(os.getpid(), name).splitlines()[1:])
+    return {int(row[1].rpartition(b":")[2], 16) for row in rows if row[3] == b"0A"}

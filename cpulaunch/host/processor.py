@@ -1,0 +1,49 @@
+"""The processor's brand and instruction sets, for reports. Never on the launch path: py-cpuinfo takes a second."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+from cpulaunch.host.sysroot import Sysroot, fields
+
+_TIMEOUT = 10.0
+_MATTERS_FOR_INFERENCE = "sse4", "avx", "fma", "f16c", "amx", "neon", "asimd", "sve", "bf16", "i8mm"
+
+
+class Processor(NamedTuple):
+    """`source` says whether py-cpuinfo answered or /proc/cpuinfo had to."""
+
+    brand: str
+    instruction_sets: list[str]
+    source: str
+
+
+def read_processor(root: Sysroot) -> Processor:
+    info, source = _ask_py_cpuinfo() if root.live else {}, "py-cpuinfo"
+    if not info.get("brand_raw"):
+        listed, source = fields(root.text("/proc/cpuinfo")), "/proc/cpuinfo"
+        info = {"brand_raw": listed.get("model name"), "flags": listed.get("flags", listed.get("Features", "")).split()}
+    flags = info.get("flags")
+    # py-cpuinfo merges sources that spell a flag with and without an underscore.
+    spellings = {flag.replace("_", ""): flag for flag in sorted(flags, key=len)} if isinstance(flags, list) else {}
+    sets = sorted(flag for flag in spellings.values() if flag.startswith(_MATTERS_FOR_INFERENCE))
+    return Processor(str(info["brand_raw"] or "unknown"), sets, source)
+
+
+def _ask_py_cpuinfo() -> dict[str, object]:
+    """Ask in a process group of its own, because it starts helpers that a timeout must end too."""
+    command = [sys.executable, "-m", "cpuinfo", "--json"]
+    try:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/", start_new_session=True
+        ) as child:
+            try:
+                return dict(json.loads(child.communicate(timeout=_TIMEOUT)[0]))
+            finally:
+                if child.poll() is None:
+                    os.killpg(child.pid, signal.SIGKILL)
+    except (OSError, ValueError, TypeError, subprocess.TimeoutExpired):
+        return {}

@@ -1,0 +1,139 @@
+"""Group the online CPUs into cores, packages, L3 caches and kinds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
+
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.host.sysroot import Sysroot, fields
+
+CPU_FOLDER = "/sys/devices/system/cpu"
+CORE_FILES = "thread_siblings_list", "core_cpus_list", "thread_siblings", "core_cpus"
+PACKAGE_FILES = "package_cpus_list", "core_siblings_list", "package_cpus", "core_siblings"
+SPEED_FILES = "cpu_capacity", "cpufreq/cpuinfo_max_freq"
+ATOM_CPUS = "/sys/devices/cpu_atom/cpus"
+
+# Binning and boost make cores of one kind differ by a few percent; a step this large is another kind.
+_NEW_KIND_BELOW = 0.87
+# The slowest kind is always an efficiency kind. Of three or more, so is any this far behind the fastest.
+_EFFICIENT_BELOW = 0.6
+
+
+class Topology:
+    """Reads each file at most once a group, so that the work grows in step with the number of CPUs."""
+
+    def __init__(self, root: Sysroot) -> None:
+        self._root = root
+
+    @cached_property
+    def _cpuinfo(self) -> dict[int, dict[str, str]]:
+        blocks = (fields(block) for block in (self._root.text("/proc/cpuinfo") or "").split("\n\n"))
+        numbered = (block for block in blocks if block.get("processor", "").isascii())
+        return {min(CpuSet.parse(b["processor"])): b for b in numbered if b.get("processor", "").isdecimal()}
+
+    def online(self) -> CpuSet:
+        """Return the online CPUs, or none if nothing tells."""
+        listed = self._root.parse(f"{CPU_FOLDER}/online", CpuSet.parse)
+        return listed or self.online_by_folder() or CpuSet(self._cpuinfo)
+
+    def online_by_folder(self) -> CpuSet:
+        present = self._root.numbered(CPU_FOLDER, "cpu")
+        return CpuSet(cpu for cpu in present if self._root.text(f"{CPU_FOLDER}/cpu{cpu}/online") != "0")
+
+    def cores(self, online: CpuSet) -> tuple[tuple[CpuSet, ...], bool]:
+        """Return the cores, and whether any source described them."""
+        found = self._sysfs_groups(online, lambda cpu: _topology_paths(cpu, CORE_FILES))
+        found += self._cpuinfo_groups(online, found, "physical id", "core id")
+        return _completed(online, found), bool(found)
+
+    def packages(self, online: CpuSet) -> tuple[CpuSet, ...] | None:
+        found = self._sysfs_groups(online, lambda cpu: _topology_paths(cpu, PACKAGE_FILES))
+        found += self._cpuinfo_groups(online, found, "physical id")
+        return _completed(online, found) if found else None
+
+    def l3(self, online: CpuSet) -> tuple[CpuSet, ...] | None:
+        found = self._sysfs_groups(online, self._l3_paths)
+        if found and (rest := _ungrouped(online, found)):
+            found.append(rest)
+        return tuple(sorted(found, key=min)) or None
+
+    def _l3_paths(self, cpu: int) -> list[str]:
+        folder = f"{CPU_FOLDER}/cpu{cpu}/cache"
+        for index in reversed(self._root.numbered(folder, "index")):
+            cache = f"{folder}/index{index}"
+            if self._root.text(f"{cache}/level") == "3" and self._root.text(f"{cache}/type") != "Instruction":
+                return [f"{cache}/shared_cpu_list", f"{cache}/shared_cpu_map"]
+        return []
+
+    def _sysfs_groups(self, online: CpuSet, paths_of: Callable[[int], list[str]]) -> list[CpuSet]:
+        groups, left = [], set(online)
+        for cpu in online:
+            for path in paths_of(cpu) if cpu in left else ():
+                members = self._root.cpus(path)
+                if members and cpu in members:
+                    groups.append(members & left)
+                    left -= members
+                    break
+                if members:
+                    self._root.blame(path, "does not list its own CPU")
+        return groups
+
+    def _cpuinfo_groups(self, online: CpuSet, known: list[CpuSet], *keys: str) -> list[CpuSet]:
+        rest = _ungrouped(online, known)
+        # lxcfs renumbers the processors from 0, and then its entries describe other CPUs.
+        if not rest or not online <= self._cpuinfo.keys():
+            return []
+        described = (cpu for cpu in rest if keys[-1] in self._cpuinfo[cpu])
+        return list(_grouped(described, lambda cpu: tuple(map(self._cpuinfo[cpu].get, keys))).values())
+
+    def kinds(self, online: CpuSet, cores: tuple[CpuSet, ...]) -> tuple[tuple[CpuSet, ...] | None, CpuSet]:
+        """Return the kinds of core, fastest first, and the CPUs of the efficiency kinds."""
+        atoms = (self._root.parse(ATOM_CPUS, CpuSet.parse) or CpuSet()) & online
+        if atoms and atoms != online:
+            return (online - atoms, atoms), atoms
+        for name in SPEED_FILES:
+            kinds = _cluster(self._speeds(cores, name))
+            if len(kinds) > 1:
+                top, slowest = max(kinds), min(kinds)
+                slow = (cpus for speed, cpus in kinds.items() if speed == slowest or speed < top * _EFFICIENT_BELOW)
+                return tuple(kinds.values()), CpuSet(cpu for cpus in slow for cpu in cpus)
+        return None, CpuSet()
+
+    def _speeds(self, cores: tuple[CpuSet, ...], name: str) -> dict[int, int]:
+        speeds: dict[int, int] = {}
+        for core in cores:
+            speed = self._root.parse(f"{CPU_FOLDER}/cpu{min(core)}/{name}", int)
+            if speed is None or not 0 < speed < 1 << 63:
+                return {}
+            speeds.update(dict.fromkeys(core, speed))
+        return speeds
+
+
+def _topology_paths(cpu: int, names: Iterable[str]) -> list[str]:
+    return [f"{CPU_FOLDER}/cpu{cpu}/topology/{name}" for name in names]
+
+
+def _ungrouped(online: CpuSet, groups: list[CpuSet]) -> CpuSet:
+    return online - {cpu for group in groups for cpu in group}
+
+
+def _completed(online: CpuSet, groups: list[CpuSet]) -> tuple[CpuSet, ...]:
+    return tuple(sorted(groups + [CpuSet({cpu}) for cpu in _ungrouped(online, groups)], key=min))
+
+
+def _grouped(cpus: Iterable[int], key: Callable[[int], Hashable]) -> dict[Hashable, CpuSet]:
+    members = defaultdict(list)
+    for cpu in cpus:
+        members[key(cpu)].append(cpu)
+    return {name: CpuSet(group) for name, group in members.items()}
+
+
+def _cluster(speeds: dict[int, int]) -> dict[int, CpuSet]:
+    """Group CPUs of like speed under their top speed, fastest first."""
+    top_of: dict[int, int] = {}
+    previous = 0
+    for speed in sorted(set(speeds.values()), reverse=True):
+        top_of[speed] = top_of[previous] if previous and speed >= previous * _NEW_KIND_BELOW else speed
+        previous = speed
+    groups = _grouped(speeds, lambda cpu: top_of[speeds[cpu]])
+    return {top: groups[top] for top in top_of.values()}

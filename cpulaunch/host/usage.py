@@ -1,0 +1,105 @@
+"""Sample what running workers really do, for `cpulaunch ps`."""
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import psutil
+
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.diagnosis import Subject, Thread, Usage
+from cpulaunch.host import processes
+from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.sysroot import Sysroot
+
+_LOOKS = 5
+_INTERVAL = 0.5
+
+
+def tree(pid: int) -> list[psutil.Process]:
+    """Return a process and its descendants, or nothing if it has ended."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def cpu_seconds(members: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            total += sum(member.cpu_times()[:2])
+    return total
+
+
+def resident_bytes(members: Iterable[psutil.Process]) -> int:
+    total = 0
+    for member in members:
+        with contextlib.suppress(psutil.Error):
+            total += member.memory_info().rss
+    return total
+
+
+def sample(subjects: Sequence[Subject]) -> list[Usage]:
+    """Watch all subjects over the same half second. Those that have ended are left out."""
+    families = {s: tree(s.pid)[: None if s.with_descendants else 1] for s in subjects}
+    families = {subject: members for subject, members in families.items() if members}
+    cgroups = {subject: Cgroups(Sysroot(), subject.pid) for subject in families}
+    before = {subject: (cpu_seconds(members), cgroups[subject].throttling()) for subject, members in families.items()}
+    began = time.monotonic()
+    # A runnable thread wants a CPU whether or not it gets one, which CPU time cannot show.
+    runnable: Counter[int] = Counter()
+    for _ in range(_LOOKS if families else 0):
+        time.sleep(_INTERVAL / _LOOKS)
+        runnable.update(thread for members in families.values() for thread in _runnable(members))
+    elapsed = time.monotonic() - began
+
+    usages = []
+    for subject, members in families.items():
+        threads = tuple(_threads(members, runnable))
+        if not threads:
+            continue
+        (spent, earlier), later = before[subject], cgroups[subject].throttling()
+        usages.append(
+            Usage(
+                subject=subject,
+                command=os.fsdecode(processes.read(subject.pid, "cmdline")).replace("\0", " ").strip(),
+                cpus=subject.planned_cpus or threads[0].cpus,
+                threads=threads,
+                cpu_percent=max(0.0, 100 * (cpu_seconds(members) - spent) / elapsed),
+                memory=resident_bytes(members),
+                memory_by_node=_memory_by_node(members),
+                throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
+                quota=(cgroups[subject].quota() or (None,))[0],
+            )
+        )
+    return usages
+
+
+def _runnable(members: Iterable[psutil.Process]) -> Iterator[int]:
+    for member in members:
+        for thread in processes.threads(member.pid):
+            if processes.read(member.pid, f"task/{thread}/stat").rpartition(b") ")[2].startswith(b"R"):
+                yield thread
+
+
+def _threads(members: Iterable[psutil.Process], runnable: Counter[int]) -> Iterator[Thread]:
+    for member in members:
+        for thread in processes.threads(member.pid) if member.pid != os.getpid() else ():
+            with contextlib.suppress(OSError):
+                cpus = CpuSet(os.sched_getaffinity(thread))
+                yield Thread(thread, processes.thread_name(member.pid, thread), cpus, runnable[thread] > _LOOKS / 2)
+
+
+def _memory_by_node(members: Iterable[psutil.Process]) -> dict[int, int]:
+    sizes: Counter[int] = Counter()
+    for member in members:
+        for line in processes.read(member.pid, "numa_maps").splitlines():
+            if page_size := re.search(rb" kernelpagesize_kB=(\d+)$", line):
+                for node, pages in re.findall(rb" N(\d+)=(\d+)", line):
+                    sizes[int(node)] += int(pages) * int(page_size[1]) * 1024
+    return dict(sorted(sizes.items()))
