@@ -1,0 +1,1 @@
+"""Effects: binding, spawning and supervising workers."""

@@ -1,0 +1,84 @@
+"""Find the workers of running launches, or of any process tree."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+
+import psutil
+
+from cpulaunch.core import environment
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.diagnosis import Subject
+from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.host import processes
+from cpulaunch.runtime import control
+
+_STATUS_TIMEOUT = 2.0
+
+
+def find_subjects(pids: Sequence[int]) -> list[Subject]:
+    """Return the workers under `pids`, or with none, every worker that cpulaunch started and this user can see."""
+    for pid in pids:
+        if not psutil.pid_exists(pid):
+            raise UsageError(f"there is no process {pid}", "leave the pid out to list running launches")
+    below = {pid: {pid, *(child.pid for child in _children(pid, recursive=True))} for pid in pids}
+    ours = _workers()
+    subjects = [subject for subject in ours if not pids or any(subject.pid in tree for tree in below.values())]
+    for pid, tree in below.items():
+        if not any(subject.pid in tree for subject in subjects):
+            subjects += _foreign(pid)
+    return list(dict.fromkeys(subjects))
+
+
+def _children(pid: int, recursive: bool = False) -> list[psutil.Process]:
+    try:
+        return [child for child in psutil.Process(pid).children(recursive) if child.pid != os.getpid()]
+    except psutil.Error:
+        return []
+
+
+def _workers() -> list[Subject]:
+    supervised = {subject.pid: subject for pid in control.launches() for subject in _supervised(pid)}
+    everyone = processes.table()
+    launchers = {subject.launcher for subject in supervised.values()}
+    # Without a supervisor to ask, a worker is known by variables that its parent does not share.
+    marks = {one.pid: _mark(one.pid) for one in everyone if one.pid != os.getpid()}
+    found = dict(supervised)
+    for one in everyone:
+        mark = marks.get(one.pid)
+        if mark and mark != marks.get(one.parent) and one.parent not in launchers:
+            found[one.pid] = Subject(one.pid, None, *mark)
+    # A worker that is itself a launcher is stood for by its own workers.
+    workers = (subject for pid, subject in found.items() if pid not in launchers)
+    return sorted(workers, key=lambda subject: (subject.launcher or 0, subject.rank, subject.pid))
+
+
+def _supervised(launcher: int) -> Iterator[Subject]:
+    # One that does not answer, being suspended or another user's, is still found by its workers' variables.
+    with contextlib.suppress(CpulaunchError):
+        status = control.ask(launcher, {"ask": "status"}, _STATUS_TIMEOUT)
+        for worker in (worker for worker in status["workers"] if worker["pid"]):
+            cpus = CpuSet(worker["cpus"]) if status["backend"] != "none" else None
+            yield Subject(worker["pid"], launcher, worker["rank"], cpus, worker["threads"])
+
+
+def _mark(pid: int) -> tuple[int, CpuSet, int] | None:
+    environ = processes.environment(pid)
+    try:
+        return (
+            int(environ[environment.RANK]),
+            CpuSet.parse(environ[environment.CPUS]),
+            int(environ[environment.THREADS]),
+        )
+    except (KeyError, ValueError, UsageError):
+        return None
+
+
+def _foreign(pid: int) -> list[Subject]:
+    """Take a server's workers to be the children at the first place where its tree branches."""
+    masters = [pid]
+    while len(children := _children(masters[-1])) == 1:
+        masters.append(children[0].pid)
+    if not children:
+        return [Subject(master, with_descendants=master == masters[-1]) for master in masters]
+    return [Subject(master, with_descendants=False) for master in masters] + [Subject(child.pid) for child in children]

@@ -1,0 +1,60 @@
+"""The few system calls that the standard library lacks."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable, Sequence
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_SECCOMP = 22
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
+_SECCOMP_MODE_FILTER = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# Classic BPF, as seccomp and sockets take it: (operation, jump if true, jump if false, operand).
+Instruction = tuple[int, int, int, int]
+LOAD_WORD, LOAD_BYTE = 0x20, 0x30
+ADD, AND, MODULO = 0x04, 0x54, 0x94
+IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT = 0x15, 0x35, 0x45
+RETURN, RETURN_RESULT = 0x06, 0x16
+
+
+class Filter:
+    """A classic BPF program. `header` points into this object, which must outlive the call that takes it."""
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self._code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in instructions))
+        self.header = struct.pack("HP", len(instructions), ctypes.addressof(self._code))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def _prctl(option: int, value: int, pointer: bytes | None = None) -> None:
+    zero = ctypes.c_ulong(0)
+    _checked(_libc.prctl(option, ctypes.c_ulong(value), ctypes.c_char_p(pointer), zero, zero))
+
+
+def die_with_parent(signal: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def install_seccomp(program: Filter) -> None:
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program.header)
+
+
+def signalfd(signals: Iterable[int]) -> int:
+    mask = ctypes.create_string_buffer(128)
+    for signal in signals:
+        _checked(_libc.sigaddset(mask, int(signal)))
+    return _checked(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK))

@@ -1,0 +1,140 @@
+"""The worker processes: start them, signal them, and be their one reaper."""
+
+import os
+import resource
+import signal
+from collections.abc import Iterator
+from collections.abc import Set as AbstractSet
+from typing import NamedTuple
+
+from cpulaunch.core.lifecycle import Exit, describe
+from cpulaunch.core.model import counted
+from cpulaunch.errors import UsageError
+from cpulaunch.runtime import signals
+from cpulaunch.runtime.family import Family
+from cpulaunch.runtime.output import Output
+from cpulaunch.runtime.recipe import LISTEN_FD, Recipe
+from cpulaunch.runtime.settings import Settings
+from cpulaunch.runtime.spawn import spawn
+
+_SPARE_DESCRIPTORS = 64
+
+
+class _Child(NamedTuple):
+    pid: int
+    # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
+    # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
+    on_terminal: bool
+
+
+class Workers:
+    """The running worker of each rank."""
+
+    def __init__(self, family: Family, output: Output, inherited: signals.Inherited) -> None:
+        self._family = family
+        self._output = output
+        self._inherited = inherited
+        self._children: dict[int, _Child] = {}
+        self._rank_of: dict[int, int] = {}
+        self._lingering: dict[int, Exit] = {}
+        self._last_signal: dict[int, int] = {}
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    @property
+    def pids(self) -> dict[int, int]:
+        return {rank: pid for pid, rank in self._rank_of.items()}
+
+    @property
+    def on_terminal(self) -> frozenset[int]:
+        return frozenset(rank for rank, child in self._children.items() if child.on_terminal)
+
+    def make_room(self, settings: Settings, count: int) -> None:
+        """Raise the launcher's limit on open files to what `count` workers need, or refuse."""
+        each = 2 * settings.captures_output + (settings.log_dir is not None) + (settings.listen is not None)
+        needed, (soft, hard) = each * count + _SPARE_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)
+        if each and needed > hard != resource.RLIM_INFINITY:
+            raise UsageError(
+                f"{counted(count, 'worker')} need {needed} open files with these options, and the limit is {hard}",
+                f"raise `ulimit -n`, or start at most {max(0, hard - _SPARE_DESCRIPTORS) // each}",
+            )
+        if each and needed > soft != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+    def start(self, recipe: Recipe, rank: int, listener: int | None) -> None:
+        alone = len(recipe.request.ranks or recipe.plan.workers) == 1
+        on_terminal = alone and os.isatty(0)
+        temporary: dict[int, int] = {}
+        try:
+            if not alone:
+                temporary[0] = os.open(os.devnull, os.O_RDONLY)
+            self._output.connect(rank, on_terminal, temporary)
+            descriptors = temporary if listener is None else temporary | {LISTEN_FD: listener}
+            pid = spawn(recipe, recipe.job(rank), self._inherited, descriptors, not on_terminal, self._restore_limit)
+        finally:
+            for descriptor in temporary.values():
+                os.close(descriptor)
+        self._children[rank], self._rank_of[pid] = _Child(pid, on_terminal), rank
+        self._family.born(pid, rank, not on_terminal)
+
+    def _restore_limit(self) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+
+    def stop(self, rank: int, number: int) -> None:
+        """Signal a worker's whole group, so that a wrapper script cannot hide the signal from the program."""
+        if child := self._children.get(rank):
+            self._last_signal[rank] = number
+            signals.send(child.pid if child.on_terminal else -child.pid, number)
+
+    def relay(self, number: int, from_terminal: bool) -> None:
+        """Pass a signal to the workers alone: their helpers would die of a USR1."""
+        for pid, rank in self._rank_of.items():
+            if not (from_terminal and self._children[rank].on_terminal):
+                signals.send(pid, number)
+
+    def suspend(self, from_terminal: bool) -> None:
+        """Stop the workers and the launcher, and continue the workers when the launcher is continued."""
+        children = [child for child in self._children.values() if not (from_terminal and child.on_terminal)]
+        targets = [child.pid if child.on_terminal else -child.pid for child in children]
+        for target in targets:
+            signals.send(target, signal.SIGSTOP)  # TSTP does nothing to a session without a shell.
+        signals.suspend_self(from_terminal)
+        for target in targets:
+            signals.send(target, signal.SIGCONT)
+
+    def reap(self, stopping: AbstractSet[int]) -> list[Exit]:
+        """Reap all that has ended. A worker that was told to stop counts as ended once its whole group has."""
+        exits = []
+        for pid, status in _ended_children():
+            self._family.reaped(pid)
+            if (rank := self._rank_of.pop(pid, None)) is None:
+                continue
+            ending = _exit(rank, status)
+            self._output.collect(rank)
+            if rank in stopping and not self._children[rank].on_terminal:
+                self._lingering[rank] = ending
+                if self._last_signal.get(rank) != signal.SIGTERM:
+                    signals.send(-pid, signal.SIGTERM)  # A shell's background jobs ignore INT and QUIT.
+            else:
+                exits.append(ending)
+        for rank in list(self._lingering):
+            if self._last_signal.get(rank) == signal.SIGKILL or not signals.send(-self._children[rank].pid, 0):
+                exits.append(self._lingering.pop(rank))
+        for ending in exits:
+            del self._children[ending.rank]
+            self._last_signal.pop(ending.rank, None)
+        return exits
+
+
+def _ended_children() -> Iterator[tuple[int, int]]:
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
+    except ChildProcessError:
+        return
+
+
+def _exit(rank: int, wait_status: int) -> Exit:
+    code = os.waitstatus_to_exitcode(wait_status)
+    if code < 0:
+        return Exit(rank, 128 - code, f"was killed by {describe(-code)}")
+    return Exit(rank, code, f"exited with status {code}")
