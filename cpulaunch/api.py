@@ -1,0 +1,131 @@
+"""The Python API, on the same allocator as the command."""
+
+import os
+import runpy
+import warnings
+from collections.abc import Iterable
+from math import floor
+from typing import TypeVar
+
+from cpulaunch.core import environment, outer
+from cpulaunch.core.allocator import allocate
+from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet, RankSet
+from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
+from cpulaunch.errors import CpulaunchError
+from cpulaunch.host import libraries
+from cpulaunch.host.dump import open_dump
+from cpulaunch.host.machine import read_machine
+from cpulaunch.runtime import watch
+from cpulaunch.runtime.tuning import HOOK_FOLDER
+
+__all__ = ["CpuSet", "CpulaunchError", "CpulaunchWarning", "Note", "Plan", "Worker", "available_cpus", "pin", "plan"]
+
+_Ids = TypeVar("_Ids", bound=IdSet)
+
+# What `pin` last divided and what it took. A second call, here or after a fork, divides the same whole again.
+_pinned: tuple[Machine, Worker] | None = None
+
+
+class CpulaunchWarning(UserWarning):
+    """Something that `pin` could not deliver."""
+
+
+def _machine() -> Machine:
+    return outer.within_worker(read_machine(), os.environ)
+
+
+def _ids(kind: type[_Ids], ids: str | int | Iterable[int] | None) -> _Ids | None:
+    if ids is None:
+        return None
+    return kind.parse(str(ids) if isinstance(ids, str | int) else ",".join(map(str, ids)))
+
+
+def plan(
+    ninstances: int | None = None,
+    *,
+    ncores_per_instance: int | None = None,
+    core_list: str | Iterable[int] | None = None,
+    node_id: str | int | Iterable[int] | None = None,
+    use_logical_cores: bool = False,
+    use_e_cores: bool = False,
+    reserve_cores: int = 0,
+    remainder: str = "spread",
+    threads: int | None = None,
+    memory_policy: str = "preferred",
+    strict: bool = False,
+    sysroot: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Return the plan that the options of the same names give. It starts and changes nothing."""
+    request = Request(
+        ninstances=ninstances,
+        ncores_per_instance=ncores_per_instance,
+        core_list=_ids(CpuSet, core_list),
+        node_ids=_ids(NodeSet, node_id),
+        use_logical_cores=use_logical_cores,
+        use_e_cores=use_e_cores,
+        reserve_cores=reserve_cores,
+        remainder=remainder,
+        threads=threads,
+        memory_policy=memory_policy,
+        strict=strict,
+    )
+    return allocate(_machine() if sysroot is None else read_machine(open_dump(os.fspath(sysroot))), request)
+
+
+def available_cpus() -> int:
+    """Return how many threads can run at once: the allowed CPUs, or the whole part of a lower quota."""
+    machine = _machine()
+    return max(1, min(len(machine.allowed), floor(machine.quota or len(machine.allowed))))
+
+
+def pin(
+    rank: int,
+    ninstances: int,
+    *,
+    ncores_per_instance: int | None = None,
+    use_logical_cores: bool = False,
+    use_e_cores: bool = False,
+    reserve_cores: int = 0,
+    threads: int | None = None,
+    strict: bool = False,
+) -> Worker:
+    """Make this process worker `rank` of `ninstances`: pin every thread and set the thread variables.
+
+    Call it after the fork and before importing numerical libraries, which read the variables once.
+    """
+    global _pinned
+    machine = _machine()
+    if _pinned and machine.allowed == _pinned[1].cpus:
+        machine = _pinned[0]
+    request = Request(
+        ninstances=ninstances,
+        ncores_per_instance=ncores_per_instance,
+        ranks=RankSet({rank}),
+        use_logical_cores=use_logical_cores,
+        use_e_cores=use_e_cores,
+        reserve_cores=reserve_cores,
+        threads=threads,
+        strict=strict,
+    )
+    planned = allocate(machine, request)
+    worker = planned.workers[rank]
+    problems = [str(note) for note in planned.notes if note.warning]
+    if not watch.pin_process(os.getpid(), worker.cpus) or CpuSet(os.sched_getaffinity(0)) != worker.cpus:
+        refusal = CpulaunchError(f"cannot pin to CPUs {worker.cpus}", "allow sched_setaffinity in the sandbox")
+        if strict:
+            raise refusal
+        problems.append(str(refusal))
+    _pinned = machine, worker
+
+    changes = environment.changes_for(worker, ninstances, os.environ, keep=False)
+    if os.environ.get("OMP_NUM_THREADS") != str(worker.threads) and (early := libraries.loaded_pools()):
+        message = f"{', '.join(early)} loaded before pin() and may keep a pool sized for the whole machine"
+        problems.append(f"{message}; import them after pin(), or set their thread count to {worker.threads}")
+    os.environ.update(changes.assign)
+    for name in changes.remove:
+        del os.environ[name]
+    # The hook covers the libraries that read no variable.
+    runpy.run_path(os.path.join(HOOK_FOLDER, "sitecustomize.py"))["watch_imports"]()
+    for problem in problems:
+        warnings.warn(problem, CpulaunchWarning, stacklevel=2)
+    return worker

@@ -1,0 +1,1 @@
+"""Trials, statistics and reports for `bench` and `tune`."""

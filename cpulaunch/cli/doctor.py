@@ -1,0 +1,116 @@
+"""`cpulaunch doctor`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+from cpulaunch.cli import maps, options, topology
+from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
+from cpulaunch.core import environment
+from cpulaunch.core.allocator import allocate
+from cpulaunch.core.model import Machine, Note, Request, Worker
+from cpulaunch.host import executables, libraries
+from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.machine import read_machine
+from cpulaunch.host.processor import read_processor
+from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.runtime import binding, fence
+from cpulaunch.runtime.settings import BACKENDS
+
+SCHEMA = 1
+_BACKEND_REMEDIES = {
+    "numactl": binding.MEMORY_REMEDY,
+    "taskset": "install util-linux, or let the launcher make the system call itself",
+    "syscall": "allow sched_setaffinity in the sandbox",
+}
+
+
+def run(values: Values) -> int:
+    """Check this machine's limits, backends, variables and libraries. Each finding has its remedy."""
+    root = open_root(values["sysroot"])
+    machine = read_machine(root)
+    plan = allocate(machine, Request())
+    # The backends, variables and libraries here say nothing about the machine in a dump.
+    environ = dict(os.environ) if root.live else {}
+    faults = _backend_faults(machine, environ) if root.live else {}
+    python = executables.which("python", environ)
+    found = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES} if root.live else {}
+    findings = [
+        *plan.notes,
+        *_backend_findings(machine, faults),
+        *_variable_findings(environ, plan.workers[0]),
+        *_throttling_findings(root),
+    ]
+    report: dict[str, Any] = {
+        "schema": SCHEMA,
+        "cpu": read_processor(root)._asdict(),
+        "topology": topology.document(machine),
+        "limits": [limit._asdict() for limit in machine.limits],
+        "backends": {name: {"works": fault is None, "reason": fault} for name, fault in faults.items()},
+        "libraries": found,
+        "findings": [note._asdict() for note in findings],
+    }
+    if values["json"]:
+        show_json(report)
+    else:
+        show("\n".join([*_sections(report, machine), *(maps.note_lines(findings) or ["", "no findings"])]))
+    return 0
+
+
+def _backend_faults(machine: Machine, environ: Mapping[str, str]) -> dict[str, str | None]:
+    workers = allocate(machine, Request(ninstances=2)).workers
+    faults = {name: binding.probe(binding.Binding(name, "preferred"), workers, environ) for name in BACKENDS}
+    return faults | {"fence": fence.fault()}
+
+
+def _backend_findings(machine: Machine, faults: Mapping[str, str | None]) -> Iterator[Note]:
+    for name, fault in faults.items():
+        if fault is None:
+            continue
+        # One working backend is enough, except that only numactl binds memory.
+        matters = all(faults[other] for other in BACKENDS) or (
+            name == "numactl" and len(machine.memory_nodes or ()) > 1
+        )
+        hint = _BACKEND_REMEDIES.get(name, "use --confine watch")
+        yield Note(
+            f"no-{name}", f"{name} does not work: {fault}", hint if matters else f"harmless here; {hint}", matters
+        )
+
+
+def _variable_findings(environ: Mapping[str, str], worker: Worker) -> Iterator[Note]:
+    for name in environment.harmful(environ, worker.threads):
+        message = f"{name}={environ[name]} {environment.HARMFUL_VARIABLES[name]}"
+        yield Note("harmful-variable", message, "unset it; cpulaunch removes it unless --keep-env is given", True)
+    for name, readers in environment.THREAD_VARIABLES.items():
+        if environ.get(name, str(worker.threads)) != str(worker.threads):
+            message = f"{name}={environ[name]} fixes the thread count of {readers}, whatever the CPUs"
+            yield Note("preset-threads", message, "unset it; cpulaunch replaces it unless --keep-env is given")
+
+
+def _throttling_findings(root: Sysroot) -> Iterator[Note]:
+    counters = Cgroups(root).throttling()
+    if counters and counters.throttled_periods:
+        message = f"the quota has paused this cgroup in {counters.throttled_periods} of {counters.periods} periods"
+        yield Note("throttled", message, "run no more busy threads than the quota, or raise it", warning=True)
+
+
+def _sections(report: Mapping[str, Any], machine: Machine) -> Iterator[str]:
+    cpu = report["cpu"]
+    sections: dict[str, list[tuple[str, ...]]] = {
+        "CPU": [("brand", cpu["brand"]), ("instructions", " ".join(cpu["instruction_sets"]) or "unknown")],
+        "Limits": list(maps.limit_rows(machine)),
+        "Backends": [(name, found["reason"] or "works") for name, found in report["backends"].items()],
+        "Libraries": [
+            (name, path or f"not found (optional: {libraries.LIBRARIES[name].install})")
+            for name, path in report["libraries"].items()
+        ],
+    }
+    for title, rows in sections.items():
+        if rows:
+            yield click.style(title, bold=True)
+            yield from (f"  {line}" for line in maps.table(rows, header=False))
+
+
+command = Command("doctor", run, [json_option(), options.sysroot_option()])

@@ -1,0 +1,91 @@
+"""The launch options, as one table."""
+
+from typing import Any
+
+import click
+
+from cpulaunch.cli import types
+from cpulaunch.cli.base import Option
+from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
+from cpulaunch.core.lifecycle import DEFAULT_MAX_RESTARTS, RESTART_POLICIES, Policy
+from cpulaunch.core.model import MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
+from cpulaunch.runtime.recipe import MAX_PORT
+from cpulaunch.runtime.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES
+
+# The flags, what they take (None for a switch, a tuple for a choice), and the help.
+Row = tuple[str, Any, str]
+
+_SECONDS = types.number("seconds", most=86400)
+_POLICY = Policy()
+
+_TABLE: dict[str, list[Row]] = {
+    "Placement": [
+        ("-n --ninstances", types.whole("n", 1, MAX_WORKERS, (-1, 0)), "Workers. Default: 1, or as many as fit K."),
+        ("--ncores-per-instance", types.whole("k", 1, ID_LIMIT, (-1, 0)), "Exactly K cores for each worker."),
+        ("--rank", types.whole("r", 0, MAX_WORKERS - 1, (-1,)), "Plan all N workers, start only worker R."),
+        ("--core-list", types.id_list(CpuSet), "Use these CPUs, siblings too if listed: 0-3,8."),
+        ("--node-id", types.id_list(NodeSet), "Use these NUMA nodes."),
+        ("--use-logical-cores", None, "Add each core's SMT siblings to its worker."),
+        ("--use-e-cores", None, "Add efficiency cores."),
+        ("--reserve-cores", types.whole("k", 0, ID_LIMIT), "Keep K cores free of workers."),
+        ("--remainder", REMAINDERS, "Use leftover cores (default), or keep workers equal."),
+        ("--memory-policy", MEMORY_POLICIES, "How memory follows the cores. Default: preferred."),
+        ("--backend", ("auto", *BACKENDS, "none"), "What pins. auto takes the first that works."),
+        ("--no-outer-launcher", None, "Ignore the local rank of torchrun, MPI or Slurm."),
+        ("--strict", None, "Refuse what would otherwise degrade with a warning."),
+    ],
+    "Threads and variables": [
+        ("--threads", types.whole("t", 1, ID_LIMIT), "Threads for each worker. Default: one a core."),
+        ("--env", types.ASSIGNMENT, "Set a variable in the workers. Repeatable."),
+        ("--keep-env", None, "Keep inherited thread and affinity variables."),
+        ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
+        ("--no-python-hook", None, "Do not size the pools that no variable reaches."),
+        ("--memory-allocator", ALLOCATORS, "auto tunes glibc's; default leaves it alone."),
+        ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
+        ("--plain", None, "Start plain copies: no pinning and no tuning."),
+    ],
+    "Supervision": [
+        ("--supervise", None, "Stay alive even for a single worker."),
+        ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
+        ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),
+        ("--max-restarts", types.whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
+        ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),
+        ("--ready-timeout", _SECONDS, f"Wait for a new worker to serve. Default: {_POLICY.ready_timeout:g}."),
+    ],
+    "Ports and output": [
+        ("--expand", None, "Replace {rank} {ninstances} {threads} {cpus} {port}."),
+        ("--base-port", types.whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
+        ("--listen", types.ADDRESS, "Give each worker a socket on this port, as fd 3."),
+        ("--prefix", None, "Tag each line of output with the rank."),
+        ("--log-dir", click.Path(), "Also write each worker's output to a file here."),
+    ],
+    "Command": [
+        ("-m --module", None, "COMMAND is a Python module."),
+        ("--no-python", None, "Do not put Python before a .py file."),
+        ("--python", click.Path(), "The Python for scripts. Default: the one on PATH."),
+    ],
+    "Options": [
+        ("-q --quiet", None, "Print errors only."),
+        ("-v --verbose", None, "Print every command line and variable."),
+    ],
+}
+_METAVARS = {"--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
+
+
+def build(row: Row, **details: Any) -> Option:
+    """Make a launch option from a row of a table."""
+    flags, takes, text = row
+    if takes is None:
+        details["is_flag"] = True
+    else:
+        details["type"] = click.Choice(takes) if isinstance(takes, tuple) else takes
+        details |= {"multiple": takes is types.ASSIGNMENT, "metavar": _METAVARS.get(flags)}
+    return Option(*flags.split(), from_environment=True, help=text, **details)
+
+
+def launch_options(**details: Any) -> list[Option]:
+    return [build(row, heading=heading, **details) for heading, rows in _TABLE.items() for row in rows]
+
+
+def sysroot_option() -> Option:
+    return build(("--sysroot", click.Path(), "Read /proc and /sys from a dump: a folder or an archive."))

@@ -1,0 +1,69 @@
+"""`cpulaunch ps`."""
+
+from typing import Any
+
+import click
+
+from cpulaunch.cli import maps, types
+from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
+from cpulaunch.core.diagnosis import Usage, diagnose
+from cpulaunch.host.usage import sample
+from cpulaunch.runtime.discovery import find_subjects
+
+SCHEMA = 1
+
+
+def run(values: Values) -> int:
+    """Show each worker's CPUs, threads and memory, and what slows it down.
+
+    Without PID it lists every running launch. A PID may be any process tree, started by cpulaunch or not.
+    """
+    usages = sample(find_subjects(values["pids"]))
+    findings = list(diagnose(usages))
+    if values["json"]:
+        workers = [_document(usage) for usage in usages]
+        show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})
+    elif usages:
+        header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "on node", "command"
+        show("\n".join(maps.table([header, *map(_row, usages)]) + maps.note_lines(findings)))
+    else:
+        show("no running launch; give a pid to look at any other process")
+    return int(values["check"] and bool(findings))
+
+
+def _document(usage: Usage) -> dict[str, Any]:
+    return {
+        "launcher": usage.subject.launcher,
+        "rank": usage.subject.rank,
+        "pid": usage.subject.pid,
+        "command": usage.command,
+        "cpus": list(usage.cpus),
+        "planned_threads": usage.subject.planned_threads,
+        "threads": len(usage.threads),
+        "busy_threads": usage.busy,
+        "threads_outside": [{"id": stray.id, "name": stray.name, "cpus": list(stray.cpus)} for stray in usage.strays],
+        "cpu_percent": round(usage.cpu_percent, 1),
+        "memory_bytes": usage.memory,
+        "memory_by_node": usage.memory_by_node,
+        "throttled_periods": usage.throttled,
+    }
+
+
+def _row(usage: Usage) -> list[str]:
+    total = sum(usage.memory_by_node.values())
+    nodes = " ".join(f"{node}:{size / total:.0%}" for node, size in usage.memory_by_node.items() if size >= total / 100)
+    subject = usage.subject
+    cells = subject.launcher, subject.rank, subject.pid, usage.cpus, len(usage.threads), usage.busy
+    measured = [f"{usage.cpu_percent:.0f}", f"{usage.memory / 2**20:.0f} MiB", nodes or "-", usage.command[:48]]
+    return ["-" if cell is None else str(cell) for cell in cells] + measured
+
+
+command = Command(
+    "ps",
+    run,
+    [
+        json_option(),
+        Option("--check", is_flag=True, help="Exit 1 if there is a finding."),
+        click.Argument(["pids"], nargs=-1, type=types.PID, metavar="[PID...]"),
+    ],
+)

@@ -1,0 +1,64 @@
+"""`cpulaunch topology`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from cpulaunch.cli import maps, options
+from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Machine
+from cpulaunch.host.machine import read_machine
+from cpulaunch.runtime import files
+from cpulaunch.runtime.console import Console
+
+SCHEMA = 1
+
+
+def document(machine: Machine) -> dict[str, Any]:
+    def groups(sets: Iterable[CpuSet] | None) -> list[list[int]] | None:
+        return None if sets is None else [list(cpus) for cpus in sets]
+
+    return {
+        "schema": SCHEMA,
+        "online": list(machine.online),
+        "allowed": list(machine.allowed),
+        "cores": groups(machine.cores),
+        "packages": groups(machine.packages),
+        "nodes": machine.nodes and {str(node): list(cpus) for node, cpus in machine.nodes.items()},
+        "memory_nodes": None if machine.memory_nodes is None else list(machine.memory_nodes),
+        "l3": groups(machine.l3),
+        "kinds": groups(machine.kinds),
+        "quota": machine.quota,
+        "limits": [limit._asdict() for limit in machine.limits],
+        "notes": [note._asdict() for note in machine.notes],
+    }
+
+
+def run(values: Values) -> int:
+    """Show the machine's cores, nodes and caches, and what limits this process."""
+    root = open_root(values["sysroot"])
+    machine = read_machine(root)
+    if values["dump"] is not None:
+        from cpulaunch.host.dump import make_dump
+
+        files.check_writable(values["dump"])
+        files.write_whole(values["dump"], make_dump(root))
+        Console().say(f"wrote {values['dump']}; --sysroot reads it")
+    if values["json"]:
+        show_json(document(machine))
+    elif values["dump"] is None:
+        show("\n".join(maps.machine_map(machine) + maps.note_lines(machine.notes)))
+    return 0
+
+
+command = Command(
+    "topology",
+    run,
+    [
+        json_option(),
+        options.sysroot_option(),
+        Option("--dump", type=click.Path(), metavar="FILE", help="Write a .tar.gz for --sysroot, for a bug report."),
+    ],
+)
