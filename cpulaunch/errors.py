@@ -30,7 +30,11 @@ class LimitError(UsageError):
 
 
 class TrialError(CpulaunchError):
-    """A benchmark trial gave no measurement."""
+    """A benchmark trial gave no measurement. `output` is what the failing process printed."""
+
+    def __init__(self, message: str, hint: str = "", output: str = "") -> None:
+        super().__init__(message, hint)
+        self.output = output
 
 
 class NotExecutableError(CpulaunchError):

@@ -9,12 +9,13 @@ from importlib import import_module
 import click
 
 from cpulaunch.cli.base import Invocation
-from cpulaunch.errors import CpulaunchError, NotFoundError, UsageError
+from cpulaunch.errors import CpulaunchError, NotFoundError, TrialError, UsageError
 from cpulaunch.runtime import signals
 from cpulaunch.runtime.console import Console
 
 VERBS = "topology", "doctor", "ps", "scale", "bench", "tune", "redirect"
 _COMPLETE = "_CPULAUNCH_COMPLETE"
+_LAST_LINES = 20
 
 
 def load(verb: str) -> click.Command:
@@ -53,7 +54,10 @@ def run(arguments: list[str], inherited: signals.Inherited, python: str | None) 
 
 
 def _report(error: CpulaunchError) -> int:
-    Console().error(str(error))
+    console = Console()
+    console.error(str(error))
+    for line in error.output.strip().splitlines()[-_LAST_LINES:] if isinstance(error, TrialError) else ():
+        console.error(f"| {line[:300]}")
     return error.exit_code
 
 

@@ -1,6 +1,5 @@
 """The supervisor: one thread and one loop that feed events to the lifecycle and carry out its actions."""
 
-import os
 import signal
 import time
 from collections import deque
@@ -213,7 +212,8 @@ class Supervisor:
             if worker.rank in self._state.wanted
         ]
         notes = [note._asdict() for note in recipe.plan.notes]
-        return {"pid": os.getpid(), "backend": recipe.binding.backend, "workers": workers, "notes": notes}
+        port = recipe.settings.listen[1] if recipe.settings.listen else recipe.settings.base_port
+        return {"backend": recipe.binding.backend, "port": port, "workers": workers, "notes": notes}
 
     def _sweep(self) -> None:
         """End what the workers left behind: TERM first, and KILL for whatever outlasts a short grace."""

@@ -1,0 +1,187 @@
+"""Throughput of real models under each launcher, as ratios. `benchmarks/run inference` sets it up and runs it.
+
+All arms load their model and sleep. They then take short turns in shuffled order, so that a noisy minute hits
+them alike. The whole is repeated with fresh processes, because each process has its own luck with memory.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shlex
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import models
+import quota
+
+import cpulaunch
+from cpulaunch.core.environment import THREAD_VARIABLES
+from cpulaunch.host import libraries
+
+LOAD_TIMEOUT = 600
+
+
+class Work(NamedTuple):
+    model: str
+    old_onnx: bool = False
+    under_quota: bool = False
+
+
+WORKS = {
+    "minilm-onnx": Work("minilm-onnx"),
+    "minilm-onnx-1.19.2": Work("minilm-onnx", old_onnx=True),
+    "resnet-torch": Work("resnet-torch"),
+    "minilm-torch": Work("minilm-torch"),
+    "quota-minilm-onnx": Work("minilm-onnx", under_quota=True),
+    "quota-minilm-torch": Work("minilm-torch", under_quota=True),
+}
+
+
+def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str]]]:
+    """Return each arm's command lines, which the worker's script and arguments complete."""
+    count = 1 if work.under_quota else 2
+    by_hand = [
+        ["env", *(f"{name}={1 if work.under_quota else worker.threads}" for name in THREAD_VARIABLES)]
+        + ([] if work.under_quota else ["taskset", "-c", str(worker.cpus)])
+        for worker in cpulaunch.plan(count).workers
+    ]
+    run_cpu = [sys.executable, "-m", "torch.backends.xeon.run_cpu", f"--ninstances={count}"]
+    ours = [sys.executable, "-m", "cpulaunch", f"--ninstances={count}"]
+    found = {
+        "cpulaunch": [ours],
+        "no launcher": [[sys.executable]] * count,
+        "OMP_NUM_THREADS=1": [["env", "OMP_NUM_THREADS=1", sys.executable]] * count,
+        "run_cpu": [[*run_cpu, "--disable-iomp", "--use-default-allocator"]],
+        "by hand": [[*words, sys.executable] for words in by_hand],
+    }
+    if prefix := preloads_for_run_cpu(scratch):
+        found["run_cpu, tcmalloc, Intel OpenMP"] = [["env", f"CONDA_PREFIX={prefix}", *run_cpu]]
+    if work.old_onnx:
+        edited = f"EDITED_PROGRAM_THREADS={cpulaunch.plan(count).workers[0].threads}"
+        found["by hand, program edited"] = [["env", edited, *words] for words in found["by hand"]]
+    return found | {options: [[*ours, *shlex.split(options)]] for options in extra}
+
+
+def preloads_for_run_cpu(scratch: Path) -> Path | None:
+    """Link the libraries that run_cpu preloads under the only names it knows, if they are installed."""
+    paths = {"libtcmalloc.so": "tcmalloc", "libiomp5.so": "intel-openmp"}
+    paths = {link: libraries.find(name, os.environ) for link, name in paths.items()}
+    if not all(paths.values()):
+        print("tcmalloc or Intel OpenMP is not installed, so run_cpu is measured only without them", file=sys.stderr)
+        return None
+    (scratch / "lib").mkdir()
+    for link, path in paths.items():
+        (scratch / "lib" / link).symlink_to(path)
+    return scratch
+
+
+@contextlib.contextmanager
+def started(command: list[str], environ: dict[str, str], log: Path):
+    with log.open("a") as output:
+        child = subprocess.Popen(command, env=environ, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield child
+    finally:
+        try:
+            child.wait(20)
+        except subprocess.TimeoutExpired:
+            os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+def start_arm(stack: contextlib.ExitStack, work: Work, commands: list[list[str]], address: Path, old_onnx: str) -> list:
+    """Start an arm's workers and return a stream to each, once all have loaded the model."""
+    environ = os.environ | ({"PYTHONPATH": old_onnx} if work.old_onnx else {})
+    enter = stack.enter_context(quota.one_cpu()) if work.under_quota else []
+    log, script = (
+        address.with_suffix(".log"),
+        [str(Path(__file__).with_name("turn_taker.py")), work.model, str(address)],
+    )
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(address))
+        server.listen()
+        server.settimeout(1)
+        children = [stack.enter_context(started([*enter, *words, *script], environ, log)) for words in commands]
+        streams, deadline = [], time.monotonic() + LOAD_TIMEOUT
+        while len(streams) < (1 if work.under_quota else 2):
+            if time.monotonic() > deadline or any(child.poll() is not None for child in children):
+                sys.exit(f"{shlex.join(commands[0])} did not start:\n{log.read_text()[-2000:]}")
+            with contextlib.suppress(TimeoutError), server.accept()[0] as connection:
+                streams.append(stack.enter_context(connection.makefile("rw")))
+    return streams
+
+
+def take_turn(streams: list, seconds: float) -> tuple[float, float]:
+    """Return the arm's requests a second and its p95 latency."""
+    time.sleep(0.15)  # The last arm's threads spin a little before they sleep, and its quota period must end.
+    for stream in streams:
+        print(seconds, file=stream, flush=True)
+    taken = [json.loads(stream.readline()) for stream in streams]
+    return sum(len(times) / sum(times) for times in taken), models.p95([one for times in taken for one in times])
+
+
+def measure(work: Work, args: argparse.Namespace) -> dict[str, list[tuple[float, float]]]:
+    samples, dice = defaultdict(list), random.Random(0)
+    for _ in range(args.launches):
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            chosen = [
+                (name, commands)
+                for name, commands in arms(work, Path(folder), args.also).items()
+                if not args.only or name in ("cpulaunch", *args.only, *args.also)
+            ]
+            dice.shuffle(chosen)
+            running = [
+                (name, start_arm(stack, work, commands, Path(folder, str(index)), args.old_onnx))
+                for index, (name, commands) in enumerate(chosen)
+            ]
+            for _ in range(args.rounds):
+                for name, streams in dice.sample(running, len(running)):
+                    samples[name].append(take_turn(streams, args.seconds))
+    return samples
+
+
+def spread(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{middle:.2f} ({low:.2f}-{high:.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: all of {', '.join(WORKS)}")
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each arm in each launch")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
+    parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")
+    parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
+    parser.add_argument("--old-onnx", default=f"{sys.prefix}/old-onnx", help="a folder that holds ONNX Runtime 1.19.2")
+    args = parser.parse_args()
+    if unknown := set(args.works) - WORKS.keys():
+        parser.error(f"no such work: {', '.join(unknown)}")
+    print("cpulaunch against each arm: the median of the ratios of all rounds, with its quartiles")
+    for name in args.works or WORKS:
+        if WORKS[name].old_onnx and not Path(args.old_onnx, "onnxruntime").is_dir():
+            sys.exit(f"{args.old_onnx} holds no ONNX Runtime; run this through benchmarks/run")
+        try:
+            samples = measure(WORKS[name], args)
+        except OSError as error:
+            print(f"\n{name}: not measured: {error}")
+            continue
+        ours = samples.pop("cpulaunch")
+        print(f"\n{name}: cpulaunch serves {statistics.median(rate for rate, _ in ours):.1f} requests/s")
+        for arm, theirs in sorted(samples.items()):
+            rate, latency = (spread([a[i] / b[i] for a, b in zip(ours, theirs, strict=True)]) for i in (0, 1))
+            print(f"  throughput {rate}  p95 latency {latency}  {arm}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Real models, loaded by name and left at their libraries' default thread settings.
+
+As a script it is a ready workload for `cpulaunch bench`: `python models.py minilm-onnx --seconds 3`.
+"""
+
+import argparse
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable
+from itertools import pairwise
+
+# Runs one request of a batch size and a sequence length or image side.
+Model = Callable[[int, int], object]
+
+
+def minilm_onnx() -> Model:
+    import numpy as np
+    import onnxruntime
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    name = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    options = onnxruntime.SessionOptions()
+    # Stands for a user who edits the program; it is 0, the default, in every other arm.
+    options.intra_op_num_threads = int(os.environ.get("EDITED_PROGRAM_THREADS", "0"))
+    session = onnxruntime.InferenceSession(try_to_load_from_cache(*name) or hf_hub_download(*name), options)
+
+    def run(batch: int, length: int) -> object:
+        ids = np.arange(1000, 1000 + batch * length, dtype=np.int64).reshape(batch, length)
+        return session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+
+    return run
+
+
+def minilm_torch() -> Model:
+    import torch
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
+    return torch.inference_mode()(lambda batch, length: model(torch.randint(1000, 20000, (batch, length))))
+
+
+def resnet_torch() -> Model:
+    import torch
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    return torch.inference_mode()(lambda batch, side: model(torch.rand(batch, 3, side, side)))
+
+
+# The loader, the usual shape, and the largest shape of a run that varies it.
+MODELS = {
+    "minilm-onnx": (minilm_onnx, (1, 64), (16, 256)),
+    "minilm-torch": (minilm_torch, (1, 64), (16, 256)),
+    "resnet-torch": (resnet_torch, (4, 224), (6, 320)),
+}
+
+
+def load(name: str) -> Callable[[], object]:
+    """Return a function that runs one warmed-up request of the usual shape."""
+    loader, shape, _ = MODELS[name]
+    model = loader()
+    for _ in range(3):
+        model(*shape)
+    return lambda: model(*shape)
+
+
+def run_varied(name: str, requests: int) -> None:
+    loader, _, (batch, size) = MODELS[name]
+    model, shapes = loader(), random.Random(0)
+    for _ in range(requests):
+        model(shapes.randint(1, batch), shapes.randint(32, size))
+
+
+def latencies(request: Callable[[], object], seconds: float) -> list[float]:
+    times = [time.perf_counter()]
+    while times[-1] < times[0] + seconds or len(times) < 3:
+        request()
+        times.append(time.perf_counter())
+    return [end - start for start, end in pairwise(times)]
+
+
+def p95(values: list[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument(
+        "--varied", type=int, metavar="N", help="run N requests of varying shapes, and print peak memory"
+    )
+    args = parser.parse_args()
+    if args.varied:
+        run_varied(args.model, args.varied)
+        with open("/proc/self/status") as status:
+            print(next(line for line in status if line.startswith("VmHWM")), end="")
+    else:
+        taken = latencies(load(args.model), args.seconds)
+        print(f"{len(taken) / sum(taken):.2f} requests/s, p95 {p95(taken) * 1000:.2f} ms")

@@ -1,0 +1,89 @@
+"""What a trial measures, and how a number is read from a program's output."""
+
+import re
+from collections.abc import Sequence
+from math import isfinite
+from typing import NamedTuple
+
+from cpulaunch.errors import ParseError, TrialError
+
+_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "ms": 1.0, "s": 1e3}
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Commas are taken for thousands only where they cannot be a decimal mark.
+_GROUPED = re.compile(r"[0-9]{1,3}((,[0-9]{3})+\.[0-9]*|(,[0-9]{3}){2,})")
+
+
+class Measure(NamedTuple):
+    """Wall time, unless `metric` is given. With `client`, both are the client's."""
+
+    metric: str | None = None
+    lower_is_better: bool = False
+    latency: str | None = None
+    client: tuple[str, ...] = ()
+    split_work: bool = False
+
+    @property
+    def title(self) -> str:
+        return "metric" if self.metric else "wall time (s)"
+
+    def score(self, value: float, workers: int) -> float:
+        """Turn a value into a rate, so that higher is better and launches of different N compare."""
+        if self.metric and not self.lower_is_better:
+            return value
+        if self.client:
+            return 1 / value
+        time_each = value / workers if self.metric else value
+        return (1 if self.split_work else workers) / time_each
+
+
+class Sample(NamedTuple):
+    """One trial."""
+
+    value: float
+    score: float
+    latency: float | None = None
+    wall_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_memory_bytes: int = 0
+    involuntary_switches: int = 0
+    throttled_seconds: float = 0.0
+
+
+def check_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ParseError(f"{pattern[:60]!r} is not a regular expression: {error}", r"try '([\d.]+) req/s'") from None
+    return pattern
+
+
+def read_number(flag: str, pattern: str, output: str, who: str) -> float:
+    """Return the last match's first group, or the whole match. A latency's time unit is converted to milliseconds."""
+    matches = list(re.finditer(pattern, _COLOUR.sub("", output).replace("\r\n", "\n"), re.MULTILINE))
+    if not matches:
+        raise TrialError(f"{flag} {pattern!r} matches nothing that {who} printed", "correct the pattern")
+    text = next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
+    unit = next((unit for unit in _MILLISECONDS if text.endswith(unit) and flag == "--latency"), "")
+    digits = text.removesuffix(unit).strip()
+    try:
+        value = float(digits.replace(",", "") if _GROUPED.fullmatch(digits) else digits) * _MILLISECONDS.get(unit, 1)
+    except ValueError:
+        value = 0.0
+    if not (isfinite(value) and 1e-100 < value < 1e100):
+        message = f"{flag} {pattern!r} gives {text[:40]!r} for {who}, which is not a plain number above 0"
+        raise TrialError(message, "put the first (group) around the number alone")
+    return value
+
+
+def read_outputs(measure: Measure, outputs: Sequence[tuple[str, str]]) -> tuple[float | None, float | None]:
+    """Return the sum of the metric and the worst latency over (who, output) pairs."""
+    values, latencies = [], []
+    for who, output in outputs:
+        try:
+            if measure.metric:
+                values.append(read_number("--metric", measure.metric, output, who))
+            if measure.latency:
+                latencies.append(read_number("--latency", measure.latency, output, who))
+        except TrialError as error:
+            raise TrialError(error.message, error.hint, output) from None
+    return sum(values) if values else None, max(latencies, default=None)

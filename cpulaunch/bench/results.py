@@ -1,0 +1,123 @@
+"""What `bench` and `tune` have measured, and its JSON form."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import isfinite
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from cpulaunch import __version__
+from cpulaunch.bench import statistics
+from cpulaunch.bench.measure import Measure, Sample
+from cpulaunch.bench.statistics import Ratio
+from cpulaunch.core.model import Note
+
+SCHEMA = 1
+
+
+class Arm(NamedTuple):
+    """One way to launch the command."""
+
+    name: str
+    options: tuple[str, ...]
+    plan: Mapping[str, Any]  # as --dry-run --json prints it
+
+    @property
+    def workers(self) -> int:
+        return sum(worker["start"] for worker in self.plan["workers"])
+
+
+class Comparison(NamedTuple):
+    """How one arm has changed since the baseline."""
+
+    arm: str
+    against: str | None  # None where absolute values had to be compared
+    change: Ratio
+    regressed: bool
+
+
+Samples = dict[str, list[Sample]]
+
+
+def typical(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value]
+    return geometric_mean(present) if present else None
+
+
+def mean_score(samples: Sequence[Sample]) -> float:
+    return typical(sample.score for sample in samples) or 0.0
+
+
+def mean_latency(samples: Sequence[Sample]) -> float | None:
+    return typical(sample.latency for sample in samples)
+
+
+@dataclass
+class Results:
+    """Filled in trial by trial, so that it can be reported at any moment."""
+
+    verb: str
+    command: Sequence[str]
+    measure: Measure
+    machine: Mapping[str, Any]
+    arms: dict[str, Arm] = field(default_factory=dict)
+    samples: Samples = field(default_factory=dict)  # interleaved rounds; the first arm is the reference
+    explored: Samples = field(default_factory=dict)  # tune's search, which chooses the arms of those rounds
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    max_latency: float | None = None
+    launch_command: str | None = None
+    complete: bool = False
+
+    @property
+    def scores(self) -> dict[str, list[float]]:
+        return {name: [sample.score for sample in samples] for name, samples in self.samples.items() if samples}
+
+    def meets_latency(self, samples: Sequence[Sample]) -> bool:
+        return self.max_latency is None or (mean_latency(samples) or 0.0) <= self.max_latency
+
+    @property
+    def contenders(self) -> dict[str, list[float]]:
+        return {name: scores for name, scores in self.scores.items() if self.meets_latency(self.samples[name])}
+
+    @property
+    def winner(self) -> str | None:
+        contenders = self.contenders
+        if len(contenders) == 1 < len(self.scores):
+            return next(iter(contenders))  # The others are over the latency limit.
+        return statistics.winner(contenders)
+
+    def ratios(self) -> dict[str, Ratio]:
+        """Return each arm's speed against the reference."""
+        scores = self.scores
+        return {name: statistics.paired_ratio(ours, next(iter(scores.values()))) for name, ours in scores.items()}
+
+    def document(self) -> dict[str, Any]:
+        ratios = self.ratios()
+
+        def described(name: str, samples: Sequence[Sample]) -> dict[str, Any]:
+            return self.arms[name]._asdict() | {"samples": [sample._asdict() for sample in samples]}
+
+        return {
+            "schema": SCHEMA,
+            "cpulaunch": __version__,
+            "verb": self.verb,
+            "complete": self.complete,
+            "command": list(self.command),
+            "measure": self.measure._asdict(),
+            "machine": self.machine,
+            "winner": self.winner,
+            "reference": next(iter(ratios), None),
+            "arms": [described(name, self.samples[name]) | {"ratio": _bounds(ratio)} for name, ratio in ratios.items()],
+            "explored": [described(name, samples) for name, samples in self.explored.items()],
+            "left_out": [{"name": name, "reason": reason} for name, reason in self.left_out.items()],
+            "baseline": [one._asdict() | {"change": _bounds(one.change)} for one in self.comparisons],
+            "max_latency": self.max_latency,
+            "launch_command": self.launch_command,
+            "notes": [note._asdict() for note in self.notes],
+        }
+
+
+def _bounds(ratio: Ratio) -> dict[str, float | None]:
+    return {name: bound if bound and isfinite(bound) else None for name, bound in ratio._asdict().items()}

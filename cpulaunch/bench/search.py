@@ -1,0 +1,129 @@
+"""`tune`'s search: race the layouts, race the libraries on the best one, then confirm on fresh rounds."""
+
+from collections.abc import Callable, Sequence
+from math import ceil
+
+from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.results import Arm, Results, mean_latency, mean_score
+from cpulaunch.bench.rounds import Trial, run_round
+from cpulaunch.bench.space import Choice
+from cpulaunch.core.model import Note, counted
+from cpulaunch.errors import TrialError
+
+_SURVIVING_SHARE = 1 / 4
+_HOPELESS = 0.75  # of the leader's score
+_FEWEST_ROUNDS = 2
+
+
+class Search:
+    """Fills in `results`. The trial and the clock are passed in, so that a simulated machine can stand in."""
+
+    def __init__(
+        self,
+        results: Results,
+        make_arm: Callable[[Choice], Arm],
+        trial: Trial,
+        clock: Callable[[], float],
+        budget: float,
+        rounds: int,
+        recorded: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._results, self._make_arm, self._trial, self._recorded = results, make_arm, trial, recorded
+        self._clock, self._deadline, self._rounds = clock, clock() + budget, rounds
+        self._budget = budget
+        self._durations: list[float] = []
+        self._untried = 0
+
+    def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
+        for _ in range(warmup):
+            self._timed(self._arm(layouts[0]))
+        ranked = self._race(layouts)
+        best = ranked[0]
+        variants = [Choice(f"{best.name}, {one.name}", best.options + one.options) for one in libraries]
+        leader = self._race([best, *variants])[0]
+        finalists = [leader, best] if leader != best else ranked[:2]  # the winner and its nearest rival
+        self._confirm([self._arm(choice) for choice in reversed(finalists)])
+        if self._untried:
+            message = f"the budget ran out with {counted(self._untried, 'candidate')} untried"
+            self._results.notes.append(Note("budget", message, "raise --budget, or shorten the command", True))
+
+    def _arm(self, choice: Choice) -> Arm:
+        if choice.name not in self._results.arms:
+            self._results.arms[choice.name] = self._make_arm(choice)
+        return self._results.arms[choice.name]
+
+    def _timed(self, arm: Arm) -> Sample:
+        began = self._clock()
+        try:
+            return self._trial(arm)
+        finally:
+            self._durations.append(self._clock() - began)
+
+    def _affords(self, trials: int, spare: float = 0.0) -> bool:
+        each = sum(self._durations) / max(1, len(self._durations))
+        return self._clock() + trials * each <= self._deadline - spare
+
+    def _may_explore(self) -> bool:
+        """Keep time for the confirmation, but no more than a third of the budget."""
+        return not self._results.explored or self._affords(1 + 2 * self._rounds) or self._affords(1, self._budget / 3)
+
+    def _race(self, choices: Sequence[Choice]) -> list[Choice]:
+        """Try each once, and then again and again the best quarter. Return the last few, best first."""
+        explored, racing, laps = self._results.explored, list(choices), 1
+        while True:
+            for choice in racing:
+                if len(explored.get(choice.name, ())) >= laps:
+                    continue
+                if self._may_explore():
+                    self._explore(choice)
+                else:
+                    self._untried += choice.name not in explored
+            ranked = sorted((choice for choice in racing if choice.name in explored), key=self._merit, reverse=True)
+            if not ranked:
+                raise TrialError("every candidate that was left has failed", "check that the command runs reliably")
+            lead = self._merit(ranked[0])
+            close = [one for one in ranked if self._merit(one) >= (lead[0], lead[1] * _HOPELESS)]
+            if len(close) == 1 or (len(ranked) <= 2 and laps > 1):
+                return ranked
+            racing, laps = close[: max(2, ceil(len(ranked) * _SURVIVING_SHARE))], laps + 1
+
+    def _merit(self, choice: Choice) -> tuple[bool, float]:
+        samples = self._results.explored[choice.name]
+        if self._results.meets_latency(samples):
+            return True, mean_score(samples)
+        return False, 1 / (mean_latency(samples) or 1.0)
+
+    def _explore(self, choice: Choice) -> None:
+        results = self._results
+        try:
+            sample = self._timed(self._arm(choice))
+        except TrialError as error:
+            # Many workers may not fit in memory, and that is an answer. A command that never works is not.
+            if results.explored.keys() <= {choice.name}:
+                raise
+            results.explored.pop(choice.name, None)
+            last_line = error.output.strip().rpartition("\n")[2][:200]
+            results.left_out[choice.name] = f"{error.message.partition(': ')[2]} ({last_line})"
+        else:
+            results.explored.setdefault(choice.name, []).append(sample)
+            self._recorded()
+
+    def _confirm(self, arms: Sequence[Arm]) -> None:
+        """The search favours lucky samples, so the verdict rests on new ones alone."""
+        done = 0
+        while done < self._rounds and self._affords(len(arms)):
+            run_round(arms, done, self._timed, self._results.samples, self._recorded)
+            done += 1
+        if done < min(_FEWEST_ROUNDS, self._rounds):
+            message = "the budget left no time to confirm the result"
+            self._results.notes.append(Note("unconfirmed", message, "raise --budget, or shorten the command", True))
+
+
+def recommended(results: Results) -> Arm | None:
+    """Return the fastest arm within the latency limit: by fresh rounds if there were any, else by the search."""
+    fresh = results.samples if results.samples and all(results.samples.values()) else {}
+    others = {name: samples for name, samples in results.explored.items() if name not in fresh}
+    for samples in fresh, others:
+        if within := [name for name in samples if results.meets_latency(samples[name])]:
+            return results.arms[max(within, key=lambda name: mean_score(samples[name]))]
+    return None

@@ -1,0 +1,182 @@
+"""What `bench` and `tune` share: the options of the measure, the progress display and the reports."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import click
+
+from cpulaunch.bench import markdown, summary, svg
+from cpulaunch.bench.measure import Measure, Sample, check_pattern
+from cpulaunch.bench.results import Arm, Results
+from cpulaunch.bench.trial import Setup, run_trial
+from cpulaunch.cli import maps, topology, types
+from cpulaunch.cli.arms import ArmMaker
+from cpulaunch.cli.base import Option, Values, invocation, show
+from cpulaunch.core.pool import cores_within
+from cpulaunch.errors import TrialError, UsageError
+from cpulaunch.host import executables
+from cpulaunch.host.processor import read_processor
+from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.runtime import files
+from cpulaunch.runtime.console import Console, printable
+
+_BAR_WIDTH = 20
+_SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
+_RENDERERS: dict[str, Callable[[Results], str]] = {
+    "json": lambda results: json.dumps(results.document(), indent=1) + "\n",
+    "markdown": markdown.render,
+    "svg": svg.render,
+}
+
+
+def measuring_options() -> list[Option]:
+    def measure(flag: str, text: str, **details: Any) -> Option:
+        return Option(flag, help=text, heading="Measure (default: wall time)", **details)
+
+    def report(flag: str, text: str) -> Option:
+        return Option(flag, help=text, heading="Reports", type=click.Path(), metavar="FILE")
+
+    pattern, seconds = types.Parsed("regex", check_pattern), types.number("seconds", zero=False)
+    return [
+        measure("--metric", "Read a number from each worker's output, and sum.", type=pattern),
+        measure("--lower-is-better", "The metric is a time or a cost.", is_flag=True),
+        measure("--latency", "Read a latency too; the worst worker's counts.", type=pattern),
+        measure("--client", "Start the workers as a server, and measure this command.", metavar="'COMMAND'"),
+        measure("--split-work", "The workers divide one job, rather than each doing all of it.", is_flag=True),
+        measure("--rounds", "Trials of each arm. Default: 6.", type=types.whole("n", 1, 10_000), default=6),
+        measure("--warmup", "Rounds to discard first. Default: 1.", type=types.whole("n", 0, 10_000), default=1),
+        measure("--timeout", "Fail a trial that takes longer. Default: 600.", type=seconds, default=600.0),
+        report("--json", "Write every sample, each plan and the machine."),
+        report("--markdown", "Write a summary, as for $GITHUB_STEP_SUMMARY."),
+        report("--svg", "Write a chart."),
+    ]
+
+
+def _read_measure(values: Values, has_port: bool) -> Measure:
+    client = tuple(types.words(values["client"] or ""))
+    if values["client"] is not None:
+        if operators := _SHELL_OPERATORS.intersection(client):
+            raise UsageError(f"--client runs no shell, so {min(operators)!r} would be an argument", "wrap it in sh -c")
+        if not has_port and any("{port}" in word for word in client):
+            raise UsageError("{port} in --client has no value", "give --listen or --base-port")
+        executables.require(client[0] if client else "", os.environ)
+    if values["lower_is_better"] and not values["metric"]:
+        raise UsageError(
+            "--lower-is-better describes --metric", "give one, or drop it: less wall time is always better"
+        )
+    return Measure(values["metric"], values["lower_is_better"], values["latency"], client, values["split_work"])
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise KeyboardInterrupt(number)
+
+
+class Session:
+    """One run of `bench` or `tune`."""
+
+    def __init__(self, verb: str, values: Values, maker: ArmMaker) -> None:
+        recipe, machine = maker.base, maker.base.machine
+        settings = maker.asked.settings
+        self._paths = {kind: values[kind] for kind in _RENDERERS if values[kind] is not None}
+        for path in self._paths.values():
+            files.check_writable(path)
+        regular = [os.path.realpath(path) for path in self._paths.values() if not files.is_stream(path)]
+        if len(set(regular)) < len(regular):
+            raise UsageError("two reports would be written to the same file", "give each its own")
+        self.measure = _read_measure(values, settings.listen is not None or settings.base_port is not None)
+        reserved = recipe.plan.idle_reasons.get("reserved") if recipe.binding.backend != "none" else None
+        self._setup = Setup(settings.command, self.measure, values["timeout"], settings.policy.grace, reserved)
+        self._console = Console(settings.quiet)
+        self._shows_bar = not settings.quiet and os.isatty(2)
+        self._advance: Callable[[str], None] = self._console.say
+        self._precious: str | None = None
+        facts = read_processor(Sysroot())._asdict() | {
+            "allowed_cpus": len(machine.allowed),
+            "allowed_cores": len(cores_within(machine, machine.allowed)),
+            "quota": machine.quota,
+            "topology": topology.document(machine),
+        }
+        self.results = Results(verb, settings.command, self.measure, facts, notes=maker.notes)
+
+    def protect(self, path: str) -> None:
+        """Let no unfinished run replace this file."""
+        self._precious = os.path.realpath(path)
+
+    def trial(self, arm: Arm) -> Sample:
+        sample = run_trial(self._setup, arm)
+        self._advance(f"{arm.name}: {summary.figure(sample.value)}{'' if self.measure.metric else ' s'}")
+        return sample
+
+    def recorded(self) -> None:
+        """Keep the JSON up to date, so that even a KILL loses no sample."""
+        if "json" in self._paths and not files.is_stream(self._paths["json"]):
+            self._write("json")
+
+    def _write(self, kind: str) -> None:
+        if self.results.complete or os.path.realpath(self._paths[kind]) != self._precious:
+            files.write_whole(self._paths[kind], _RENDERERS[kind](self.results).encode())
+
+    @contextlib.contextmanager
+    def _progress(self, length: int, position: Callable[[], int] | None) -> Iterator[None]:
+        if not self._shows_bar:
+            yield
+            return
+        with click.progressbar(range(length), file=sys.stderr, width=24) as bar:
+
+            def advance(outcome: str) -> None:
+                bar.label = printable(outcome)[:36].ljust(36)
+                bar.update(position() - bar.pos if position else 1)
+
+            self._advance = advance
+            yield
+
+    def run(
+        self,
+        work: Callable[[], None],
+        conclude: Callable[[], None],
+        steps: int,
+        position: Callable[[], int] | None = None,
+    ) -> int:
+        """Do the trials, then report whatever was measured. Return 0, or the status of an interruption."""
+        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().inherited.ignored:
+            signal.signal(number, _interrupt)
+        status = 0
+        try:
+            with self._progress(steps, position):
+                work()
+            self.results.complete = True
+        except KeyboardInterrupt as interruption:
+            status = 128 + (interruption.args[0] if interruption.args else signal.SIGINT)
+        except TrialError:
+            self._write_reports()
+            raise
+        conclude()
+        try:
+            if self.results.scores or self.results.explored:
+                show("\n".join(_lines(self.results)))
+        finally:
+            self._write_reports()
+        return status
+
+    def _write_reports(self) -> None:
+        for kind in self._paths if self.results.scores or self.results.explored else ():
+            self._write(kind)
+
+
+def _lines(results: Results) -> Iterator[str]:
+    yield from (printable(summary.command(results)), summary.heading(results), "")
+    if search := summary.search_table(results):
+        yield from (*maps.table(search), "")
+    if comparison := summary.comparison_table(results):
+        ratios = results.ratios()
+        top, bar = max(ratio.value for ratio in ratios.values()), "█" if "utf" in sys.getfilesystemencoding() else "#"
+        bars = ["", *(bar * max(1, round(_BAR_WIDTH * ratio.value / top)) for ratio in ratios.values())]
+        yield from (*maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)]), "")
+    yield click.style(printable(summary.verdict(results)), bold=True)
+    yield from map(printable, summary.remarks(results))

@@ -1,0 +1,24 @@
+# From the repository's root:
+#   docker build -f examples/Dockerfile -t cpulaunch-example .
+#   docker run --rm -p 8000:8000 --cpuset-cpus 0-3 -e CPULAUNCH_NINSTANCES=2 cpulaunch-example
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+# numactl keeps each worker's memory on its own NUMA node. Without it, the workers are still pinned.
+RUN command -v numactl || (apt-get update && apt-get install -y --no-install-recommends numactl \
+    && rm -rf /var/lib/apt/lists/*)
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY cpulaunch /src/cpulaunch
+RUN python3 -m pip install --no-cache-dir "/src[example]"
+COPY examples/serve.py /app/
+
+WORKDIR /app
+USER 65532:65532
+# Any launch option works as CPULAUNCH_<OPTION>, here or with `docker run -e`.
+ENV CPULAUNCH_NINSTANCES=2 \
+    CPULAUNCH_LISTEN=0.0.0.0:8000 \
+    CPULAUNCH_RESTART=on-failure
+EXPOSE 8000
+ENTRYPOINT ["cpulaunch", "--"]
+CMD ["python3", "serve.py"]

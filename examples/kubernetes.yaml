@@ -1,0 +1,61 @@
+# Runs the image that examples/Dockerfile builds. Push it to your registry and put its name below.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: cpulaunch-example
+spec:
+  selector:
+    matchLabels:
+      app: cpulaunch-example
+  template:
+    metadata:
+      labels:
+        app: cpulaunch-example
+    spec:
+      terminationGracePeriodSeconds: 30 # longer than CPULAUNCH_GRACE
+      containers:
+        - name: server
+          image: cpulaunch-example
+          imagePullPolicy: IfNotPresent
+          env:
+            - name: CPULAUNCH_NINSTANCES
+              value: "2"
+            - name: CPULAUNCH_GRACE
+              value: "25"
+          ports:
+            - name: http
+              containerPort: 8000
+          # A TCP probe would pass before any worker serves, because the launcher binds the port first.
+          readinessProbe:
+            httpGet:
+              path: /
+              port: http
+          # Equal, whole-number requests and limits get exclusive CPUs under the static CPU manager.
+          # Without that manager the limit is a quota, and cpulaunch sizes the threads to it.
+          resources:
+            requests:
+              cpu: "4"
+              memory: 1Gi
+            limits:
+              cpu: "4"
+              memory: 1Gi
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            seccompProfile:
+              type: RuntimeDefault
+            capabilities:
+              drop: [ALL]
+              # add: [SYS_NICE]  # lets numactl bind memory on nodes with several sockets
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: cpulaunch-example
+spec:
+  selector:
+    app: cpulaunch-example
+  ports:
+    - port: 80
+      targetPort: http

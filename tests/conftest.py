@@ -1,0 +1,49 @@
+import os
+import sys
+
+import pytest
+
+from tests.support.running import Launch
+
+for name in [name for name in os.environ if name.startswith(("CPULAUNCH_", "OMP_", "MKL_", "KMP_", "GOMP_"))]:
+    del os.environ[name]
+os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI a missing tool is a failure: a skipped test protects nothing."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def two_cpus():
+    """Narrow the test to one CPU of each of two cores, so that every machine looks alike."""
+    import cpulaunch
+
+    before = os.sched_getaffinity(0)
+    try:
+        plan = cpulaunch.plan(2, ncores_per_instance=1)
+    except cpulaunch.CpulaunchError:
+        pytest.skip("needs two physical cores")
+    cpus = [min(worker.cpus) for worker in plan.workers]
+    os.sched_setaffinity(0, cpus)
+    yield cpus
+    os.sched_setaffinity(0, before)
+
+
+@pytest.fixture
+def launch():
+    """Start launches that are ended, with all that they started, when the test is over."""
+    started = []
+
+    def start(*arguments, **details):
+        started.append(Launch(arguments, **details))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.close()

@@ -1,0 +1,84 @@
+"""examples/Dockerfile under Debian's Docker engine, with its real default seccomp profile."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.guest import base_image
+from tests.support.load import get
+from tests.support.running import ROOT, thread_masks, until
+
+FILES = Path(os.environ.get("DOCKER_FILES", ""))
+PATH = f"{FILES}/docker/usr/bin:{FILES}/docker/usr/sbin:/usr/sbin:/usr/bin"
+ENV = os.environ | {"PATH": PATH, "DOCKER_BUILDKIT": "0"}
+
+
+def docker(*arguments):
+    result = subprocess.run(["docker", *arguments], env=ENV, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return (result.stdout + result.stderr).strip()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def image(tmp_path_factory):
+    command = ["dockerd", "-s", "overlay2", "--data-root=/run/docker-data", "--bridge=none", "--iptables=false"]
+    engine = subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    until(lambda: subprocess.run(["docker", "version"], env=ENV, capture_output=True).returncode == 0, "the engine")
+    docker("import", *(f"--change=ENV {setting}" for setting in base_image.SETTINGS), FILES / "base.tar", "base")
+    context = tmp_path_factory.mktemp("context")
+    for name in "cpulaunch", "examples":
+        shutil.copytree(ROOT / name, context / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, context)
+    dockerfile = context / "examples" / "Dockerfile"
+    docker("build", "--network=none", "--build-arg=BASE_IMAGE=base", "--tag=example", "--file", dockerfile, context)
+    yield
+    engine.terminate()
+
+
+@contextlib.contextmanager
+def container(*options):
+    """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
+    name = docker("run", "--detach", "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", *options, "example")
+    try:
+        ranks = set()
+        until(lambda: ranks.add(json.loads(get(8000))["rank"]) or len(ranks) == 2)
+        launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
+        assert launcher.uids().effective != 0
+        yield name, sorted(launcher.children(), key=lambda worker: worker.pid)
+        docker("stop", name)
+        assert docker("inspect", "--format={{.State.ExitCode}}", name) == "0"
+    finally:
+        docker("rm", "--force", name)
+
+
+def placed(workers):
+    def policy(worker):
+        return Path(f"/proc/{worker.pid}/numa_maps").read_text().split()[1]
+
+    return [(*thread_masks(one.pid), one.environ()["OMP_NUM_THREADS"], policy(one)) for one in workers]
+
+
+def test_a_cpuset_without_sys_nice_and_then_docker_update():
+    with container("--cpuset-cpus=2-5,10-13") as (name, workers):
+        assert placed(workers) == [((2, 3), "2", "default"), ((4, 5), "2", "default")]
+        assert "--cap-add SYS_NICE" in docker("logs", name)
+        docker("update", "--cpuset-cpus=0-3", name)
+        until(lambda: [thread_masks(worker.pid) for worker in workers] == [{(0, 1)}, {(2, 3)}])
+
+
+def test_a_cpuset_with_sys_nice_on_a_read_only_root():
+    with container("--cpuset-cpus=4-7,12-15", "--cap-add=SYS_NICE", "--read-only") as (name, workers):
+        assert placed(workers) == [((4, 5), "2", "prefer:1"), ((6, 7), "2", "prefer:1")]
+        assert "4-5" in docker("exec", name, "cpulaunch", "scale", "2")
+
+
+def test_a_quota():
+    with container("--cpus=4") as (_, workers):
+        assert [(len(mask), threads) for mask, threads, _ in placed(workers)] == [(8, "2"), (8, "2")]

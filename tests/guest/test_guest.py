@@ -1,0 +1,53 @@
+"""Boot the emulated machine and run the `inside_*` tests on it.
+
+Node 0 is CPUs 0-3,8-11, node 1 is 4-7,12-15, and siblings are N and N+8. Python is slow there, so a boot runs many.
+"""
+
+import compileall
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.guest import base_image
+from tests.peers.old_onnx import old_onnx_folder
+from tests.support.running import ROOT
+
+pytestmark = pytest.mark.guest
+
+HERE = Path(__file__).parent
+
+
+def in_guest(*tests, options=(), **env):
+    compileall.compile_dir(ROOT / "cpulaunch", quiet=1)
+    env |= {"CI": "true", "TEST_PATIENCE": 240, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    inside = [sys.executable, "-m", "pytest", "-q", "--assert=plain", "-l", "--tb=short", "-p", "no:cacheprovider"]
+    command = ["env", *(f"{name}={value}" for name, value in env.items()), *inside, *(HERE / test for test in tests)]
+    boot = [sys.executable, HERE / "numa-guest", "--timeout", "900", *options, "--"]
+    result = subprocess.run([*boot, *command], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
+    assert re.search(r"\d+ passed", result.stdout)
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_cgroups(version):
+    in_guest("inside_cgroups.py", options=["--cgroup", version])
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_node_without_memory(version):
+    in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
+
+
+def test_scaling_and_libraries():
+    in_guest("inside_scaling.py", "inside_libraries.py", OLD_ONNX=old_onnx_folder())
+
+
+def test_docker(tmp_path):
+    subprocess.run(["apt-get", "download", "docker.io", "containerd", "runc", "tini"], cwd=tmp_path, check=True)
+    for package in tmp_path.glob("*.deb"):
+        subprocess.run(["dpkg", "-x", package, tmp_path / "docker"], check=True)
+    base_image.build(tmp_path)
+    in_guest("inside_docker.py", DOCKER_FILES=tmp_path)

@@ -1,0 +1,76 @@
+"""A bounded HTTP load on loopback that sorts out how each request ends."""
+
+import json
+import socket
+import threading
+import time
+from collections import Counter
+
+from tests.support.running import PATIENCE, until
+
+_MAX_REQUESTS = 50_000
+
+
+def exchange(connection, path):
+    connection.sendall(f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode())
+    with connection.makefile("rb") as stream:
+        head, _, body = stream.read().partition(b"\r\n\r\n")
+    if b" 200 " not in head.partition(b"\r\n")[0] or not body:
+        raise ConnectionError(head)
+    return body
+
+
+def get(port, path="/"):
+    """Return a response's body, waiting for the port to open."""
+
+    def attempt():
+        try:
+            with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+                return exchange(connection, path)
+        except ConnectionRefusedError:
+            return None
+
+    return until(attempt, f"port {port}")
+
+
+class Load:
+    """`lost` counts requests that were connected and got no answer; `refused` those that never connected."""
+
+    def __init__(self, port, path="/", clients=4):
+        self.served = Counter()
+        self.lost = self.refused = 0
+        self.slowest = 0.0
+        self._lock, self._over = threading.Lock(), threading.Event()
+        self._threads = [threading.Thread(target=self._client, args=(port, path)) for _ in range(clients)]
+
+    def _client(self, port, path):
+        deadline = time.monotonic() + 4 * PATIENCE
+        for _ in range(_MAX_REQUESTS):
+            began = time.monotonic()
+            if self._over.is_set() or began > deadline:
+                return
+            try:
+                with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+                    pid = json.loads(exchange(connection, path))["pid"]
+                with self._lock:
+                    self.served[pid] += 1
+                    self.slowest = max(self.slowest, time.monotonic() - began)
+            except ConnectionRefusedError:
+                self.refused += 1
+                self._over.wait(0.01)
+            except OSError:
+                with self._lock:
+                    self.lost += 1
+
+    def wait_for_workers(self, count):
+        until(lambda: len(self.served) >= count, f"answers from {count} workers")
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        for thread in self._threads:
+            thread.join()
