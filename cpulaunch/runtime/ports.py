@@ -44,9 +44,12 @@ class Ports:
             self._listener.refuse()
             self._listener.hand_over(state.ranks(Phase.STOPPING, Phase.DONE))
             return
-        present = state.slots.keys() - state.ranks(Phase.DONE)
+        serving, present = state.ranks(Phase.RUNNING), state.slots.keys() - state.ranks(Phase.DONE)
         # With nobody serving, connections wait for the workers that are on their way.
-        self._listener.route(state.ranks(Phase.RUNNING) or present & state.wanted, present)
+        for rank in () if serving else state.ranks(Phase.DRAINING) & state.wanted:
+            self._listener.set_aside(rank)
+        leaving = {~rank for rank in state.ranks(Phase.DRAINING, Phase.STOPPING)}
+        self._listener.route(serving or present & state.wanted, present | leaving)
 
     def settled(self, state: State, now: float) -> frozenset[int]:
         """Name the starting workers that now serve, and the draining ones that nothing waits for."""

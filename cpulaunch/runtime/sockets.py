@@ -44,7 +44,7 @@ def steering_program(targets: AbstractSet[int], size: int) -> list[libc.Instruct
 
 
 class Listener:
-    """The sockets of `--listen`, by rank."""
+    """The sockets of `--listen`, by rank. One that has been set aside is kept under `~rank`."""
 
     def __init__(self, host: str, port: int, warn: Callable[[str], None]) -> None:
         self._warn: Callable[[str], None] | None = warn
@@ -90,6 +90,13 @@ class Listener:
         if last != rank:
             self._order[position] = last
 
+    def set_aside(self, rank: int) -> None:
+        """Leave a worker its socket to empty, and open another in which new connections wait for its successor."""
+        if rank in self._sockets and ~rank not in self._sockets:
+            self._sockets[~rank] = self._sockets.pop(rank)
+            self._order[self._order.index(rank)] = ~rank
+            self.open(rank)
+
     def route(self, serving: AbstractSet[int], keep: AbstractSet[int]) -> None:
         """Send new connections to `serving`, and close the sockets that are not in `keep`."""
         for rank in self._sockets.keys() - keep:
@@ -119,7 +126,8 @@ class Listener:
 
     def is_idle(self, rank: int) -> bool:
         """Tell whether no connection waits for this rank."""
-        return rank not in self._sockets or not is_ready(self._sockets[rank].fileno(), select.POLLIN)
+        listener = self._sockets.get(~rank) or self._sockets.get(rank)
+        return listener is None or not is_ready(listener.fileno(), select.POLLIN)
 
     def refuse(self) -> None:
         """Let no new connection in, so that the queues can empty before the workers are told to stop."""
@@ -130,8 +138,8 @@ class Listener:
 
     def hand_over(self, ranks: Iterable[int]) -> None:
         """Close the launcher's copies at the end, so that each socket closes when its worker closes it."""
-        for rank in self._sockets.keys() & set(ranks):
-            self._sockets.pop(rank).close()
+        for key in self._sockets.keys() & {key for rank in ranks for key in (rank, ~rank)}:
+            self._sockets.pop(key).close()
 
 
 def _attach(target: socket.socket, option: int, instructions: list[libc.Instruction]) -> None:

@@ -50,7 +50,7 @@ def torch():
 
     before = len(threads())
     forking = torch.jit.CompilationUnit(
-        "def one(x):\n return x\ndef two(x):\n return torch.jit.wait(torch.jit.fork(one, x))"
+        "def one(x):\n return x\ndef two(x):\n return torch.jit.wait(torch.jit.fork(one, x))\n"
     )
     forking.two(torch.ones(1))
     return {"torch": torch.get_num_threads(), "torch inter-op": len(threads()) - before}
@@ -60,7 +60,7 @@ def duckdb():
     import duckdb
 
     connections = duckdb, duckdb.connect(), duckdb.connect(config={"threads": 5})
-    return {"duckdb": [one.sql("SELECT current_setting('threads')").fetchone()[0] for one in connections]}
+    return {"duckdb": [one.sql("SELECT current_setting('threads')").fetchall()[0][0] for one in connections]}
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def test_the_headline_command(launch, tmp_path, source):
         url = next(tmp_path.glob("cpulaunch-*.whl")).as_uri()
     else:
         require("git")
-        url = f"git+{ROOT.as_uri()}"
+        url = f"git+file://localhost{ROOT}"
     subprocess.run([programs / "pip", "install", "--quiet", f"cpulaunch[example] @ {url}"], check=True)
     assert list(tmp_path.glob("venv/lib/*/site-packages/cpulaunch/py.typed"))
     shutil.copy(SERVE, tmp_path)

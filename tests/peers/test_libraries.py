@@ -41,7 +41,9 @@ print(torch.jit.wait(torch.jit.fork(torch.neg, torch.ones(1))).item(), torch.get
 
 
 def test_duckdb_opens_one_file_twice_as_it_would_without_the_hook(tmp_path):
-    code = "import duckdb; a = duckdb.connect('a.db'); b = duckdb.connect('a.db'); print(b.sql('SELECT 1').fetchone())"
+    code = (
+        "import duckdb; a = duckdb.connect('a.db'); b = duckdb.connect('a.db'); print(b.sql('SELECT 1').fetchall()[0])"
+    )
     assert run(sys.executable, "-c", code, cwd=tmp_path).stdout == "(1,)\n"
 
 
