@@ -118,6 +118,8 @@ QUOTA = cgroup_v2(cpu_max="400000 100000")
         ("", BOUND, SLURM | {"SLURM_CPUS_ON_NODE": "16"}, "2-3x2"),
         ("", BOUND, SLURM | {"SLURM_CPUS_ON_NODE": "4"}, "11x1"),
         ("", {}, {"SLURM_LOCALID": "0", "SLURM_TASKS_PER_NODE": "4"}, "0-7x8"),
+        ("", {}, {"SLURM_LOCALID": "0", "SLURM_TASKS_PER_NODE": "4", "SLURM_STEP_ID": "0"}, "0-1x2"),
+        ("", {}, SLURM | {"SLURM_STEP_ID": "4294967290"}, "0-7x8"),
     ],
 )
 def test_a_local_rank_takes_its_share(plan, line, tree, env, expected):

@@ -18,11 +18,11 @@ _LAUNCHERS = (
     ("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("Open MPI", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    # Only srun sets the step's variable. A batch script has a local id too, but is not one of several tasks.
+    # Only srun sets the step's variables. A batch script has a local id too, but is not one of several tasks.
     ("Slurm", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 RANK_VARIABLES = tuple(rank for _, rank, _ in _LAUNCHERS)
-_SLURM_INTERACTIVE_STEP = "4294967290"
+_SLURM_SCRIPT_STEPS = "4294967290", "4294967291"  # salloc's shell and sbatch's script
 _HINT = "correct it, or pass --no-outer-launcher"
 
 
@@ -55,9 +55,11 @@ def spend(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
 def detect(environ: Mapping[str, str]) -> OuterRank | None:
     """Find the innermost launcher that has several ranks on this machine."""
     for launcher, rank_name, size_name in _LAUNCHERS:
+        if launcher == "Slurm" and (step := environ.get("SLURM_STEP_ID")):
+            if step in _SLURM_SCRIPT_STEPS:
+                continue
+            size_name = size_name if environ.get(size_name) else "SLURM_TASKS_PER_NODE"
         if not (environ.get(rank_name) and environ.get(size_name)) or is_spent(rank_name, environ):
-            continue
-        if launcher == "Slurm" and environ.get("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP:
             continue
         rank = _number(environ, rank_name)
         size = _slurm_tasks_here(environ, size_name) if launcher == "Slurm" else _number(environ, size_name)

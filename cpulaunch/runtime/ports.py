@@ -21,6 +21,7 @@ class Ports:
         self._base_port = settings.base_port
         self._listener: Listener | None = None
         self._knocked: set[int] = set()
+        self._longest_queue: dict[int, int] = {}
         self.listen = settings.listen
         if settings.listen:
             from cpulaunch.runtime import sockets  # The socket module would slow every other launch.
@@ -33,6 +34,7 @@ class Ports:
         if not self._listener:
             return None
         descriptor = self._listener.open(rank)
+        self._longest_queue.pop(rank, None)
         if late and self._listener.is_idle(rank):
             self._listener.knock(rank)
         return descriptor
@@ -53,16 +55,24 @@ class Ports:
 
     def settled(self, state: State, now: float) -> frozenset[int]:
         """Name the starting workers that now serve, and the draining ones that nothing waits for."""
-        ranks = state.ranks(Phase.STARTING, Phase.DRAINING)
-        if ranks and (self._listener or self._base_port is not None):
+        ranks = state.ranks(Phase.STARTING)
+        if self._listener:
+            return self._serving(ranks) | frozenset(filter(self._listener.is_idle, state.ranks(Phase.DRAINING)))
+        if ranks and self._base_port is not None:
             return self._serving(ranks)
         return frozenset(rank for rank in ranks if now >= state.slots[rank].since + _ASSUMED_START_UP)
 
     def _serving(self, ranks: frozenset[int]) -> frozenset[int]:
-        if self._listener:
-            return frozenset(filter(self._listener.is_idle, ranks))
+        if listener := self._listener:
+            return frozenset(rank for rank in ranks if self._accepts(listener, rank))
         ports = processes.listening_ports()
         return frozenset(rank for rank in ranks if self._base_port is not None and self._base_port + rank in ports)
+
+    def _accepts(self, listener: "Listener", rank: int) -> bool:
+        """A busy worker's queue may never be empty, but it gets shorter only when the worker accepts."""
+        waiting = listener.waiting(rank)
+        longest = self._longest_queue[rank] = max(waiting, self._longest_queue.get(rank, 0))
+        return 0 < waiting < longest or listener.is_idle(rank)
 
     def all_serve(self, state: State) -> bool:
         """Tell whether every worker really accepts connections. A pre-bound socket alone proves nothing."""

@@ -7,6 +7,7 @@ A BPF program on the SO_REUSEPORT group sends new ones only to workers that serv
 import contextlib
 import select
 import socket
+import sys
 from collections.abc import Callable, Iterable
 from collections.abc import Set as AbstractSet
 
@@ -26,6 +27,7 @@ _DROP_NEW_CONNECTIONS = [
     (RETURN, 0, 0, 0),
     (RETURN, 0, 0, _ANY),
 ]
+_QUEUE_LENGTH = slice(24, 28)  # of tcp_info: on a listener, tcpi_unacked is the length of the accept queue
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -128,6 +130,14 @@ class Listener:
         """Tell whether no connection waits for this rank."""
         listener = self._sockets.get(~rank) or self._sockets.get(rank)
         return listener is None or not is_ready(listener.fileno(), select.POLLIN)
+
+    def waiting(self, rank: int) -> int:
+        """Count the connections that wait for this rank, or return 0 where the kernel does not tell."""
+        try:
+            info = self._sockets[rank].getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.stop)
+        except (KeyError, OSError):
+            return 0
+        return int.from_bytes(info[_QUEUE_LENGTH], sys.byteorder)
 
     def refuse(self) -> None:
         """Let no new connection in, so that the queues can empty before the workers are told to stop."""

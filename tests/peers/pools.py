@@ -69,3 +69,4 @@ if __name__ == "__main__":
         report |= globals()[name]()
     report["masks"] = sorted({tuple(sorted(os.sched_getaffinity(thread))) for thread in threads()})
     os.write(1, json.dumps(report).encode() + b"\n")
+    os._exit(0)  # With or without a launcher, torch can abort if Python ends just after a fork's task does.

@@ -40,6 +40,7 @@ def test_workers_share_one_port_and_lose_no_request_to_scale_or_term(server, two
         running.signal(signal.SIGTERM)
         assert running.finish() in (0, 143)  # uvicorn raises the signal again when it has finished
     assert load.lost == 0
+    assert "does not serve" not in running.text
 
 
 def test_a_crash_loses_only_what_that_worker_had_accepted(server):

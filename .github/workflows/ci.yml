@@ -1,0 +1,32 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  check:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.11", "3.12", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: Install
+        run: |
+          sudo apt-get update && sudo apt-get install --yes numactl
+          # The PID 1 tests need a user namespace, which Ubuntu restricts.
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          pip install --editable '.[test,lint]'
+      - run: ruff check . && ruff format --check .
+      - run: mypy --strict cpulaunch
+      - run: pytest

@@ -1,0 +1,89 @@
+"""The manual against the product, and the layers against their rule."""
+
+import ast
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import click
+import pytest
+
+from cpulaunch.cli import compat, main
+from cpulaunch.core.environment import HARMFUL_VARIABLES, THREAD_VARIABLES
+from tests.support.machines import files, machine, write
+from tests.support.running import PATIENCE, ROOT, SERVE, run
+
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(*languages):
+    found = ((path, *block) for path, text in PAGES.items() for block in re.findall(r"```(\w*)\n(.*?)```", text, re.S))
+    return [pytest.param(language, code, id=path.name) for path, language, code in found if language in languages]
+
+
+def page(name):
+    return PAGES[ROOT / "docs" / name]
+
+
+@pytest.mark.parametrize(("language", "code"), blocks("sh", "python"))
+def test_the_commands_run(language, code, tmp_path):
+    shutil.copy(SERVE, tmp_path)
+    command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=4 * PATIENCE)
+    assert (result.returncode, bool(result.stdout)) == (0, True), result.stderr
+
+
+def test_the_commands_that_need_a_server_or_a_cluster_at_least_parse():
+    text = "\n".join(block.values[1] for block in blocks("text", "bash", "console")).replace("\\\n", "")
+    lines = re.findall(r"(?:^|\$ |&& |python |none |\d )cpulaunch ((?:-|bench -|tune -|redirect -).*)", text, re.M)
+    assert len(lines) > 8
+    for words in map(shlex.split, lines):
+        verb = words.pop(0) if words[0] in main.VERBS else "launch"
+        assert main.load(verb).make_context(verb, words).params["command"]
+
+
+def test_the_readmes_output_is_what_two_sockets_give(tmp_path):
+    plan = run("--ninstances", 4, "--dry-run", "--sysroot", write(tmp_path, files(machine()))).stdout
+    shown = re.findall(r"cpulaunch: worker (\d): CPUs (\S+), (\d) threads, memory (node \d)", PAGES[ROOT / "README.md"])
+    assert [(rank, cpus, node, threads) for rank, cpus, threads, node in shown] == re.findall(
+        r"^(\d) +(\S+) +(node \d) +(\d)", plan, re.M
+    )
+
+
+def test_the_option_reference_matches_the_help():
+    command = main.load("launch")
+    records = filter(None, (param.get_help_record(click.Context(command)) for param in command.params))
+    rows = re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M)
+    assert sorted(rows) == sorted(records)
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", run("--help").stdout, re.M)
+    assert sorted(listed) == sorted(["--help", *(re.search(r"--[\w-]+", flags)[0] for flags, _ in rows)])
+
+
+def test_every_other_option_and_variable_is_documented():
+    everything = "\n".join(PAGES.values())
+    verbs = [param for verb in main.VERBS for param in main.load(verb).params if isinstance(param, click.Option)]
+    assert [option.flag for option in verbs if not re.search(rf"{option.flag}\b", everything)] == []
+    assert [option.flag for option in compat.compat_options() if option.flag not in page("migration.md")] == []
+    assert [name for name in (*THREAD_VARIABLES, *HARMFUL_VARIABLES) if name not in page("threads.md")] == []
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", text):
+            found = (path.parent / target).resolve()
+            assert found.exists(), (path.name, target)
+            headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+
+
+def test_imports_run_one_way():
+    layers = ["errors", "core", "host", "runtime", "bench", "cli"]
+    for level, layer in enumerate(layers[1:], 1):
+        for source in (ROOT / "cpulaunch" / layer).glob("*.py"):
+            modules = [
+                node.module for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.ImportFrom)
+            ]
+            used = {module.split(".")[1] for module in modules if module.startswith("cpulaunch.")}
+            assert used <= set(layers[: level + 1]), source
