@@ -54,7 +54,8 @@ def test_the_readmes_output_is_what_two_sockets_give(tmp_path):
 
 def test_the_option_reference_matches_the_help():
     command = main.load("launch")
-    records = filter(None, (param.get_help_record(click.Context(command)) for param in command.params))
+    options = (param for param in command.params if isinstance(param, click.Option))
+    records = filter(None, (option.get_help_record(click.Context(command)) for option in options))
     rows = re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M)
     assert sorted(rows) == sorted(records)
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", run("--help").stdout, re.M)
