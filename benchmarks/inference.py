@@ -146,7 +146,7 @@ def measure(work: Work, args: argparse.Namespace) -> dict[str, list[tuple[float,
             ]
             for _ in range(args.rounds):
                 for name, streams in dice.sample(running, len(running)):
-                    samples[name].append(take_turn(streams, args.seconds))
+                    samples[name].append(take_turn(streams, args.seconds * (3 if work.under_quota else 1)))
     return samples
 
 
@@ -158,9 +158,9 @@ def spread(ratios: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: all of {', '.join(WORKS)}")
-    parser.add_argument("--launches", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=5, help="turns of each arm in each launch")
-    parser.add_argument("--seconds", type=float, default=1.0, help="the length of a turn")
+    parser.add_argument("--launches", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=8, help="turns of each arm in each launch")
+    parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn; 3 times that under a quota")
     parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")
     parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
     parser.add_argument("--old-onnx", default=f"{sys.prefix}/old-onnx", help="a folder that holds ONNX Runtime 1.19.2")

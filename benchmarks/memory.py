@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-REQUESTS = {"minilm-onnx": 300, "minilm-torch": 300, "resnet-torch": 150}
+REQUESTS = {"minilm-onnx": 300, "minilm-torch": 200, "resnet-torch": 100}
 
 
 def peak(model: str, options: str) -> float:

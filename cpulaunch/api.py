@@ -69,7 +69,7 @@ def plan(
         memory_policy=memory_policy,
         strict=strict,
     )
-    return allocate(_machine() if sysroot is None else read_machine(open_dump(os.fspath(sysroot))), request)
+    return allocate(read_machine(open_dump(os.fspath(sysroot))) if sysroot else _machine(), request)
 
 
 def available_cpus() -> int:

@@ -50,6 +50,18 @@ def test_pinning_can_lose_and_can_tie(bench):
     assert "no clear winner" in shown
 
 
+def test_plain_arms_get_no_more_cpus_than_the_pinned_one_whatever_the_folder_holds(bench, tmp_path):
+    (tmp_path / "typing.py").write_text("")
+    command = "sh", "-c", "unset OMP_NUM_THREADS; echo rate $(nproc)"
+    document, _ = bench(*METRIC, "--reserve-cores", 1, "--arms", "default,pinned", *command, cwd=tmp_path)
+    assert values(document) == {"default": [1, 1], "pinned": [1, 1]}
+
+
+def test_a_divided_job_takes_as_long_as_its_slowest_worker(bench):
+    options = "-n", 2, "--arms", "pinned", "--split-work", "--lower-is-better"
+    assert values(bench(*METRIC, *options, "sh", "-c", "echo rate 1$CPULAUNCH_WORKER_RANK")[0]) == {"pinned": [11, 11]}
+
+
 def test_wall_time_and_resource_use(bench):
     code = "import time; held = b'x' * (64 << 20); time.sleep(0.4)"
     sample = bench("-n", 2, "--arms", "pinned", "--rounds", 1, sys.executable, "-c", code)[0]["arms"][0]["samples"][0]

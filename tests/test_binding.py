@@ -91,6 +91,9 @@ def test_commands_that_cannot_start(backend, count, tmp_path):
     assert_refused(run("-n", count, *backend, "no-such-command"), "not found", status=127)
     for name in "data", "foreign", "windows", "bare", "musl", ".":
         assert_refused(run("-n", count, *backend, tmp_path / name), status=126)
+    script(tmp_path / "unknown", "echo through a shell\n\0")
+    result = run("-n", count, *backend, tmp_path / "unknown")
+    assert (result.returncode, result.stdout) == (126, "")
 
 
 def test_arguments_arrive_verbatim(backend):

@@ -126,6 +126,20 @@ def test_a_local_rank_takes_its_share(plan, line, tree, env, expected):
     assert started(plan(line, tree, **env)) == expected
 
 
+@pytest.mark.parametrize(("line", "tree", "ports"), [("", {}, [9001]), ("", BOUND, [9001]), ("-n 2", {}, [9002, 9003])])
+def test_ranks_and_ports_stay_distinct_across_local_ranks(plan, line, tree, ports):
+    workers = [one["env"] for one in plan(f"--base-port 9000 {line}", tree, **TORCHRUN)["workers"] if one["start"]]
+    assert (
+        [int(env["PORT"]) for env in workers] == [9000 + int(env["CPULAUNCH_WORKER_RANK"]) for env in workers] == ports
+    )
+
+
+def test_a_flag_beats_a_variable_of_another_name(plan):
+    assert started(plan("-n 1", CPULAUNCH_THROUGHPUT_MODE="1")) == "0-7x8"
+    assert started(plan("--throughput-mode --strict", CPULAUNCH_NINSTANCES="4")) == "0-3x4 4-7x4"
+    assert started(plan("--core-list 1", CPULAUNCH_CORES_LIST="0")) == "1x1"
+
+
 def test_a_garbled_rank():
     assert_refused(run("true", env=TORCHRUN | {"LOCAL_RANK": "2"}), "LOCAL_RANK=2", "--no-outer-launcher")
 

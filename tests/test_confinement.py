@@ -70,6 +70,13 @@ def test_with_confinement_off_ps_reports_the_thread(launch, two_cpus, options):
     assert list(findings(running.pid)) == ["thread-outside-mask"]
 
 
+def test_ps_counts_an_orphan_as_its_workers(launch, two_cpus):
+    orphaning = "sh", "-c", '("$@" &); exec sleep 600', "sh", *WORKER, f"thread={two_cpus[1]}", "serve"
+    running = launch("-n", 2, "--rank", 0, "--supervise", "--confine", "off", *orphaning)
+    running.ready(1)
+    assert list(findings(running.pid)) == ["thread-outside-mask"]
+
+
 def test_ps_lists_a_healthy_launch(launch, two_cpus):
     running = launch("-n", 2, *WORKER, "thread", "serve")
     workers = running.ready(2)

@@ -20,7 +20,8 @@ ROUNDS = 6
 
 def simulate(speeds, noise, dice, facts=FACTS):
     results = Results("bench", ["work"], Measure("x"), facts)
-    arms = [Arm(name, (), {}) for name in speeds]
+    results.arms = {name: Arm(name, (), {"workers": []}) for name in speeds}
+    arms = list(results.arms.values())
     for index in range(ROUNDS):
         mood = dice.gauss(0, 0.1)  # what the whole round shares
 
@@ -70,14 +71,14 @@ def test_rounds_rotate():
 def test_only_a_regression_beyond_noise_counts(speeds, noise, least, most):
     dice, regressions = random.Random(3), 0
     for _ in range(1000):
-        before = baseline.Baseline(simulate({"a": 1, "b": 2}, noise, dice).scores, ["work"], FACTS)
+        before = baseline.Baseline(simulate({"a": 1, "b": 2}, noise, dice).scores, ["work"], FACTS, {"a": 0, "b": 0})
         regressions += baseline.compare(simulate(speeds, noise, dice), before, 6)[0][0].regressed
     assert least <= regressions <= most
 
 
 def test_another_machine_is_named_and_its_absolute_values_are_not_compared():
     dice = random.Random(4)
-    before = baseline.Baseline(simulate({"a": 9}, 0.01, dice).scores, ["work"], FACTS | {"brand": "Other"})
+    before = baseline.Baseline(simulate({"a": 9}, 0.01, dice).scores, ["work"], FACTS | {"brand": "Other"}, {"a": 0})
     comparisons, notes = baseline.compare(simulate({"a": 1}, 0.01, dice), before, 5)
     assert (comparisons, [note.code for note in notes]) == ([], ["other-machine", "no-comparison"])
 
@@ -111,14 +112,14 @@ LAYOUTS = space.layouts(machine((64, 64), l3=8), Request())
 LIBRARIES = space.library_choices(["default", "tcmalloc", "jemalloc"], ["intel"])
 
 
-def tune(seed, best=16, budget=1e9, max_latency=None, fails_above=1000):
+def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False):
     """Throughput peaks at `best` workers with siblings and jemalloc. Latency grows with the number of workers."""
     dice, trials = random.Random(seed), []
 
     def trial(arm):
         trials.append(arm.name)
         count = int(arm.name.split()[0])
-        if count > fails_above:
+        if fails(count, len(trials)):
             raise TrialError("arm 'x': out of memory")
         gains = {"--use-logical-cores": 1.1, "jemalloc": 1.1, "intel": 0.92, "--ncores-per-instance": 0.5}
         speed = sum(log(gain) for word, gain in gains.items() if word in arm.options) - 0.15 * abs(log(count / best))
@@ -160,11 +161,18 @@ def test_tune_keeps_to_its_budget_and_says_what_it_missed():
 
 
 def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
-    results, _ = tune(0, best=128, fails_above=32)
+    results, _ = tune(0, best=128, fails=lambda workers, _: workers > 32 or workers == 1)
     assert recommended(results).name.startswith("32 x")
     assert "128 x 1" in results.left_out
     with pytest.raises(TrialError):
-        tune(0, fails_above=0)
+        tune(0, fails=lambda *_: True)
+
+
+def test_tune_survives_a_finalist_that_fails():
+    last = len(tune(0)[1])
+    results, _ = tune(0, fails=lambda _, trials: trials == last - 2)
+    assert len(results.left_out) == 1
+    assert recommended(results).name in results.samples.keys() - results.left_out.keys()
 
 
 @pytest.mark.parametrize(
@@ -172,6 +180,7 @@ def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
     [
         (machine((2,), smt=1), Request(), {"1 x 2", "2 x 1", "1 x 1"}),
         (machine((32, 32), quota=4.0), Request(), {"1 x 4", "2 x 2", "4 x 1", "1 x 2", "1 x 1"}),
+        (machine((12,), smt=1), Request(threads=4), {"1 x 4", "2 x 4", "3 x 4"}),
         (machine(), Request(2), {"2 x 4", "2 x 8 +siblings", "2 x 2", "2 x 1"}),
         (machine((2,), smt=1, efficient=2), Request(), {"1 x 2", "2 x 1", "1 x 1", "2 x 2 +e-cores", "4 x 1 +e-cores"}),
     ],

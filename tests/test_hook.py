@@ -39,7 +39,7 @@ InferenceSession("model", sess_options=options)"""
 
 
 def test_it_imports_nothing_early_and_leaves_the_path_clean(worker):
-    code = "import sys; print(sorted(set(sys.modules) - {'sitecustomize', '__future__'}), sys.path)"
+    code = "import sys; print(sorted(set(sys.modules) - {'sitecustomize'}), sys.path)"
     assert worker(code, onnxruntime=OLD_ONNX).stdout == worker(code, "--no-python-hook").stdout
 
 

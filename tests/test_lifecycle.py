@@ -70,6 +70,8 @@ def test_a_second_interrupt_kills():
 def test_a_worker_that_heard_the_terminal_is_not_told_again():
     history = History(1)
     assert history.feed(StopRequested(SIGINT, informed=frozenset({0}))) == history.tick(100) == []
+    assert history.feed(StopRequested(SIGTERM)) == [Send(0, SIGTERM)]
+    assert history.tick(8) == [Send(0, SIGKILL)]
 
 
 def test_a_stop_during_start_up_starts_no_more_and_is_no_success():
@@ -108,11 +110,29 @@ def test_only_always_restarts_a_clean_exit():
     assert on_failure.outcome == 0
 
 
-def test_a_stop_during_backoff_ends_at_once():
+def test_clean_exits_do_not_count_toward_the_default_limit():
+    history = History(1, restart="always")
+    for status in [0] * 9 + [1] * 5:
+        history.exit(0, status)
+        assert history.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0, True)]
+    history.exit(0, 1)
+    assert history.outcome == 1
+
+
+def test_scaling_ends_even_if_workers_never_live_long_enough_to_serve():
+    history = History(1, restart="always")
+    history.replan(2, stale={0})
+    history.tick()
+    history.exit(0, 0)
+    history.exit(1, 0)
+    assert history.state.steady
+
+
+def test_a_stop_during_backoff_ends_at_once_with_the_last_status():
     history = History(1, restart="always")
     history.exit(0, 1)
     history.feed(StopRequested(SIGTERM))
-    assert history.outcome == 0
+    assert history.outcome == 1
 
 
 def test_scaling_up_starts_the_new_and_then_replaces_one_at_a_time():

@@ -20,6 +20,7 @@ class Baseline(NamedTuple):
     scores: Mapping[str, list[float]]
     command: list[str]
     machine: Mapping[str, Any]
+    workers: Mapping[str, int]
 
 
 def load(path: str, measure: Measure) -> Baseline:
@@ -35,10 +36,12 @@ def load(path: str, measure: Measure) -> Baseline:
         scores = {arm["name"]: [float(one["score"]) for one in arm["samples"]] for arm in document["arms"]}
         if not scores or not all(values and all(0 < one < 1e300 for one in values) for values in scores.values()):
             raise UsageError(f"--baseline {path!r} holds no usable samples", hint)
-        theirs = document["measure"]
-        if (bool(theirs["metric"]), theirs["lower_is_better"]) != (bool(measure.metric), measure.lower_is_better):
-            raise UsageError(f"--baseline {path!r} measured something else", "use its measure, or make a new baseline")
-        return Baseline(scores, list(document["command"]), dict(document["machine"]))
+        if any(
+            document["measure"][name] != getattr(measure, name) for name in ("metric", "lower_is_better", "split_work")
+        ):
+            raise UsageError(f"--baseline {path!r} has another measure", "use the same, or make a new baseline")
+        workers = {arm["name"]: len(arm["plan"]["workers"]) for arm in document["arms"]}
+        return Baseline(scores, list(document["command"]), dict(document["machine"]), workers)
     except OSError as error:
         raise UsageError(f"--baseline: cannot read {path!r}: {error.strerror}", hint) from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
@@ -60,6 +63,9 @@ def compare(results: Results, baseline: Baseline, max_regression: float) -> tupl
         notes.append(Note("other-machine", message, "even ratios between arms can differ with the hardware", True))
     if list(results.command) != baseline.command:
         notes.append(Note("other-command", "the baseline ran another command", "make a new one if the work changed"))
+    if resized := [name for name in shared if len(results.arms[name].plan["workers"]) != baseline.workers[name]]:
+        message = f"the baseline ran {resized[0]} with another number of workers"
+        notes.append(Note("other-launch", message, "make a new one with these options", warning=True))
 
     def judged(name: str, against: str | None) -> Comparison:
         ours, theirs = (
@@ -71,7 +77,7 @@ def compare(results: Results, baseline: Baseline, max_regression: float) -> tupl
 
     if len(shared) > 1:
         comparisons = [judged(name, shared[0]) for name in shared[1:]]
-    elif shared and not differences:
+    elif shared and not differences and not resized:
         comparisons = [judged(shared[0], None)]
     else:
         message = "nothing was compared with the baseline: the runs share too few arms"

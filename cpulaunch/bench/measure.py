@@ -32,8 +32,9 @@ class Measure(NamedTuple):
             return value
         if self.client:
             return 1 / value
-        time_each = value / workers if self.metric else value
-        return (1 if self.split_work else workers) / time_each
+        if self.split_work:
+            return 1 / value
+        return workers / (value / workers if self.metric else value)
 
 
 class Sample(NamedTuple):
@@ -86,4 +87,6 @@ def read_outputs(measure: Measure, outputs: Sequence[tuple[str, str]]) -> tuple[
                 latencies.append(read_number("--latency", measure.latency, output, who))
         except TrialError as error:
             raise TrialError(error.message, error.hint, output) from None
-    return sum(values) if values else None, max(latencies, default=None)
+    # A job that the workers divide is over when the slowest is.
+    combine = max if measure.split_work and measure.lower_is_better else sum
+    return combine(values) if values else None, max(latencies, default=None)

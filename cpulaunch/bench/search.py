@@ -1,6 +1,7 @@
 """`tune`'s search: race the layouts, race the libraries on the best one, then confirm on fresh rounds."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import ceil
 
 from cpulaunch.bench.measure import Sample
@@ -13,6 +14,7 @@ from cpulaunch.errors import TrialError
 _SURVIVING_SHARE = 1 / 4
 _HOPELESS = 0.75  # of the leader's score
 _FEWEST_ROUNDS = 2
+_FAILURES_BEFORE_GIVING_UP = 3
 
 
 class Search:
@@ -33,10 +35,13 @@ class Search:
         self._budget = budget
         self._durations: list[float] = []
         self._untried = 0
+        self._last_tried = ""
+        self._last_failure = TrialError("no candidate was tried", "raise --budget")
 
     def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
         for _ in range(warmup):
-            self._timed(self._arm(layouts[0]))
+            with suppress(TrialError):  # The search will meet the failure again, and report it.
+                self._timed(self._arm(layouts[0]))
         ranked = self._race(layouts)
         best = ranked[0]
         variants = [Choice(f"{best.name}, {one.name}", best.options + one.options) for one in libraries]
@@ -53,7 +58,7 @@ class Search:
         return self._results.arms[choice.name]
 
     def _timed(self, arm: Arm) -> Sample:
-        began = self._clock()
+        began, self._last_tried = self._clock(), arm.name
         try:
             return self._trial(arm)
         finally:
@@ -80,7 +85,7 @@ class Search:
                     self._untried += choice.name not in explored
             ranked = sorted((choice for choice in racing if choice.name in explored), key=self._merit, reverse=True)
             if not ranked:
-                raise TrialError("every candidate that was left has failed", "check that the command runs reliably")
+                raise self._last_failure
             lead = self._merit(ranked[0])
             close = [one for one in ranked if self._merit(one) >= (lead[0], lead[1] * _HOPELESS)]
             if len(close) == 1 or (len(ranked) <= 2 and laps > 1):
@@ -94,26 +99,36 @@ class Search:
         return False, 1 / (mean_latency(samples) or 1.0)
 
     def _explore(self, choice: Choice) -> None:
-        results = self._results
         try:
             sample = self._timed(self._arm(choice))
         except TrialError as error:
-            # Many workers may not fit in memory, and that is an answer. A command that never works is not.
-            if results.explored.keys() <= {choice.name}:
-                raise
-            results.explored.pop(choice.name, None)
-            last_line = error.output.strip().rpartition("\n")[2][:200]
-            results.left_out[choice.name] = f"{error.message.partition(': ')[2]} ({last_line})"
+            self._drop(choice.name, error)
         else:
-            results.explored.setdefault(choice.name, []).append(sample)
+            self._results.explored.setdefault(choice.name, []).append(sample)
             self._recorded()
 
-    def _confirm(self, arms: Sequence[Arm]) -> None:
+    def _drop(self, name: str, error: TrialError) -> None:
+        """Many workers may not fit in memory, and that is an answer. A command that never works is not."""
+        results, self._last_failure = self._results, error
+        results.explored.pop(name, None)
+        results.samples.pop(name, None)
+        last_line = error.output.strip().rpartition("\n")[2][:200]
+        results.left_out[name] = f"{error.message.partition(': ')[2]}: {last_line}"
+        if not results.explored and len(results.left_out) >= _FAILURES_BEFORE_GIVING_UP:
+            raise error
+
+    def _confirm(self, arms: list[Arm]) -> None:
         """The search favours lucky samples, so the verdict rests on new ones alone."""
         done = 0
-        while done < self._rounds and self._affords(len(arms)):
-            run_round(arms, done, self._timed, self._results.samples, self._recorded)
-            done += 1
+        while arms and done < self._rounds and self._affords(len(arms)):
+            try:
+                run_round(arms, done, self._timed, self._results.samples, self._recorded)
+                done += 1
+            except TrialError as error:
+                self._drop(self._last_tried, error)
+                arms = [arm for arm in arms if arm.name != self._last_tried]
+        if not arms:
+            raise self._last_failure
         if done < min(_FEWEST_ROUNDS, self._rounds):
             message = "the budget left no time to confirm the result"
             self._results.notes.append(Note("unconfirmed", message, "raise --budget, or shorten the command", True))

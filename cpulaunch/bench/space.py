@@ -30,7 +30,9 @@ def layouts(machine: Machine, request: Request) -> list[Choice]:
             plan = allocate(machine, candidate)
         except UsageError:
             continue
-        if not found or not any(note.code in ("over-quota", "shared-cpus") for note in plan.notes):
+        if not found or not any(
+            note.code in ("over-quota", "shared-cpus", "threads-exceed-cpus") for note in plan.notes
+        ):
             found.setdefault(plan.workers, _choice(request, candidate, plan))
     named: dict[str, Choice] = {}
     for choice in found.values():
@@ -58,8 +60,8 @@ def _requests(machine: Machine, request: Request) -> Iterator[Request]:
 
 def _counts(machine: Machine, request: Request) -> list[int]:
     """Choose worker counts about a factor of two apart, preferring those that divide the nodes evenly."""
-    whole = allocate(machine, request._replace(ninstances=1 + request.use_e_cores, strict=False))
-    most = sum(worker.threads for worker in whole.workers)
+    whole = allocate(machine, request._replace(ninstances=1 + request.use_e_cores, threads=None, strict=False))
+    most = max(1, sum(worker.threads for worker in whole.workers) // (request.threads or 1))
     nodes = by_node(cores_within(machine, machine.allowed - whole.idle))
     even = packing.even_counts(
         [most] if machine.quota and machine.quota < len(machine.allowed) else list(map(len, nodes))

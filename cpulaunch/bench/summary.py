@@ -114,6 +114,8 @@ def verdict(results: Results) -> str:
         return f"winner: {winner}, {lead.value:.2f}x as fast as {rival} (95% interval {interval(lead)})"
     if len(ranked) < 2:
         return "no clear winner: there was nothing to compare"
+    if min(map(len, scores.values())) < 2:
+        return "no clear winner: one round cannot tell a difference from noise"
     tied = [name for name in ranked if not statistics.beats(scores[ranked[0]], scores[name])]
     slower = [name for name in ranked if name not in tied]
     rest = f"; {', '.join(slower)} {'is' if len(slower) == 1 else 'are'} slower" if slower else ""

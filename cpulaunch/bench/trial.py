@@ -23,6 +23,11 @@ from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.runtime import control
 
+# Not `-m cpulaunch`, which would let a typing.py in the user's folder stand in for Python's own.
+_START_LAUNCHER = (
+    f"import sys; sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[2])!r}]; "
+    "from cpulaunch.__main__ import main; main()"
+)
 _LOOK_INTERVAL = 0.1
 # The launcher's own lines, without those that it prints at every start.
 _VERDICT = re.compile(r"^cpulaunch: (?!note: |warning: |listening on |worker \d+: )(.*)", re.MULTILINE)
@@ -60,7 +65,7 @@ class _Trial:
         self._peak_memory = 0
         self._throttled_before = _throttled_seconds()
         ours = "--prefix", "--log-dir", str(logs)
-        launch = sys.executable, "-m", "cpulaunch", *arm.options, *ours, "--", *setup.command
+        launch = sys.executable, "-c", _START_LAUNCHER, *arm.options, *ours, "--", *setup.command
         self._launcher = Child(launch, keep_stdout=False)
 
     def run(self) -> Sample:
@@ -148,7 +153,7 @@ class _Trial:
         verdicts = _VERDICT.findall(self._launcher.output)[-2:]
         outputs = dict(self._worker_outputs())
         blamed = [who for who in outputs if any(line.startswith(f"{who} ") for line in verdicts)] or list(outputs)
-        return "\n".join([*(outputs[who].rstrip() for who in blamed[:1]), *verdicts])
+        return "\n".join([*(outputs[who].rstrip() for who in blamed[:1]), *verdicts]) or self._launcher.output
 
 
 def _listens(pid: int) -> bool:

@@ -18,8 +18,11 @@ from cpulaunch.runtime.recipe import Recipe, prepare
 # A trial reads the workers' output itself, and a restart would hide a failure.
 _NOT_IN_TRIALS = "--restart", "--max-restarts", "--log-dir", "--log-path", "--log-file-prefix", "--prefix"
 _ABOUT_THE_REPORT = "--quiet", "--verbose"
-# What plain copies need in order to run at all.
-_FOR_PLAIN_COPIES = "--env", "--expand", "--base-port", "--listen", "--module", "--no-python", "--python", "--grace"
+# What plain copies go without. They keep the count, the ports, and the CPUs that the workers may use.
+_TUNING = {
+    *("--threads", "--confine", "--memory-allocator", "--omp-runtime", "--backend", "--multi-task-manager"),
+    *("--enable-tcmalloc", "--enable-jemalloc", "--benchmark", "--plain"),
+}
 
 
 def launch_parameters() -> list[Option]:
@@ -40,10 +43,9 @@ class ArmMaker:
         for parameter in launch.command.params:
             if isinstance(parameter, Option) and parameter.variable:
                 os.environ.pop(parameter.variable, None)
-        # A trial runs `python -m cpulaunch`, which would otherwise run a script under its own interpreter.
-        python = self.asked.settings.python or executables.which("python", os.environ) or "python3"
-        is_script = self.asked.settings.module or self._command[0] == "-m" or self._command[0].endswith(".py")
-        self._python = ("--python", python) if is_script else ()
+        # The trials' launcher has to choose the same Python for a script as this one would.
+        python = invocation().python
+        self._python = ("--python", python) if python else ()
         self.base = self.recipe(self.shared)
         executables.require(
             self.base.job(min(self.base.ranks)).command[0], {**os.environ, **dict(self.base.settings.env)}
@@ -62,8 +64,8 @@ class ArmMaker:
 
     @property
     def plain(self) -> tuple[str, ...]:
-        count = str(len(self.base.ranks))
-        return *self.words(_FOR_PLAIN_COPIES), "--plain", "--no-outer-launcher", "--ninstances", count
+        unwanted = {*_TUNING, *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT}
+        return *self.words(flag for flag in self._given if flag not in unwanted), "--plain"
 
     @property
     def notes(self) -> list[Note]:
@@ -72,7 +74,7 @@ class ArmMaker:
 
     def recipe(self, words: Sequence[str]) -> Recipe:
         arguments = [*self._python, *words, "--", *self._command]
-        with launch.command.make_context("cpulaunch", arguments, obj=invocation()) as context:
+        with launch.command.make_context("cpulaunch", arguments, obj=invocation(), help_option_names=[]) as context:
             unfit = (*_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "--dry-run", "--json", "--sysroot")
             if refused := [option.flag for option in given_options(context) if option.flag in unfit]:
                 raise UsageError(f"an arm cannot use {refused[0]}", "leave it out")

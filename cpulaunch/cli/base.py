@@ -85,7 +85,7 @@ def invocation() -> Invocation:
 
 
 def open_root(sysroot: str | None) -> Sysroot:
-    if sysroot is None:
+    if not sysroot:
         return Sysroot()
     from cpulaunch.host.dump import open_dump  # tarfile is too slow to load on every launch
 

@@ -70,8 +70,17 @@ def _name(flag: str) -> str:
     return flag[2:].replace("-", "_")
 
 
-def translate(given: Values, from_variables: set[str]) -> tuple[Values, list[Note]]:
-    """Rewrite the options that were given in cpulaunch's own terms."""
+def translate(flags: Values, variables: Values) -> tuple[Values, list[Note]]:
+    """Rewrite the options in cpulaunch's own terms. A flag beats a variable, under whichever name."""
+    (strong, notes), (weak, more_notes) = _translate(flags), _translate(variables)
+    counts = {"ninstances", "ncores_per_instance"}
+    outranked = counts if "one_per_node" in strong or "latency_mode" in flags else set()
+    if counts & strong.keys():
+        outranked |= {"one_per_node", *["ncores_per_instance"] * ("latency_mode" in variables)}
+    return {name: value for name, value in weak.items() if name not in outranked} | strong, notes + more_notes
+
+
+def _translate(given: Values) -> tuple[Values, list[Note]]:
     foreign = {flag: given[_name(flag)] for flag in (*_RENAMED, *_SWITCHES, *_MODES) if _name(flag) in given}
     values = {name: value for name, value in given.items() if name not in map(_name, foreign)}
     set_by = {name: f"--{name.replace('_', '-')} {value}" for name, value in values.items()}
@@ -79,7 +88,7 @@ def translate(given: Values, from_variables: set[str]) -> tuple[Values, list[Not
         values["ranks"], set_by["ranks"] = RankSet({values.pop("rank")}), set_by["rank"]
     for flag, value in foreign.items():
         for name, meaning in ({_RENAMED[flag][1]: value} if flag in _RENAMED else _SWITCHES.get(flag, {})).items():
-            if values.get(name, "auto") not in ("auto", meaning) and name not in from_variables:
+            if values.get(name, "auto") not in ("auto", meaning):
                 raise UsageError(f"{flag} conflicts with {set_by[name]}", "give one of the two")
             values[name], set_by[name] = meaning, flag
     _disable_backends(values, [backend for backend in ("numactl", "taskset") if f"--disable-{backend}" in foreign])

@@ -76,10 +76,10 @@ def _from_click(error: click.ClickException, name: str) -> UsageError:
 
 
 def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchError:
-    if isinstance(error, NotFoundError) and "--" not in arguments:
+    if isinstance(error, NotFoundError):
         from difflib import get_close_matches
 
-        for word in arguments:
+        for word in arguments[: [*arguments, "--"].index("--")]:
             if error.message.endswith(repr(word)) and (close := get_close_matches(word, VERBS, 1, 0.8)):
                 return NotFoundError(error.message, f"for the verb, begin with `cpulaunch {close[0]}`")
     return error

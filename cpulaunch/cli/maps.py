@@ -15,7 +15,7 @@ _COLOURS = "green", "cyan", "yellow", "magenta", "blue", "red"
 _IDLE_REASONS = {
     "not-selected": "not selected",
     "reserved": "reserved",
-    "sibling": "SMT siblings; --use-logical-cores adds them",
+    "sibling": "SMT siblings of cores in use",
     "efficiency": "efficiency cores",
     "spare": "left over",
 }

@@ -42,7 +42,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--no-python-hook", None, "Do not size the pools that no variable reaches."),
         ("--memory-allocator", ALLOCATORS, "auto tunes glibc's; default leaves it alone."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
-        ("--plain", None, "Start plain copies: no pinning and no tuning."),
+        ("--plain", None, "Start plain copies that share the CPUs, untuned."),
     ],
     "Supervision": [
         ("--supervise", None, "Stay alive even for a single worker."),

@@ -15,7 +15,7 @@ from cpulaunch.runtime.settings import Settings
 _EXCLUSIVE = (
     ("quiet", "verbose"),
     ("module", "no_python"),
-    *(("plain", other) for other in ("threads", "confine", "memory_allocator", "omp_runtime")),
+    *(("plain", other) for other in ("backend", "threads", "confine", "memory_allocator", "omp_runtime")),
 )
 
 
@@ -41,7 +41,8 @@ def read_launch(context: click.Context) -> Asked:
     given: Values = {option.name or "": context.params[option.name or ""] for option in given_options(context)}
     from_variables = {name for name in given if context.get_parameter_source(name) is ParameterSource.ENVIRONMENT}
     _settle_conflicts(given, from_variables)
-    values, notes = compat.translate(given, from_variables)
+    flags = {name: value for name, value in given.items() if name not in from_variables}
+    values, notes = compat.translate(flags, {name: value for name, value in given.items() if name in from_variables})
     if "node_id" in values:
         values["node_ids"] = values.pop("node_id")
     if "max_restarts" in values and values.get("restart", "no") == "no":

@@ -18,7 +18,7 @@ from cpulaunch.core.model import (
     counted,
     refuse_warnings,
 )
-from cpulaunch.core.pool import Core, cores_within, cpus_of, reserve, selected_cpus
+from cpulaunch.core.pool import Core, by_node, cores_within, cpus_of, reserve, selected_cpus
 from cpulaunch.errors import LimitError, UsageError
 
 
@@ -26,9 +26,7 @@ def allocate(machine: Machine, request: Request) -> Plan:
     """Plan all workers, or raise a UsageError that names what does fit."""
     _validate(request)
     selected = selected_cpus(machine, request)
-    available, reserved = reserve(cores_within(machine, selected), request.reserve_cores)
-    if request.one_per_node:
-        request = request._replace(ninstances=_node_count(available))
+    available, reserved = reserve(cores_within(machine, selected), request.reserve_cores or 0)
     cores = _needed_kinds(available, request)
 
     siblings = request.use_logical_cores or request.core_list is not None
@@ -57,7 +55,7 @@ def _validate(request: Request) -> None:
         ("--ninstances", request.ninstances, 1),
         ("--ncores-per-instance", request.ncores_per_instance, 1),
         ("--threads", request.threads, 1),
-        ("--reserve-cores", request.reserve_cores, 0),
+        ("--reserve-cores", request.reserve_cores or 0, 0),
     ):
         if value is not None and (not isinstance(value, int) or value < least):
             raise UsageError(f"{flag} cannot be {value!r}", f"give a whole number from {least} up")
@@ -81,9 +79,9 @@ def _check_count(count: int) -> None:
 
 def _check_ranks(request: Request, count: int) -> None:
     _check_count(count)
-    if missing := [rank for rank in request.ranks or () if rank not in range(count)]:
+    if missing := [rank for rank in request.ranks or () if not (isinstance(rank, int) and 0 <= rank < count)]:
         raise UsageError(
-            f"there is no rank {missing[0]} among {counted(count, 'worker')}",
+            f"there is no rank {missing[0]!r} among {counted(count, 'worker')}",
             f"ranks run from 0 to {count - 1}; set --ninstances to plan more",
         )
 
@@ -99,8 +97,8 @@ def _may_cross(cores: Sequence[Core], request: Request, count: int) -> bool:
 def _needed_kinds(cores: list[Core], request: Request) -> list[Core]:
     """Leave the efficiency cores out unless they are asked for or the workers need them."""
     fast = [core for core in cores if not core.efficient]
-    if len(fast) in (0, len(cores)):
-        return cores
+    if len(fast) in (0, len(cores)) or request.one_per_node:
+        return fast or cores
     count, size = request.ninstances or 1, request.ncores_per_instance
     if count > (len(_sized_shares(fast, request, size)) if size else len(fast)):
         return cores
@@ -126,7 +124,9 @@ def _shares(cores: list[Core], request: Request, budget: int | None) -> list[Sha
     count = count or 1
     if count > len(cores):
         return division.crowd(cores, count)
-    shares = division.divide(cores, count, _may_cross(cores, request, count))
+    shares = (
+        by_node(cores) if request.one_per_node else division.divide(cores, count, _may_cross(cores, request, count))
+    )
     if request.remainder == "idle":
         smallest = min(map(len, shares))
         return [share[:smallest] for share in shares]
@@ -198,7 +198,7 @@ def _idle_reasons(
     for reason, cpus in (
         ("not-selected", machine.allowed - selected),
         ("reserved", reserved),
-        ("sibling", CpuSet(cpu for core in machine.cores if not core.isdisjoint(used) for cpu in core)),
+        ("sibling", CpuSet(cpu for core in machine.cores if not used.isdisjoint(core) for cpu in core)),
         ("efficiency", machine.efficiency if used.isdisjoint(machine.efficiency) else CpuSet()),
         ("spare", machine.allowed),
     ):

@@ -16,6 +16,7 @@ class Subject(NamedTuple):
     rank: int | None = None
     planned_cpus: CpuSet | None = None
     planned_threads: int | None = None
+    relatives: tuple[int, ...] = ()  # its processes as its supervisor knows them, orphans included
     with_descendants: bool = True  # False for a server's master, whose children are subjects of their own
 
 
@@ -69,7 +70,7 @@ def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
             hint = "lower the count that the program sets" if ours else "cpulaunch sizes the pools to the CPUs"
             yield Note("oversubscribed", message, hint, warning=True)
     yield from _overlaps([usage for usage in usages if usage.subject.with_descendants or usage.busy])
-    if throttled := [usage for usage in usages if usage.throttled]:
+    if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
         message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
         hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
         yield Note("throttled", message, hint, warning=True)

@@ -44,7 +44,9 @@ class Slot(NamedTuple):
     since: float = 0.0
     deadline: float = 0.0
     spawned: float = 0.0
-    restarts: int = 0
+    restarts: int = 0  # in a row
+    failures: int = 0  # in a row
+    last_status: int = 0
     stale: bool = False  # runs under an outdated plan
     late: bool = False  # joins a launch that is already serving
     signal: int = SIGTERM
@@ -57,6 +59,7 @@ class State(NamedTuple):
     slots: Mapping[int, Slot]
     wanted: frozenset[int]
     stop_deadline: float | None = None
+    stop_requested: bool = False
     interrupted: bool = False
     status: int = 0
 
@@ -66,9 +69,10 @@ class State(NamedTuple):
 
     @property
     def steady(self) -> bool:
-        """Whether the workers are those that are wanted."""
+        """Whether each wanted rank, and no other, has served or ended under the present plan."""
         return all(
-            slot.phase is Phase.DONE or (slot.phase is Phase.RUNNING and not slot.stale and rank in self.wanted)
+            slot.phase is Phase.DONE
+            or (rank in self.wanted and not slot.stale and (slot.phase is Phase.RUNNING or slot.restarts))
             for rank, slot in self.slots.items()
         )
 
@@ -178,10 +182,9 @@ class _Turn:
         rank, slot = ending.rank, self.slots[ending.rank]
         self.enter(rank, Phase.DONE)
         if self.state.stop_deadline is not None:
-            if ending.status and not self.state.status:
-                self.state = self.state._replace(status=ending.status)
-                if ending.status != 128 + slot.signal:
-                    self.actions.append(Report(f"worker {rank} {ending.cause}", error=True))
+            self.state = self.state._replace(status=self.state.status or ending.status)
+            if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE):
+                self.actions.append(Report(f"worker {rank} {ending.cause}", error=True))
         elif rank not in self.state.wanted:
             del self.slots[rank]
         elif slot.phase in (Phase.DRAINING, Phase.STOPPING):
@@ -192,16 +195,17 @@ class _Turn:
             self.fail(ending, "")
 
     def restart(self, ending: Exit, slot: Slot) -> None:
-        restarts = 0 if self.now - slot.spawned >= HEALTHY_AFTER else slot.restarts
+        restarts, failures = (0, 0) if self.now - slot.spawned >= HEALTHY_AFTER else (slot.restarts, slot.failures)
+        failures = failures + 1 if ending.status else 0
         limit = self.policy.max_restarts
-        if limit is None and ending.status:
-            limit = DEFAULT_MAX_RESTARTS
-        if limit == 0 or (limit is not None and restarts >= limit):
+        if failures > DEFAULT_MAX_RESTARTS if limit is None else restarts >= limit:
             if ending.status:
-                self.fail(ending, f" after {restarts} restarts in a row (see --max-restarts)")
+                self.fail(ending, " and keeps failing (see --max-restarts)")
             return
         delay = min(self.policy.restart_delay * 2 ** min(restarts, 30), max(MAX_BACKOFF, self.policy.restart_delay))
-        self.slots[ending.rank] = Slot(deadline=self.now + delay, restarts=restarts + 1, late=True)
+        self.slots[ending.rank] = Slot(
+            deadline=self.now + delay, restarts=restarts + 1, failures=failures, last_status=ending.status, late=True
+        )
         self.actions.append(Report(f"worker {ending.rank} {ending.cause}; restarting it in {delay:g} s"))
 
     def fail(self, ending: Exit, detail: str) -> None:
@@ -214,7 +218,9 @@ class _Turn:
     def stop_requested(self, event: StopRequested) -> None:
         again = event.signal == SIGINT and self.state.interrupted
         self.state = self.state._replace(
-            interrupted=self.state.interrupted or event.signal == SIGINT, status=self.state.status or event.status
+            stop_requested=True,
+            interrupted=self.state.interrupted or event.signal == SIGINT,
+            status=self.state.status or event.status,
         )
         if self.state.stop_deadline is None:
             if any(slot.phase is Phase.WAITING and not slot.late for slot in self.slots.values()):
@@ -225,6 +231,8 @@ class _Turn:
         for rank in sorted(self.state.ranks(*_ALIVE)):
             if self.slots[rank].phase is Phase.DRAINING:
                 self.signal(rank)
+            if rank not in event.informed and self.slots[rank].deadline == inf:
+                self.enter(rank, Phase.STOPPING, self.now + self.policy.grace)
             if again or rank not in event.informed:
                 self.actions.append(Send(rank, SIGKILL if again else event.signal))
 
@@ -233,6 +241,7 @@ class _Turn:
         for rank, slot in self.slots.items():
             if slot.phase is Phase.WAITING:
                 self.enter(rank, Phase.DONE)
+                self.state = self.state._replace(status=self.state.status or slot.last_status)
             elif slot.phase not in (Phase.STOPPING, Phase.DONE):
                 self.slots[rank] = slot._replace(signal=signal)
                 if rank in informed:

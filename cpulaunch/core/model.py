@@ -72,6 +72,7 @@ class Request(NamedTuple):
     one_per_node: bool = False
     cross_nodes: bool = True
     strategy: str = "close"
+    share: tuple[int, int] = (0, 1)  # which of how many launches on this machine, each planning its own part
 
 
 class Worker(NamedTuple):

@@ -112,10 +112,14 @@ def take_share(machine: Machine, request: Request, outer: OuterRank, bound: bool
         return machine, request._replace(ninstances=outer.size, ranks=ranks, one_per_node=False)
     if not bound:
         whole = request._replace(ninstances=outer.size, ncores_per_instance=None, one_per_node=False)
-        cpus = allocate(machine, whole._replace(use_logical_cores=True)).workers[outer.rank].cpus
+        plan = allocate(machine, whole._replace(use_logical_cores=True))
+        cpus, shared = plan.workers[outer.rank].cpus, (one for one in plan.notes if one.code.startswith("shared-"))
+        machine = machine._replace(notes=(*machine.notes, *shared))
         machine = machine._replace(allowed=cpus, limits=(*machine.limits, Limit("share", str(cpus), who)))
         request = request._replace(core_list=request.core_list and cpus, node_ids=None, reserve_cores=0)
-    return machine._replace(quota=machine.quota and machine.quota / outer.size), request
+    return machine._replace(quota=machine.quota and machine.quota / outer.size), request._replace(
+        share=(outer.rank, outer.size)
+    )
 
 
 def within_worker(machine: Machine, environ: Mapping[str, str]) -> Machine:

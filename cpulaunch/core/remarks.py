@@ -24,6 +24,9 @@ def explain(
     yield from _threads(machine, workers, budget)
     if request.ncores_per_instance is None and len(workers) <= len(cores):
         yield from _sizes(cores, shares, idle.get("spare"))
+    elif request.ninstances is None and "spare" in idle:
+        hint = "a --ncores-per-instance that divides each node uses them"
+        yield Note("spare-cores", f"CPUs {idle['spare']} are left over and stay idle", hint)
     yield from _efficiency(machine, request, workers, idle.get("efficiency"))
     yield from _memory(machine, shares, workers)
 
@@ -77,7 +80,7 @@ def _sizes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None)
 
 
 def _efficiency(machine: Machine, request: Request, workers: Sequence[Worker], idle: CpuSet | None) -> Iterator[Note]:
-    slow = sum(not worker.cpus.isdisjoint(machine.efficiency) for worker in workers)
+    slow = sum(not machine.efficiency.isdisjoint(worker.cpus) for worker in workers)
     asked = request.use_e_cores or request.core_list is not None
     if idle:
         hint = "no worker mixes them with fast cores, so add workers" if asked else "--use-e-cores adds them"

@@ -43,7 +43,7 @@ def require(name: str, environ: Mapping[str, str]) -> str:
         loader = _elf_loader(head)
     elif b"\0" not in head:
         raise NotExecutableError(f"{path!r} has no #! line", "add one, or put its interpreter before it")
-    if loader is not None and (b"\0" in loader or not os.access(loader, os.X_OK)):
+    if loader is not None and (b"\0" in loader or not (os.path.isfile(loader) and os.access(loader, os.X_OK))):
         hint = "save it with Unix line endings" if loader.endswith(b"\r") else "install that, or correct the file"
         raise NotExecutableError(f"{path!r} needs the interpreter {os.fsdecode(loader)!r}, which is missing", hint)
     return path
@@ -73,6 +73,12 @@ def _elf_loader(head: bytes) -> bytes | None:
 
 
 def is_native(path: str) -> bool:
-    """Tell whether a library is built for the same word size and processor as this interpreter."""
+    """Tell whether a program or library is built for the same word size and processor as this interpreter."""
     theirs, ours = _head(path) or b"", _head(sys.executable) or b""
     return theirs.startswith(_ELF_MAGIC) and (theirs[4:6], theirs[18:20]) == (ours[4:6], ours[18:20])
+
+
+def is_foreign(path: str) -> bool:
+    """Tell whether a program is neither a script nor built for this machine. The kernel may still have an emulator."""
+    head = _head(path)
+    return head is not None and not head.startswith(b"#!") and not is_native(path)

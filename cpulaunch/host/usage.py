@@ -44,9 +44,17 @@ def resident_bytes(members: Iterable[psutil.Process]) -> int:
     return total
 
 
+def _family(subject: Subject) -> list[psutil.Process]:
+    members = tree(subject.pid)[: None if subject.with_descendants else 1]
+    for pid in set(subject.relatives) - {member.pid for member in members} if members else ():
+        with contextlib.suppress(psutil.Error):
+            members.append(psutil.Process(pid))
+    return members
+
+
 def sample(subjects: Sequence[Subject]) -> list[Usage]:
     """Watch all subjects over the same half second. Those that have ended are left out."""
-    families = {s: tree(s.pid)[: None if s.with_descendants else 1] for s in subjects}
+    families = {subject: _family(subject) for subject in subjects}
     families = {subject: members for subject, members in families.items() if members}
     cgroups = {subject: Cgroups(Sysroot(), subject.pid) for subject in families}
     before = {subject: (cpu_seconds(members), cgroups[subject].throttling()) for subject, members in families.items()}

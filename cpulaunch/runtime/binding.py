@@ -12,6 +12,8 @@ from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import Machine, Note, Worker
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import executables
+from cpulaunch.host.machine import read_affinity
+from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.runtime.settings import BACKENDS, Settings
 
 PROBE_TIMEOUT = 5.0
@@ -45,7 +47,9 @@ def choose(
     machine: Machine, workers: Sequence[Worker], policy: str, settings: Settings, environ: Mapping[str, str]
 ) -> Binding:
     """Return the first backend that works. A named one works or fails."""
-    if settings.backend == "none" or settings.plain:
+    if settings.plain:
+        return Binding("none" if workers[0].cpus == read_affinity(Sysroot()) else "syscall", policy)
+    if settings.backend == "none":
         return Binding("none", policy)
     named = settings.backend != "auto"
     faults: dict[str, str] = {}

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
@@ -22,7 +22,7 @@ def find_subjects(pids: Sequence[int]) -> list[Subject]:
         if not psutil.pid_exists(pid):
             raise UsageError(f"there is no process {pid}", "leave the pid out to list running launches")
     below = {pid: {pid, *(child.pid for child in _children(pid, recursive=True))} for pid in pids}
-    ours = _workers()
+    ours = _workers([pid for pid in control.launches() if not pids or _related(pid, below)])
     subjects = [subject for subject in ours if not pids or any(subject.pid in tree for tree in below.values())]
     for pid, tree in below.items():
         if not any(subject.pid in tree for subject in subjects):
@@ -37,8 +37,13 @@ def _children(pid: int, recursive: bool = False) -> list[psutil.Process]:
         return []
 
 
-def _workers() -> list[Subject]:
-    supervised = {subject.pid: subject for pid in control.launches() for subject in _supervised(pid)}
+def _related(launcher: int, trees: Mapping[int, set[int]]) -> bool:
+    parents = (found.parent for pid in trees if (found := processes.process(pid)))
+    return launcher in parents or any(launcher in tree for tree in trees.values())
+
+
+def _workers(launches: Sequence[int]) -> list[Subject]:
+    supervised = {subject.pid: subject for pid in launches for subject in _supervised(pid)}
     everyone = processes.table()
     launchers = {subject.launcher for subject in supervised.values()}
     # Without a supervisor to ask, a worker is known by variables that its parent does not share.
@@ -47,7 +52,7 @@ def _workers() -> list[Subject]:
     for one in everyone:
         mark = marks.get(one.pid)
         if mark and mark != marks.get(one.parent) and one.parent not in launchers:
-            found[one.pid] = Subject(one.pid, None, *mark)
+            found[one.pid] = Subject(one.pid, rank=mark[0], planned_threads=mark[1])
     # A worker that is itself a launcher is stood for by its own workers.
     workers = (subject for pid, subject in found.items() if pid not in launchers)
     return sorted(workers, key=lambda subject: (subject.launcher or 0, subject.rank, subject.pid))
@@ -59,18 +64,14 @@ def _supervised(launcher: int) -> Iterator[Subject]:
         status = control.ask(launcher, {"ask": "status"}, _STATUS_TIMEOUT)
         for worker in (worker for worker in status["workers"] if worker["pid"]):
             cpus = CpuSet(worker["cpus"]) if status["backend"] != "none" else None
-            yield Subject(worker["pid"], launcher, worker["rank"], cpus, worker["threads"])
+            yield Subject(worker["pid"], launcher, worker["rank"], cpus, worker["threads"], tuple(worker["processes"]))
 
 
-def _mark(pid: int) -> tuple[int, CpuSet, int] | None:
+def _mark(pid: int) -> tuple[int, int, str] | None:
     environ = processes.environment(pid)
     try:
-        return (
-            int(environ[environment.RANK]),
-            CpuSet.parse(environ[environment.CPUS]),
-            int(environ[environment.THREADS]),
-        )
-    except (KeyError, ValueError, UsageError):
+        return int(environ[environment.RANK]), int(environ[environment.THREADS]), environ[environment.CPUS]
+    except (KeyError, ValueError):
         return None
 
 

@@ -20,9 +20,12 @@ class Family:
         self._bystanders = processes.children()
         self._strangers: set[int] = set()
         self._sessions: dict[int, int] = {}
+        self._labels: dict[str, int] = {}
         self._members: dict[int, tuple[Process, int]] = {}
 
-    def born(self, pid: int, rank: int, own_session: bool) -> None:
+    def born(self, pid: int, rank: int, label: str, own_session: bool) -> None:
+        """Record a new worker. `label` is the rank that its environment shows."""
+        self._labels[label] = rank
         self._strangers.discard(pid)
         if found := processes.process(pid):
             self._members[pid] = found, rank
@@ -65,8 +68,7 @@ class Family:
         if found.session in self._sessions:
             return self._sessions[found.session]
         # A daemon that left its session and lost its parent still has its worker's variables.
-        rank = processes.environment(found.pid).get(RANK, "")
-        return int(rank) if rank.isdecimal() else None
+        return self._labels.get(processes.environment(found.pid).get(RANK, ""))
 
     def signal_rank(self, rank: int, number: int) -> None:
         for pid in [pid for pid, owner in self.refresh().items() if owner == rank]:

@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from cpulaunch.core.model import Request
+from cpulaunch.core.model import Note, Request
 from cpulaunch.host import executables
 from cpulaunch.runtime import signals
 from cpulaunch.runtime.console import Console
@@ -16,7 +16,12 @@ def launch(recipe: Recipe, asked: Request, inherited: signals.Inherited) -> int:
     settings, ranks = recipe.settings, sorted(recipe.ranks)
     environ = {**recipe.inherited, **dict(settings.env)}
     for program in {recipe.job(rank).command[0] for rank in (ranks if settings.expand else ranks[:1])}:
-        executables.require(program, environ)
+        path = executables.require(program, environ)
+        if recipe.binding.backend in ("numactl", "taskset") and executables.is_foreign(path):
+            # If the kernel refused it, those tools would hand it to a shell.
+            message = f"{path!r} is not built for this machine, so it is pinned by system call, with no memory policy"
+            notes = (*recipe.notes, Note("foreign-program", message, "check the image's architecture", warning=True))
+            recipe = recipe._replace(binding=recipe.binding._replace(backend="syscall"), notes=notes)
     if settings.confine == "fence":
         from cpulaunch.runtime import fence
 

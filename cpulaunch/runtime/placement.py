@@ -48,7 +48,7 @@ class Placement:
 
     def scaled(self, count: int) -> Recipe:
         """Plan for `count` workers without changing anything."""
-        if self.recipe.request.ranks is not None:
+        if self.recipe.request.ranks is not None or self.recipe.request.share[1] > 1:
             raise UsageError("that launch starts only some ranks of its plan", "scale the launcher that started it")
         return self.recipe.replanned(*self._read(self._asked._replace(ninstances=count, one_per_node=False)))
 

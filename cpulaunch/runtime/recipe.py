@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cpulaunch.core import environment, outer
 from cpulaunch.core.allocator import allocate
+from cpulaunch.core.cpuset import NodeSet
 from cpulaunch.core.expansion import expand
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker, counted, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
@@ -48,11 +49,14 @@ class Recipe(NamedTuple):
         return frozenset(self.request.ranks or range(len(self.plan.workers)))
 
     def job(self, rank: int) -> Job:
-        settings, worker, count = self.settings, self.plan.workers[rank], len(self.plan.workers)
+        settings, worker = self.settings, self.plan.workers[rank]
+        # Under an outer launcher, workers are numbered across its ranks, so that names and ports stay distinct.
+        (index, launches), size = self.request.share, len(self.plan.workers)
+        named, count = worker._replace(rank=index * size + rank), launches * size
         if settings.plain:
-            changes = environment.Changes({environment.RANK: str(rank), environment.COUNT: str(count)}, ())
+            changes = environment.Changes({environment.RANK: str(named.rank), environment.COUNT: str(count)}, ())
         else:
-            changes = environment.changes_for(worker, count, self.inherited, settings.keep_env)
+            changes = environment.changes_for(named, count, self.inherited, settings.keep_env)
         assign, port = changes.assign, None
         if settings.listen:
             port = settings.listen[1]
@@ -62,7 +66,7 @@ class Recipe(NamedTuple):
             assign["PORT"] = str(port)
 
         def filled(text: str) -> str:
-            return expand(text, worker, count, port) if settings.expand else text
+            return expand(text, named, count, port) if settings.expand else text
 
         assign |= {name: filled(value) for name, value in settings.env}
         assign |= {name: filled(value) for name, value in self.shared_variables.items()}
@@ -73,8 +77,7 @@ class Recipe(NamedTuple):
 
     def replanned(self, machine: Machine, request: Request) -> "Recipe":
         """Plan again, with the backend that is already known to work."""
-        plan = allocate(machine, request)
-        _check_ports(self.settings, plan)
+        plan = _plan(machine, request, self.settings)
         return self._replace(machine=machine, request=request, plan=plan, notes=plan.notes)
 
     def document(self) -> dict[str, Any]:
@@ -106,7 +109,7 @@ class Recipe(NamedTuple):
         """Describe one worker in a line."""
         worker = self.plan.workers[rank]
         if self.settings.plain:
-            return f"worker {rank}: a plain copy"
+            return f"worker {rank}: a plain copy on CPUs {worker.cpus}"
         parts = [f"CPUs {worker.cpus}" if self.binding.backend != "none" else "not pinned"]
         parts.append(counted(worker.threads, "thread"))
         if self.binding.backend == "numactl" and worker.memory_nodes:
@@ -130,8 +133,10 @@ def prepare(root: Sysroot, request: Request, settings: Settings, notes: tuple[No
     inherited = caller_environment()
     environ = inherited | dict(settings.env)
     machine, request = read_share(root, request, inherited, not settings.no_outer_launcher)
-    plan = allocate(machine, request)
-    _check_ports(settings, plan)
+    if settings.base_port is not None and request.share[0]:
+        earlier_workers = request.share[0] * len(allocate(machine, request).workers)
+        settings = settings._replace(base_port=settings.base_port + earlier_workers)
+    plan = _plan(machine, request, settings)
     settings = settings._replace(command=under_python(settings, environ))
 
     started = [plan.workers[rank] for rank in request.ranks or range(len(plan.workers))]
@@ -147,11 +152,20 @@ def prepare(root: Sysroot, request: Request, settings: Settings, notes: tuple[No
     return Recipe(machine, request, settings, inherited, plan, chosen, shared, notes)
 
 
-def _check_ports(settings: Settings, plan: Plan) -> None:
+def _plan(machine: Machine, request: Request, settings: Settings) -> Plan:
+    plan = allocate(machine, request)
     highest = MAX_PORT + 1 - len(plan.workers)
     if settings.base_port is not None and settings.base_port > highest:
         message = f"--base-port {settings.base_port} leaves no port for the last of {len(plan.workers)} workers"
         raise UsageError(message, f"use {highest} or lower")
+    if not settings.plain:
+        return plan
+    # Plain copies all share what the user has left to the workers.
+    idle = {reason: cpus for reason, cpus in plan.idle_reasons.items() if reason in ("not-selected", "reserved")}
+    cpus = machine.allowed - plan._replace(idle_reasons=idle).idle
+    return Plan(
+        tuple(worker._replace(cpus=cpus, memory_nodes=NodeSet()) for worker in plan.workers), idle, machine.notes
+    )
 
 
 def under_python(settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:

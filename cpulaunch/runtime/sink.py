@@ -36,7 +36,7 @@ class Sink:
 
     def write(self, data: bytes, source: object, prefix: bytes = b"") -> None:
         """Queue `data`, with `prefix` at the start of each line."""
-        if self.error or not data:
+        if isinstance(self.error, BrokenPipeError) or not data:
             return
         if prefix:
             if self._unfinished_line_of is not source:

@@ -1,5 +1,6 @@
 """The supervisor: one thread and one loop that feed events to the lifecycle and carry out its actions."""
 
+import os
 import signal
 import time
 from collections import deque
@@ -186,11 +187,13 @@ class Supervisor:
             reply({"error": error.message, "hint": error.hint})
 
     def _scale(self, count: int) -> None:
-        if self._state.stop_deadline is not None or self._scaling:
-            raise UsageError("that launch is busy stopping or scaling", "try again when it has finished")
+        if self._state.stop_deadline is not None:
+            raise UsageError("that launch is stopping", "start a new one")
         recipe = self._placement.scaled(count)
         self._workers.make_room(recipe.settings, count)
         self._output.open_logs(recipe.ranks)
+        if self._scaling:
+            self._scaling({"error": f"a later request scaled the launch to {count}", "hint": "see `cpulaunch ps`"})
         self.console.say(f"scaling from {len(self._state.wanted)} to {counted(count, 'worker')}")
         self._placement.adopt(recipe)
         self._dispatch(Replanned(recipe.ranks, self._placement.outdated(recipe.ranks, threads_only=False)))
@@ -206,10 +209,19 @@ class Supervisor:
 
     def _status(self) -> "Message":
         recipe, pids = self._placement.recipe, self._workers.pids
+        members: dict[int, list[int]] = {rank: [] for rank in sorted(self._state.wanted)}
+        for pid, rank in self._family.refresh().items():
+            members.get(rank, []).append(pid)
         workers = [
-            {"rank": worker.rank, "pid": pids.get(worker.rank), "cpus": list(worker.cpus), "threads": worker.threads}
-            for worker in recipe.plan.workers
-            if worker.rank in self._state.wanted
+            {
+                "rank": rank,
+                "pid": pids.get(rank),
+                "processes": processes,
+                "cpus": list(share.cpus),
+                "threads": share.threads,
+            }
+            for rank, processes in members.items()
+            for share in [recipe.plan.workers[rank]]
         ]
         notes = [note._asdict() for note in recipe.plan.notes]
         port = recipe.settings.listen[1] if recipe.settings.listen else recipe.settings.base_port
@@ -218,6 +230,8 @@ class Supervisor:
     def _sweep(self) -> None:
         """End what the workers left behind: TERM first, and KILL for whatever outlasts a short grace."""
         deadline = time.monotonic() + min(_LEFTOVER_GRACE, self._state.policy.grace)
+        if os.isatty(0):  # The program behind a wrapper on the terminal hears of the stop only now.
+            deadline = max(deadline, self._state.stop_deadline or 0.0)
         told: set[int] = set()
         while (survivors := self._family.survivors()) and time.monotonic() < deadline + _LEFTOVER_GRACE:
             overdue = time.monotonic() >= deadline
@@ -234,9 +248,11 @@ class Supervisor:
         self._output.finish()
         began = time.monotonic()
         while self._output.backlog:
-            now, stop_deadline = time.monotonic(), self._state.stop_deadline
-            stalled = now >= max(began, self._output.last_progress) + _STALLED_READER
-            if stop_deadline is not None and (stalled or now >= max(stop_deadline, began + _STALLED_READER)):
-                self.console.warn(f"dropped {self._output.backlog:,} bytes of output that the reader did not take")
-                return
-            self._loop.wait(lifecycle.POLL if stop_deadline else PATROL_INTERVAL)
+            if self._state.stop_deadline is not None:
+                # After a failure the reader gets longer, because the end of the output says what went wrong.
+                patience = _STALLED_READER + (0 if self._state.stop_requested else self._state.policy.grace)
+                gave_up = max(began, min(self._output.last_progress, self._state.stop_deadline)) + patience
+                if time.monotonic() >= gave_up:
+                    self.console.error(f"dropped {self._output.backlog:,} bytes of output that nobody read")
+                    return
+            self._loop.wait(PATROL_INTERVAL / 4)

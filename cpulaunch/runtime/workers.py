@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
+from cpulaunch.core.environment import RANK
 from cpulaunch.core.lifecycle import Exit, describe
 from cpulaunch.core.model import counted
 from cpulaunch.errors import UsageError
@@ -69,12 +70,13 @@ class Workers:
                 temporary[0] = os.open(os.devnull, os.O_RDONLY)
             self._output.connect(rank, on_terminal, temporary)
             descriptors = temporary if listener is None else temporary | {LISTEN_FD: listener}
-            pid = spawn(recipe, recipe.job(rank), self._inherited, descriptors, not on_terminal, self._restore_limit)
+            job = recipe.job(rank)
+            pid = spawn(recipe, job, self._inherited, descriptors, not on_terminal, self._restore_limit)
         finally:
             for descriptor in temporary.values():
                 os.close(descriptor)
         self._children[rank], self._rank_of[pid] = _Child(pid, on_terminal), rank
-        self._family.born(pid, rank, not on_terminal)
+        self._family.born(pid, rank, job.changes.assign[RANK], not on_terminal)
 
     def _restore_limit(self) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
@@ -112,7 +114,7 @@ class Workers:
             self._output.collect(rank)
             if rank in stopping and not self._children[rank].on_terminal:
                 self._lingering[rank] = ending
-                if self._last_signal.get(rank) != signal.SIGTERM:
+                if self._last_signal.get(rank) in (signal.SIGINT, signal.SIGQUIT):
                     signals.send(-pid, signal.SIGTERM)  # A shell's background jobs ignore INT and QUIT.
             else:
                 exits.append(ending)

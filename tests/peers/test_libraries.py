@@ -54,3 +54,14 @@ def test_the_hook_runs_on_python_3_8_without_cpulaunch(tmp_path):
     assert subprocess.run([python, "-c", "import cpulaunch"], cwd=tmp_path, capture_output=True).returncode
     result = run("-q", "--threads", 3, python, "-c", "import onnxruntime as o; o.InferenceSession('')", cwd=tmp_path)
     assert (result.stdout, result.stderr) == ("3 None\n", "")
+
+
+@pytest.mark.parametrize("statement", ["import duckdb", "from duckdb import sql"])
+def test_importing_duckdb_opens_nothing_that_would_break_a_fork(statement):
+    code = f"{statement}; import os; print(len(os.listdir('/proc/self/task')))"
+    assert run(sys.executable, "-c", code).stdout == run("--no-python-hook", sys.executable, "-c", code).stdout
+
+
+def test_duckdb_still_sees_the_callers_variables():
+    code = "import duckdb\ndef f(rows): print(duckdb.sql('FROM rows').fetchall())\nf(duckdb.sql('SELECT 7'))"
+    assert run(sys.executable, "-c", code).stdout == "[(7,)]\n"

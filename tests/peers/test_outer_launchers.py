@@ -25,5 +25,4 @@ def test_mpirun(two_cpus, binding):
     loopback = "--mca", "oob_tcp_if_include", "lo", "--mca", "plm", "isolated"
     workers = reports(before=(require("mpirun"), *root, *loopback, "-np", 2, "--bind-to", binding))
     assert_divided(workers, two_cpus)
-    # A rank that was bound already is a whole launch of its own, and was not divided again.
-    assert [worker["rank"] for worker in workers] == ([0, 0] if binding == "core" else [0, 1])
+    assert [worker["rank"] for worker in workers] == [0, 1]

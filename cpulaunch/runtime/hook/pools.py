@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import opcode
 import os
 import sys
 from typing import Any, Callable
@@ -25,7 +27,7 @@ class _Loader:
         self._real = spec.loader
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        return getattr(object.__getattribute__(self, "_real"), name)
 
     def exec_module(self, module: Any) -> None:
         self._spec.loader = module.__loader__ = self._real
@@ -81,11 +83,28 @@ def _patch_duckdb(module: Any) -> None:
         return original(*args, **kwargs)
 
     module.connect = sized
-    # The module's own functions share one connection.
-    if hasattr(module, "set_default_connection"):
-        module.set_default_connection(sized())
-    else:
-        module.execute(f"SET threads = {threads}")
+    _size_default_connection(module, threads)
+
+
+def _size_default_connection(module: Any, threads: int) -> None:
+    """Size the connection behind `duckdb.sql` and its kin when the program first reaches for one of them.
+
+    Opening it at import would break a later fork. Wrapping them would hide the caller's variables from its queries.
+    """
+    users = {name for name in dir(module.DuckDBPyConnection) if not name.startswith("_")} | {"default_connection"}
+    plain: Any = type(module)
+
+    def look_up(self: Any, name: str) -> Any:
+        caller = sys._getframe(1)
+        if name in users or name == "set_default_connection":
+            self.__class__ = plain
+            # Only `duckdb.name` is a sign of use. `from duckdb import name` is not.
+            if name in users and opcode.opname[caller.f_code.co_code[caller.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD"):
+                with contextlib.suppress(Exception):
+                    module.execute(f"SET threads = {threads}")
+        return plain.__getattribute__(self, name)
+
+    module.__class__ = type(plain.__name__, (plain,), {"__getattribute__": look_up})
 
 
 def _patch_torch(module: Any) -> None:

@@ -4,8 +4,6 @@ The worker's Python may be 3.8 and need not have cpulaunch. This file may have t
 stays small: the patches are in a second file, read only when one of their libraries is imported.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 
@@ -17,7 +15,7 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(__file__)
 
 
-def _helper(name: str) -> dict[str, Any]:
+def _helper(name: str) -> "dict[str, Any]":
     path = os.path.join(_HERE, name)
     namespace: dict[str, Any] = {"__name__": "cpulaunch_hook"}
     with open(path, "rb") as source:
@@ -30,7 +28,7 @@ class _PoolFinder:
 
     busy = False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
         if name not in ("onnxruntime", "duckdb", "torch") or self.busy:
             return None
         self.busy = True
