@@ -158,7 +158,7 @@ def spread(ratios: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: all of {', '.join(WORKS)}")
-    parser.add_argument("--launches", type=int, default=4)
+    parser.add_argument("--launches", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=8, help="turns of each arm in each launch")
     parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn; 3 times that under a quota")
     parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")

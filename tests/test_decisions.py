@@ -161,7 +161,7 @@ def test_tune_keeps_to_its_budget_and_says_what_it_missed():
 
 
 def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
-    results, _ = tune(0, best=128, fails=lambda workers, _: workers > 32 or workers == 1)
+    results, _ = tune(0, best=128, fails=lambda workers, trials: workers > 32 or trials <= 2)
     assert recommended(results).name.startswith("32 x")
     assert "128 x 1" in results.left_out
     with pytest.raises(TrialError):
