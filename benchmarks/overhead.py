@@ -37,8 +37,8 @@ def quartiles(values: list[float]) -> str:
     return "{1:.2f} ({0:.2f}-{2:.2f})".format(*statistics.quantiles(values, n=4))
 
 
-def command(*words: str, **env: str) -> Callable[[], object]:
-    return lambda: subprocess.run(words, check=True, stderr=subprocess.DEVNULL, env=os.environ | env)
+def command(*words: str) -> Callable[[], object]:
+    return lambda: subprocess.run(words, check=True, stderr=subprocess.DEVNULL)
 
 
 def start_up() -> None:
@@ -60,13 +60,20 @@ def planning() -> None:
 
 
 def hook() -> None:
-    with tempfile.TemporaryDirectory() as uncached:
-        Path(uncached, "sitecustomize.py").write_bytes(Path(HOOK_FOLDER, "sitecustomize.py").read_bytes())
-        for name, folder in ("with bytecode", HOOK_FOLDER), ("compiled at each start", uncached):
-            env = {"PYTHONPATH": folder, "CPULAUNCH_WORKER_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-            bare = sys.executable, "-c", ""
-            hooked, plain = interleaved([command(*bare, **env), command(*bare)], 200)
-            print(f"the hook, {name}: {quartiles([(a - b) * 1000 for a, b in zip(hooked, plain, strict=True)])} ms")
+    """Compare with an empty sitecustomize, because the first file that Python compiles also starts its compiler."""
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as empty:
+        Path(ours, "sitecustomize.py").write_bytes(Path(HOOK_FOLDER, "sitecustomize.py").read_bytes())
+        Path(empty, "sitecustomize.py").touch()
+        for name, no_bytecode in ("compiled at each start", "1"), ("with bytecode", ""):
+            env = {"CPULAUNCH_WORKER_THREADS": "1", "PYTHONDONTWRITEBYTECODE": no_bytecode}
+            costs = [import_time(PYTHONPATH=ours, **env) - import_time(PYTHONPATH=empty, **env) for _ in range(100)]
+            print(f"the hook, {name}: {quartiles(costs)} ms")
+
+
+def import_time(**env: str) -> float:
+    """Return the milliseconds that Python spends on sitecustomize. Timing the whole start would drown them in noise."""
+    trace = subprocess.run([sys.executable, "-X", "importtime", "-c", ""], env=os.environ | env, capture_output=True)
+    return max(int(line.split(b"|")[1]) for line in trace.stderr.splitlines() if b"sitecustomize" in line) / 1000
 
 
 @contextlib.contextmanager
@@ -83,7 +90,7 @@ def at_rest(title: str, count: int, *worker: str) -> None:
         running.expect("up", count)
         time.sleep(3)
         launcher = psutil.Process(running.pid)
-        guard = next(child for child in launcher.children() if child.cmdline() == launcher.cmdline())
+        guard = next(child for child in launcher.children() if "guard" in child.cmdline())
 
         def cpu_seconds() -> float:
             return (
@@ -93,8 +100,8 @@ def at_rest(title: str, count: int, *worker: str) -> None:
         before = cpu_seconds()
         time.sleep(WATCHED_SECONDS)
         share = (cpu_seconds() - before) / WATCHED_SECONDS
-        own, helper = launcher.memory_info().rss / 1e6, guard.memory_full_info().uss / 1e6
-        print(f"{title}: {share:.2%} of a CPU, {own:.1f} MB resident and {helper:.1f} MB private to the guard")
+        own, helper = launcher.memory_info().rss / 1e6, guard.memory_info().rss / 1e6
+        print(f"{title}: {share:.2%} of a CPU, {own:.1f} MB resident, and {helper:.1f} MB for the guard")
 
 
 def idle() -> None:

@@ -1,5 +1,6 @@
 """The entry point of `cpulaunch` and of `python -m cpulaunch`."""
 
+import gc
 import os
 import sys
 
@@ -12,6 +13,7 @@ def main(python: str | None = None) -> None:
     from cpulaunch.runtime import signals
 
     inherited = signals.hold()
+    gc.set_threshold(50_000)  # Importing makes many objects and no garbage.
     while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # A closed standard stream must not be mistaken for one of the launcher's own descriptors.
     os.close(placeholder)

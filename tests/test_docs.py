@@ -59,7 +59,7 @@ def test_the_option_reference_matches_the_help():
     rows = re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M)
     assert sorted(rows) == sorted(records)
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", run("--help").stdout, re.M)
-    assert sorted(listed) == sorted(["--help", *(re.search(r"--[\w-]+", flags)[0] for flags, _ in rows)])
+    assert sorted(listed) == sorted(re.search(r"--[\w-]+", flags)[0] for flags, _ in rows)
 
 
 def test_every_other_option_and_variable_is_documented():

@@ -111,6 +111,14 @@ def test_nothing_survives_a_kill_of_the_launcher(launch):
     assert len(family) == 5  # two workers, their children and the guard
 
 
+def test_the_guard_works_without_a_shell(launch):
+    code = "from cpulaunch.runtime import guard; guard._SHELL = '/none'; from cpulaunch.__main__ import main; main()"
+    running = launch("-c", code, "--supervise", *WORKER, "child", "stubborn", program=sys.executable)
+    (helper,) = running.events("helper", 1)
+    running.signal(signal.SIGKILL)
+    until(lambda: not alive(helper["pid"]))
+
+
 @pytest.mark.parametrize("options", [[], ["--prefix"]], ids=["inherited", "holding a pipe"])
 def test_no_descendant_survives_an_orderly_exit(launch, options):
     running = launch("-n", 2, "--grace", 0.3, *options, *WORKER, "child", "daemon")
@@ -177,7 +185,7 @@ from cpulaunch.__main__ import main
 real, calls = os.fork, []
 def fork():
     calls.append(1)
-    if len(calls) == 5:
+    if len(calls) == 4:
         raise BlockingIOError(11, os.strerror(11))
     pid = real()
     pid and os.write(1, b"forked %d\\n" % pid)
@@ -186,7 +194,7 @@ os.fork = fork
 main()"""
     running = launch("-c", code, "-n", 6, "--backend", "none", "sleep", 600, program=sys.executable)
     assert running.finish() == 125
-    assert not any(alive(int(pid)) for pid in running.expect(r"forked (\d+)", 4))
+    assert not any(alive(int(pid)) for pid in running.expect(r"forked (\d+)", 3))
 
 
 def test_too_few_descriptors_is_a_refusal_but_a_soft_limit_is_raised_for_the_launcher_alone():

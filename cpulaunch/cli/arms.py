@@ -73,8 +73,10 @@ class ArmMaker:
         return [*self.base.notes, *([Note("not-in-trials", f"trials run without {unused}")] if unused else [])]
 
     def recipe(self, words: Sequence[str]) -> Recipe:
+        if not {"-h", "--help"}.isdisjoint(words):
+            raise UsageError("an arm cannot use --help", "see cpulaunch --help for the launch options")
         arguments = [*self._python, *words, "--", *self._command]
-        with launch.command.make_context("cpulaunch", arguments, obj=invocation(), help_option_names=[]) as context:
+        with launch.command.make_context("cpulaunch", arguments, obj=invocation()) as context:
             unfit = (*_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "--dry-run", "--json", "--sysroot")
             if refused := [option.flag for option in given_options(context) if option.flag in unfit]:
                 raise UsageError(f"an arm cannot use {refused[0]}", "leave it out")

@@ -50,12 +50,14 @@ class Command(click.Command):
         takes_command = any(param.name == "command" for param in params)
         context = {
             "allow_interspersed_args": not takes_command,
-            "help_option_names": ["-h", "--help"],
+            "help_option_names": [],  # click's own would load its translations on every launch
             "token_normalize_func": lambda token: token.replace("_", "-"),
             "max_content_width": 110,
         }
         details.setdefault("help", run.__doc__)
-        super().__init__(name, context, lambda **values: run(values), list(params), **details)
+        shown: Values = {"is_flag": True, "is_eager": True, "expose_value": False, "callback": _show_help}
+        params = [*params, Option("-h", "--help", help="Show this help.", **shown)]
+        super().__init__(name, context, lambda **values: run(values), params, **details)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = defaultdict(list)
@@ -69,6 +71,12 @@ class Command(click.Command):
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         if self.epilog:
             formatter.write(f"\n{self.epilog}")
+
+
+def _show_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
+        show(context.get_help())
+        context.exit()
 
 
 def command_argument() -> click.Argument:

@@ -106,7 +106,7 @@ command = Command(
         ),
         *measuring_options(),
         Option(
-            "--baseline", type=click.Path(), metavar="FILE", heading="Reports", help="Compare with an earlier --json."
+            "--baseline", type=types.PATH, metavar="FILE", heading="Reports", help="Compare with an earlier --json."
         ),
         Option(
             "--max-regression",

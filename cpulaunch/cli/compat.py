@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import click
-
 from cpulaunch.cli import options, types
 from cpulaunch.cli.base import Option, Values
 from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
@@ -18,7 +16,7 @@ _RENAMED: dict[str, tuple[Any, str]] = {
     "--nodes-list": (types.id_list(NodeSet), "node_id"),
     "--cores-list": (types.id_list(CpuSet), "core_list"),
     "--multi-task-manager": (("auto", "none", "numactl", "taskset"), "backend"),
-    "--log-path": (click.Path(), "log_dir"),
+    "--log-path": (types.PATH, "log_dir"),
     "--log-file-prefix": (types.FILE_NAME, "log_file_prefix"),
     "--strategy": (STRATEGIES, "strategy"),
 }

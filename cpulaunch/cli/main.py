@@ -32,6 +32,8 @@ def run(arguments: list[str], inherited: signals.Inherited, python: str | None) 
             inherited.release()
         if _COMPLETE in os.environ:
             return _complete()
+        if arguments[:1] == ["-n"]:  # click loads difflib for any short option, which adds 5% to a launch
+            arguments = ["--ninstances", *arguments[1:]]
         command = load(verb or "launch")
         with command.make_context(name, arguments[bool(verb) :], obj=Invocation(inherited, python)) as context:
             return int(command.invoke(context))
@@ -89,5 +91,5 @@ def _complete() -> int:
     from click.shell_completion import shell_complete
 
     options = [param for param in load("launch").params if isinstance(param, click.Option)]
-    group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options)
+    group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options, add_help_option=False)
     return shell_complete(group, {}, "cpulaunch", _COMPLETE, os.environ[_COMPLETE])

@@ -40,7 +40,7 @@ def measuring_options() -> list[Option]:
         return Option(flag, help=text, heading="Measure (default: wall time)", **details)
 
     def report(flag: str, text: str) -> Option:
-        return Option(flag, help=text, heading="Reports", type=click.Path(), metavar="FILE")
+        return Option(flag, help=text, heading="Reports", type=types.PATH, metavar="FILE")
 
     pattern, seconds = types.Parsed("regex", check_pattern), types.number("seconds", zero=False)
     return [

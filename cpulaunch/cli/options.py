@@ -57,12 +57,12 @@ _TABLE: dict[str, list[Row]] = {
         ("--base-port", types.whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
         ("--listen", types.ADDRESS, "Give each worker a socket on this port, as fd 3."),
         ("--prefix", None, "Tag each line of output with the rank."),
-        ("--log-dir", click.Path(), "Also write each worker's output to a file here."),
+        ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
     ],
     "Command": [
         ("-m --module", None, "COMMAND is a Python module."),
         ("--no-python", None, "Do not put Python before a .py file."),
-        ("--python", click.Path(), "The Python for scripts. Default: the one on PATH."),
+        ("--python", types.PATH, "The Python for scripts. Default: the one on PATH."),
     ],
     "Options": [
         ("-q --quiet", None, "Print errors only."),
@@ -88,4 +88,4 @@ def launch_options(**details: Any) -> list[Option]:
 
 
 def sysroot_option() -> Option:
-    return build(("--sysroot", click.Path(), "Read /proc and /sys from a dump: a folder or an archive."))
+    return build(("--sysroot", types.PATH, "Read /proc and /sys from a dump: a folder or an archive."))

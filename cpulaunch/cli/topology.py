@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-import click
-
-from cpulaunch.cli import maps, options
+from cpulaunch.cli import maps, options, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
@@ -59,6 +57,6 @@ command = Command(
     [
         json_option(),
         options.sysroot_option(),
-        Option("--dump", type=click.Path(), metavar="FILE", help="Write a .tar.gz for --sysroot, for a bug report."),
+        Option("--dump", type=types.PATH, metavar="FILE", help="Write a .tar.gz for --sysroot, for a bug report."),
     ],
 )

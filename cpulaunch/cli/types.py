@@ -29,6 +29,13 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return words(rv)
 
 
+class _Path(Parsed):
+    """Any text, completed as a file name. click's own path type would load its translations on every launch."""
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return click.Path().shell_complete(ctx, param, incomplete)
+
+
 def words(text: str) -> list[str]:
     try:
         return shlex.split(text)
@@ -97,3 +104,4 @@ ASSIGNMENT = Parsed("name=value", _assignment)
 ADDRESS = Parsed("host:port", _address)
 FILE_NAME = Parsed("name", _file_name)
 PID = whole("pid", 1, 1 << 22)
+PATH = _Path("path", str)

@@ -1,11 +1,10 @@
 """Choose how workers are pinned, by trying each backend with the plan's own CPUs and memory policy."""
 
 import os
-import select
-import signal
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
@@ -14,9 +13,9 @@ from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import executables
 from cpulaunch.host.machine import read_affinity
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.runtime import probes
 from cpulaunch.runtime.settings import BACKENDS, Settings
 
-PROBE_TIMEOUT = 5.0
 NOT_INSTALLED = "it is not installed"
 MEMORY_REMEDY = "install numactl, and in a container add --cap-add SYS_NICE"
 
@@ -91,55 +90,19 @@ def probe(binding: Binding, workers: Sequence[Worker], environ: Mapping[str, str
     for worker in workers[1:]:
         together[worker.memory_nodes] |= worker.cpus
     trials = [(workers[0].cpus, workers[0].memory_nodes), *((CpuSet(cpus), nodes) for nodes, cpus in together.items())]
-    return next(filter(None, (_try(binding, cpus, nodes, environ) for cpus, nodes in trials)), None)
-
-
-def _try(binding: Binding, cpus: CpuSet, nodes: NodeSet, environ: Mapping[str, str]) -> str | None:
-    wrapper = binding.wrapper(cpus, nodes)
-
-    def attempt() -> None:
-        if not wrapper:
-            os.sched_setaffinity(0, cpus)
-            return
-        nothing = executables.which("true", environ)
-        os.execvpe(wrapper[0], wrapper + ([nothing] if nothing else [sys.executable, "-ISc", ""]), environ)
-
-    fault, mask = in_child(attempt)
-    return fault or (None if mask == cpus else f"asked for CPUs {cpus}, it gave {mask}")
-
-
-def in_child(attempt: Callable[[], None]) -> tuple[str | None, CpuSet]:
-    """Run `attempt` in a child whose output is kept from the user. Return its complaint and its final mask."""
-    reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        status = 1
-        try:
-            os.setpgid(0, 0)
-            os.dup2(writer, 1)
-            os.dup2(writer, 2)
-            attempt()
-            status = 0
-        except OSError as error:
-            os.write(2, str(error.strerror).encode())
-        finally:
-            os._exit(status)
-    os.close(writer)
-    output, poller = b"", select.poll()
-    poller.register(reader)
-    while (alive := poller.poll(PROBE_TIMEOUT * 1000)) and len(output) < 1 << 16 and (chunk := os.read(reader, 4096)):
-        output += chunk
-    os.close(reader)
-    if not alive or len(output) >= 1 << 16:
-        os.killpg(pid, signal.SIGKILL)
-    # A zombie keeps its mask, so the probe needs no program that can print one.
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    nothing = executables.which("true", environ)
+    idle = [nothing] if nothing else [sys.executable, "-ISc", ""]
     try:
-        mask = CpuSet(os.sched_getaffinity(pid))
-    except OSError:
-        mask = CpuSet()
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    complaint = " ".join(output.decode(errors="replace").split())[:120]
-    if not alive:
-        return f"it gave no answer in {PROBE_TIMEOUT:g} s", mask
-    return (complaint or f"it exited with status {status}") if status else None, mask
+        running = [
+            probes.calling(partial(os.sched_setaffinity, 0, cpus))
+            if binding.backend == "syscall"
+            else probes.running([*binding.wrapper(cpus, nodes), *idle], environ)
+            for cpus, nodes in trials
+        ]
+    except OSError as error:
+        return f"it cannot be started ({error.strerror})"
+    outcomes = [(cpus, *one.outcome()) for (cpus, _), one in zip(trials, running, strict=True)]
+    faults = (
+        fault or f"asked for CPUs {cpus}, it gave {mask}" for cpus, fault, mask in outcomes if fault or mask != cpus
+    )
+    return next(faults, None)

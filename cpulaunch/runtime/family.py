@@ -81,6 +81,6 @@ class Family:
         roots = processes.children() - self._bystanders
         return [found.pid for found in processes.with_descendants(roots, processes.table())] if roots else []
 
-    def close(self) -> None:
+    def close(self, all_ended: bool) -> None:
         if self._guard:
-            self._guard.dismiss()
+            self._guard.dismiss(all_ended)

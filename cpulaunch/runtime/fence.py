@@ -3,7 +3,7 @@
 import os
 
 from cpulaunch.errors import CpulaunchError
-from cpulaunch.runtime import binding, libc
+from cpulaunch.runtime import libc, probes
 from cpulaunch.runtime.libc import AND, IF_EQUAL, LOAD_WORD, RETURN
 
 # For each processor: its audit architectures, the 32-bit one included, and the call's number in each.
@@ -38,7 +38,7 @@ def install() -> None:
 def fault() -> str | None:
     """Return why the fence cannot be installed here, or None."""
     processor = os.uname().machine
-    return binding.in_child(install)[0] if processor in _CALLS else f"it has no filter for {processor}"
+    return probes.calling(install).outcome()[0] if processor in _CALLS else f"it has no filter for {processor}"
 
 
 def require() -> None:

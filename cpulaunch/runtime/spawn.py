@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
+from cpulaunch.host import executables
 from cpulaunch.runtime import signals
+from cpulaunch.runtime.console import Console
 from cpulaunch.runtime.recipe import Job, Recipe
-
-_ERRORS = {kind.exit_code: kind for kind in (CpulaunchError, NotExecutableError, NotFoundError)}
 
 
 def become(recipe: Recipe, job: Job, inherited: signals.Inherited) -> NoReturn:
@@ -28,9 +28,10 @@ def become(recipe: Recipe, job: Job, inherited: signals.Inherited) -> NoReturn:
         from cpulaunch.runtime import fence
 
         fence.install()
+    program = executables.which(job.argv[0], environ) or executables.require(job.argv[0], environ)
     inherited.restore_for_exec()
     try:
-        os.execvpe(job.argv[0], job.argv, environ)
+        os.execve(program, job.argv, environ)
     except OSError as error:
         kind = NotFoundError if error.errno == errno.ENOENT else NotExecutableError
         raise kind(f"cannot run {job.argv[0]!r}: {error.strerror}", "check the file and its arguments") from None
@@ -50,34 +51,24 @@ def spawn(
     own_session: bool,
     set_up: Callable[[], None],
 ) -> int:
-    """Start a worker with `descriptors` (target to source) in place, and return its pid once it has exec'd."""
+    """Start a worker with `descriptors` (target to source) in place. One that cannot exec says why, and exits."""
     from cpulaunch.runtime import libc
 
     launcher = os.getpid()
-    reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as failure:
-        try:
-            pid = os.fork()
-        except OSError:
-            os.close(writer)
-            raise
-        if pid == 0:
-            try:
-                if own_session:
-                    os.setsid()
-                libc.die_with_parent(signal.SIGKILL)
-                if os.getppid() == launcher:
-                    for target, source in descriptors.items():
-                        os.dup2(source, target)
-                    set_up()
-                    become(recipe, job, inherited)
-            except Exception as error:
-                code = error.exit_code if isinstance(error, CpulaunchError) else CpulaunchError.exit_code
-                os.write(writer, bytes([code]) + os.fsencode(str(error)))
-            finally:
-                os._exit(CpulaunchError.exit_code)
-        os.close(writer)
-        if report := failure.read():
-            os.waitpid(pid, 0)
-            raise _ERRORS[report[0]](os.fsdecode(report[1:]))
-    return pid
+    if pid := os.fork():
+        return pid
+    status = CpulaunchError.exit_code
+    try:
+        if own_session:
+            os.setsid()
+        libc.die_with_parent(signal.SIGKILL)
+        if os.getppid() == launcher:
+            for target, source in descriptors.items():
+                os.dup2(source, target)
+            set_up()
+            become(recipe, job, inherited)
+    except Exception as error:
+        Console().error(str(error))
+        status = error.exit_code if isinstance(error, CpulaunchError) else status
+    finally:
+        os._exit(status)

@@ -1,5 +1,6 @@
 """The supervisor: one thread and one loop that feed events to the lifecycle and carry out its actions."""
 
+import gc
 import os
 import signal
 import time
@@ -64,7 +65,7 @@ class Supervisor:
             self._sweep()
             self._flush()
         finally:
-            self._family.close()
+            self._family.close(all_ended=self._state.finished)
         return self._state.status
 
     def _supervise(self) -> None:
@@ -101,8 +102,6 @@ class Supervisor:
         recipe = self._placement.recipe
         try:
             self._workers.start(recipe, rank, self._ports.socket_for(rank, late))
-        except CpulaunchError as error:
-            self._events.append(Exited((Exit(rank, error.exit_code, f"could not start: {error}"),)))
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
             self._events.append(Exited((Exit(rank, CpulaunchError.exit_code, cause),)))
@@ -145,6 +144,7 @@ class Supervisor:
             from cpulaunch.runtime import control
 
             self._controlled = True
+            gc.set_threshold(700)  # Start-up is over, and the entry point had raised it.
             try:
                 control.Server(self._loop, self._on_request)
             except OSError as error:

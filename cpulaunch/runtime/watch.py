@@ -42,9 +42,10 @@ def strays(members: Mapping[int, int], workers: Sequence[Worker]) -> Iterator[St
 
 
 def _is_exempt(pid: int) -> bool:
-    """A zombie runs nowhere, and the backend is about to pin itself."""
-    words = processes.read(pid, "cmdline").split(b"\0")
-    return words == [b""] or not {b"numactl", b"taskset"}.isdisjoint(map(os.path.basename, words[:2]))
+    """A zombie runs nowhere. The backend, or a fork of the launcher that will become it, is about to pin itself."""
+    command = processes.read(pid, "cmdline")
+    names = map(os.path.basename, command.split(b"\0")[:2])
+    return command in (b"", processes.read(os.getpid(), "cmdline")) or not {b"numactl", b"taskset"}.isdisjoint(names)
 
 
 def pin(thread: int, cpus: CpuSet) -> bool:

@@ -85,7 +85,9 @@ class Workers:
         """Signal a worker's whole group, so that a wrapper script cannot hide the signal from the program."""
         if child := self._children.get(rank):
             self._last_signal[rank] = number
-            signals.send(child.pid if child.on_terminal else -child.pid, number)
+            # A worker that was forked a moment ago has no group yet.
+            if (child.on_terminal or not signals.send(-child.pid, number)) and child.pid in self._rank_of:
+                signals.send(child.pid, number)
 
     def relay(self, number: int, from_terminal: bool) -> None:
         """Pass a signal to the workers alone: their helpers would die of a USR1."""
