@@ -135,7 +135,7 @@ def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, tria
 @pytest.mark.parametrize("best", [1, 16, 128])
 def test_tune_finds_a_planted_best_on_128_cores_in_a_third_of_a_grid(best):
     runs = [tune(seed, best) for seed in range(40)]
-    expected = f"{best} x {256 // best} +siblings, jemalloc"
+    expected = f"{best} x {256 // best} +siblings +jemalloc"
     assert sum(recommended(results).name == expected for results, _ in runs) >= 38
     # Even a grid that tried each point only once.
     assert max(len(trials) for _, trials in runs) <= len(LAYOUTS) * (len(LIBRARIES) + 1) / 3

@@ -44,7 +44,7 @@ class Search:
                 self._timed(self._arm(layouts[0]))
         ranked = self._race(layouts)
         best = ranked[0]
-        variants = [Choice(f"{best.name}, {one.name}", best.options + one.options) for one in libraries]
+        variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
         leader = self._race([best, *variants])[0]
         finalists = [leader, best] if leader != best else ranked[:2]  # the winner and its nearest rival
         self._confirm([self._arm(choice) for choice in reversed(finalists)])

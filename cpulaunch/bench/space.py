@@ -93,7 +93,7 @@ def library_choices(allocators: Sequence[str], runtimes: Sequence[str]) -> list[
     choices = []
     for runtime in ("", *runtimes):
         for allocator in ("", *allocators):
-            names = [{"default": "untuned malloc"}.get(allocator, allocator), runtime and f"{runtime} OpenMP"]
+            names = [{"default": "untuned-malloc"}.get(allocator, allocator), runtime and f"{runtime}-omp"]
             options = ("--memory-allocator", allocator) * bool(allocator) + ("--omp-runtime", runtime) * bool(runtime)
-            choices.append(Choice(", ".join(filter(None, names)), options))
+            choices.append(Choice(" ".join(f"+{name}" for name in names if name), options))
     return choices[1:]

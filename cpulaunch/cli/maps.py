@@ -81,7 +81,7 @@ def machine_map(machine: Machine) -> list[str]:
         if cpus and machine.memory_nodes is not None and node not in machine.memory_nodes:
             remark += ", no usable memory"
         lines += [row[0] + " " * (width - len(click.unstyle(row[0]))) * bool(remark) + remark, *row[1:]]
-    marks = click.unstyle("".join(map(cell, cores_within(machine, machine.online)))) + "|" * (len(machine.l3 or ()) > 1)
+    marks = click.unstyle("".join(line for _, row in _rows(machine, cell, "") for line in row))
     legend = {"#": "allowed core", "e": "efficiency core", "+": "partly allowed", ".": "not allowed", "|": "next L3"}
     lines += [click.style("   ".join(f"{mark} {text}" for mark, text in legend.items() if mark in marks), dim=True), ""]
     return lines + table(list(limit_rows(machine)), header=False)

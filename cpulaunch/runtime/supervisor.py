@@ -45,9 +45,13 @@ class Supervisor:
         self._output = Output(self._loop, recipe.settings)
         self.console = self._output.console
         self._workers = Workers(self._family, self._output, inherited)
-        self._workers.make_room(recipe.settings, len(recipe.ranks))
-        self._ports = Ports(recipe.settings, self.console)
-        self._output.open_logs(recipe.ranks)
+        try:
+            self._workers.make_room(recipe.settings, len(recipe.ranks))
+            self._ports = Ports(recipe.settings, self.console)
+            self._output.open_logs(recipe.ranks)
+        except CpulaunchError:
+            self._family.close(all_ended=True)
+            raise
         self.recipe = recipe._replace(settings=recipe.settings._replace(listen=self._ports.listen))
         self._placement = Placement(self.recipe, asked, self._family, self.console)
         self._state = lifecycle.begin(recipe.settings.policy, recipe.ranks)
