@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -7,6 +8,10 @@ from tests.support.running import Launch
 
 for name in [name for name in os.environ if name.startswith(("CPULAUNCH_", "OMP_", "MKL_", "KMP_", "GOMP_"))]:
     del os.environ[name]
+# A background job or nohup ignores these, and every launch would inherit that.
+for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
 
