@@ -66,10 +66,10 @@ class Placement:
 
     def outdated(self, ranks: Iterable[int], *, threads_only: bool) -> frozenset[int]:
         """Name the workers that were started with other threads or CPUs than they now should have."""
-        workers = self.recipe.plan.workers
-        pairs = ((self.started_as[rank], workers[rank]) for rank in ranks if rank in self.started_as)
         if self.recipe.settings.plain:
             return frozenset()
+        workers = self.recipe.plan.workers
+        pairs = ((self.started_as[rank], workers[rank]) for rank in ranks if rank in self.started_as)
         return frozenset(
             old.rank for old, new in pairs if old.threads != new.threads or (old.cpus != new.cpus and not threads_only)
         )

@@ -28,7 +28,6 @@ class Job(NamedTuple):
     command: tuple[str, ...]  # the user's part of argv
     argv: tuple[str, ...]
     changes: environment.Changes
-    port: int | None
 
 
 class Recipe(NamedTuple):
@@ -73,7 +72,7 @@ class Recipe(NamedTuple):
         command = tuple(map(filled, settings.command))
         remove = tuple(name for name in changes.remove if name not in assign)
         argv = (*self.binding.wrapper(worker.cpus, worker.memory_nodes), *command)
-        return Job(worker, command, argv, environment.Changes(assign, remove), port)
+        return Job(worker, command, argv, environment.Changes(assign, remove))
 
     def replanned(self, machine: Machine, request: Request) -> "Recipe":
         """Plan again, with the backend that is already known to work."""
