@@ -125,7 +125,7 @@ def pin(
     for name in changes.remove:
         del os.environ[name]
     # The hook covers the libraries that read no variable.
-    runpy.run_path(os.path.join(HOOK_FOLDER, "sitecustomize.py"))["watch_imports"]()
+    runpy.run_path(os.path.join(HOOK_FOLDER, "sitecustomize.py"))["size_pools"]()
     for problem in problems:
         warnings.warn(problem, CpulaunchWarning, stacklevel=2)
     return worker

@@ -148,7 +148,7 @@ import json, os, sys, urllib.request
 ports = [int(sys.argv[1]) + rank * int(sys.argv[2]) for rank in (0, 1)] * 15
 assert len(os.listdir(sys.argv[3])) == 2, "the client started before a worker did"
 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-print("rate", len({json.load(opener.open(f"http://127.0.0.1:{port}"))["rank"] for port in ports}))
+print("rate", len({json.load(opener.open(f"http://127.0.0.1:{port}"))["pid"] for port in ports}))
 """
 
 
@@ -157,20 +157,29 @@ def test_the_client_waits_until_every_worker_serves(bench, tmp_path, ports):
     (tmp_path / "client.py").write_text(CLIENT)
     (tmp_path / "up").mkdir()
     port = free_ports(2)
-    option = {"--listen": "127.0.0.1:0", "--base-port": port, "--env": f"FIRST={port}"}[ports]
+    option = {"--listen": f"127.0.0.1:{port}", "--base-port": port, "--env": f"FIRST={port}"}[ports]
     client = (
         f"python {tmp_path}/client.py {port if ports == '--env' else '{port}'} {int(ports != '--listen')} {tmp_path}/up"
     )
     rank = "$CPULAUNCH_WORKER_RANK"
-    slow_start = f"sleep {rank}; touch {tmp_path}/up/{rank}; PORT=${{PORT:-$((FIRST + {rank}))}} exec python {SERVE}"
+    own_port = {"--listen": port, "--base-port": "$PORT", "--env": f"$((FIRST + {rank}))"}[ports]
+    slow_start = f"sleep {rank}; touch {tmp_path}/up/{rank}; PORT={own_port} exec python {SERVE}"
     options = "-n", 2, ports, option, "--arms", "pinned", "--rounds", 1, "--client", client
     assert values(bench(*options, *METRIC, "sh", "-c", slow_start)[0]) == {"pinned": [2]}
+
+
+def test_plain_copies_of_an_ordinary_server_get_the_port_of_listen_too(bench):
+    port = free_ports()
+    options = "-n", 2, "--listen", f"127.0.0.1:{port}", "--arms", "default", "--rounds", 1, "--client", "echo rate 7"
+    assert values(bench(*options, *METRIC, SERVE, env={"PORT": str(port)})[0]) == {"default": [7]}
 
 
 def test_the_client_runs_on_the_reserved_cores(bench, two_cpus):
     client = "python -c 'import os; print(\"rate\", sum(cpu + 1 for cpu in os.sched_getaffinity(0)))'"
     options = "--reserve-cores", 1, "--listen", "127.0.0.1:0", "--arms", "pinned", "--rounds", 1, "--client", client
-    assert values(bench(*options, *METRIC, SERVE)[0]) == {"pinned": [two_cpus[1] + 1]}
+    assert values(bench(*options, *METRIC, "--expand", "--env", "PORT={port}", SERVE)[0]) == {
+        "pinned": [two_cpus[1] + 1]
+    }
 
 
 def test_tune_ends_with_a_command_that_can_be_pasted(bench, tmp_path):

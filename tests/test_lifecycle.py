@@ -7,10 +7,12 @@ from cpulaunch.core.lifecycle import Exit, Exited, Policy, Replanned, Report, Se
 
 
 class History:
-    def __init__(self, count=2, start=True, **policy):
+    def __init__(self, count=2, start=True, drains=False, **policy):
         self.state = lifecycle.begin(Policy(**policy), frozenset(range(count)))
         self.now = 0.0
         self.said = []
+        if drains:
+            self.feed(lifecycle.PortShared())
         if start:
             assert self.tick() == [Spawn(rank, False) for rank in range(count)]
 

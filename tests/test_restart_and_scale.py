@@ -8,7 +8,7 @@ import pytest
 
 from cpulaunch.runtime import control
 from tests.support.load import Load, get
-from tests.support.running import SERVE, WORKER, alive, assert_refused, free_ports, run, until
+from tests.support.running import SERVE, UNPRIVILEGED, WORKER, alive, assert_refused, free_ports, run, until
 
 pytestmark = pytest.mark.usefixtures("two_cpus")
 
@@ -79,10 +79,13 @@ def test_nonsense_on_the_control_socket_harms_nothing(launch):
 
 
 def test_the_headline_command_serves_from_every_worker(launch, two_cpus):
-    port = free_ports(4)
-    running = launch("--ninstances", 4, "--base-port", port, "--", "python", SERVE)
-    answers = [json.loads(get(port + rank, "/embed?text=hello")) for rank in range(4)]
-    assert placed(answers) == [([cpu], 1) for cpu in two_cpus for _ in range(2)]
+    port = free_ports()
+    running = launch("--ninstances", 4, "--", "python", SERVE, env={"PORT": str(port)})
+    running.expect("all 4 workers serve")
+    by_pid = {answer["pid"]: answer for answer in (json.loads(get(port, "/embed?text=hello")) for _ in range(60))}
+    answers = list(by_pid.values())
+    assert sorted(answer["cpus"] for answer in answers) == [[cpu] for cpu in two_cpus for _ in range(2)]
+    assert {psutil.Process(pid).environ()["OMP_NUM_THREADS"] for pid in by_pid} == {"1"}
     assert all(answer["embedding"] == answers[0]["embedding"] for answer in answers)
     assert json.loads(get(port, "/embed?text=other"))["embedding"] != answers[0]["embedding"]
     running.signal(signal.SIGTERM)
@@ -104,9 +107,9 @@ def test_a_port_in_use_is_refused_even_with_reuseport():
 @pytest.fixture
 def one_port(launch):
     def start(*options):
-        running = launch("-n", 2, "--listen", "127.0.0.1:0", *options, "--", "python", SERVE)
-        running.expect("serving on", 2)
-        return running, int(running.expect(r"listening on 127.0.0.1:(\d+)")[0])
+        own_port = "--expand", "--env", "PORT={port}"
+        running = launch("-n", 2, "--listen", "127.0.0.1:0", *own_port, *options, "python", SERVE, before=UNPRIVILEGED)
+        return running, int(running.expect(r"all 2 workers serve on 127.0.0.1:(\d+)")[0])
 
     return start
 

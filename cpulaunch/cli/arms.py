@@ -102,7 +102,4 @@ def _words(option: Option, value: object) -> list[str]:
         return [option.flag]
     if isinstance(value, tuple) and option.multiple:
         return [word for name, text in value for word in (option.flag, f"{name}={text}")]
-    if isinstance(value, tuple):
-        host, port = value
-        return [option.flag, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"]
     return [option.flag, str(value)]

@@ -58,7 +58,7 @@ def read_launch(context: click.Context) -> Asked:
         command=tuple(context.params.get("command", ())),
         python=values.get("python", invocation().python),
         expand="expand" in values or "base_port" in values,
-        policy=Policy(**fields(Policy._fields), drains="listen" in values),
+        policy=Policy(**fields(Policy._fields)),
         option_variables=tuple(filter(None, variables)),
     )
     return Asked(Request(**fields(Request._fields)), settings, tuple(notes))

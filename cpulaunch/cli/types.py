@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from cpulaunch.core.cpuset import IdSet
+from cpulaunch.core.model import Address
 from cpulaunch.errors import ParseError, UsageError
 from cpulaunch.runtime.recipe import MAX_PORT
 
@@ -87,11 +88,11 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-def _address(text: str) -> tuple[str, int]:
+def _address(text: str) -> Address:
     match = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\[\]]*)):([0-9]{1,5})", text.strip())
     if not match or int(match[3]) > MAX_PORT:
         raise ParseError(f"{text[:60]!r} is not an address", "write it like 127.0.0.1:8000, :8000 or [::1]:8000")
-    return match[1] or match[2] or "0.0.0.0", int(match[3])
+    return Address(match[1] or match[2] or "0.0.0.0", int(match[3]))
 
 
 def _file_name(text: str) -> str:

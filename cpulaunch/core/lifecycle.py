@@ -11,6 +11,7 @@ DEFAULT_MAX_RESTARTS = 5
 MAX_BACKOFF = 10.0
 HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 SETTLE = 0.2  # time for a connection that was just accepted to deliver its request
+DRAIN_PART = 0.75  # of the grace, at most, goes to emptying a queue; what is left in one is lost
 POLL = 0.05
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
@@ -34,7 +35,6 @@ class Policy(NamedTuple):
     max_restarts: int | None = None
     restart_delay: float = 0.1
     ready_timeout: float = 30.0
-    drains: bool = False  # workers share a port, so each empties its queue before it is signalled
 
 
 class Slot(NamedTuple):
@@ -62,6 +62,7 @@ class State(NamedTuple):
     stop_requested: bool = False
     interrupted: bool = False
     status: int = 0
+    drains: bool = False  # workers share a port, so each empties its queue before it is signalled
 
     @property
     def finished(self) -> bool:
@@ -111,6 +112,10 @@ class Tick(NamedTuple):
     settled: frozenset[int] = frozenset()
 
 
+class PortShared(NamedTuple):
+    """The launcher has begun to steer the connections to a port."""
+
+
 class Spawn(NamedTuple):
     rank: int
     late: bool
@@ -126,7 +131,7 @@ class Report(NamedTuple):
     error: bool = False
 
 
-Event = Exited | StopRequested | Replanned | Tick
+Event = Exited | StopRequested | Replanned | PortShared | Tick
 Action = Spawn | Send | Report
 
 _ALIVE = Phase.STARTING, Phase.RUNNING, Phase.DRAINING, Phase.STOPPING
@@ -152,6 +157,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
         turn.stop_requested(event)
     elif isinstance(event, Replanned):
         turn.replanned(event)
+    elif isinstance(event, PortShared):
+        turn.state = turn.state._replace(drains=True)
     else:
         turn.tick(event.settled)
     turn.roll()
@@ -226,7 +233,7 @@ class _Turn:
             if any(slot.phase is Phase.WAITING and not slot.late for slot in self.slots.values()):
                 # Work that never began must not look like work that succeeded.
                 self.state = self.state._replace(status=self.state.status or 128 + event.signal)
-            self.stop_all(event.signal, event.informed, drain_limit=self.policy.grace / 4)
+            self.stop_all(event.signal, event.informed, drain_limit=self.policy.grace * DRAIN_PART)
             return
         for rank in sorted(self.state.ranks(*_ALIVE)):
             if self.slots[rank].phase is Phase.DRAINING:
@@ -250,7 +257,7 @@ class _Turn:
                     self.retire(rank, drain_limit)
 
     def retire(self, rank: int, drain_limit: float) -> None:
-        if self.policy.drains:
+        if self.state.drains:
             self.enter(rank, Phase.DRAINING, self.now + drain_limit)
         else:
             self.signal(rank)

@@ -27,6 +27,16 @@ class Note(NamedTuple):
         return f"{self.message}; {self.hint}" if self.hint else self.message
 
 
+class Address(NamedTuple):
+    """A host and a port, which print as `--listen` takes them."""
+
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
 class Limit(NamedTuple):
     """Something that narrows what the process may use, and where it was read."""
 

@@ -25,8 +25,23 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def _stat(pid: int) -> list[bytes]:
+    """Return the fields that follow the process's name, which may hold anything."""
+    return read(pid, "stat").rpartition(b")")[2].split()
+
+
+def cpu_ticks(pid: int) -> int:
+    """Return the CPU time of a process and of the children that it has waited for."""
+    return sum(map(int, _stat(pid)[11:15]))
+
+
+def is_asleep(pid: int) -> bool:
+    """Tell whether a process's main thread waits for an event, rather than running or waiting for a disk."""
+    return _stat(pid)[:1] == [b"S"]
+
+
 def process(pid: int) -> Process | None:
-    words = read(pid, "stat").rpartition(b")")[2].split()  # the name before it may hold anything
+    words = _stat(pid)
     return Process(pid, int(words[1]), int(words[3]), int(words[19]), words[0] == b"Z") if len(words) > 19 else None
 
 
@@ -79,9 +94,3 @@ def environment(pid: int) -> dict[str, str]:
     """Return the environment that a process started with."""
     pairs = (os.fsdecode(entry).partition("=") for entry in read(pid, "environ").split(b"\0"))
     return {name: value for name, _, value in pairs if name}
-
-
-def listening_ports() -> set[int]:
-    """Return the TCP ports on which something in this network namespace listens."""
-    rows = (line.split() for name in ("net/tcp", "net/tcp6") for line in read(os.getpid(), name).splitlines()[1:])
-    return {int(row[1].rpartition(b":")[2], 16) for row in rows if row[3] == b"0A"}

@@ -70,6 +70,10 @@ class Family:
         # A daemon that left its session and lost its parent still has its worker's variables.
         return self._labels.get(processes.environment(found.pid).get(RANK, ""))
 
+    def pids_of(self, rank: int) -> list[int]:
+        """List a worker's processes as of the last refresh."""
+        return [pid for pid, (_, owner) in self._members.items() if owner == rank]
+
     def signal_rank(self, rank: int, number: int) -> None:
         for pid in [pid for pid, owner in self.refresh().items() if owner == rank]:
             now = processes.process(pid)

@@ -40,8 +40,7 @@ def launch(recipe: Recipe, asked: Request, inherited: signals.Inherited) -> int:
 def _announce(recipe: Recipe, console: Console) -> None:
     console.notes(recipe.notes)
     if recipe.settings.listen:
-        host, port = recipe.settings.listen
-        console.say(f"listening on {f'[{host}]' if ':' in host else host}:{port}")
+        console.say(f"listening on {recipe.settings.listen}")
     for rank in sorted(recipe.ranks):
         console.say(recipe.summary(rank))
         if recipe.settings.verbose:

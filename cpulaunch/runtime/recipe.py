@@ -146,6 +146,8 @@ def prepare(root: Sysroot, request: Request, settings: Settings, notes: tuple[No
         program = executables.which(settings.command[0], environ) if settings.command else None
         shared |= tuning.variables(settings, environ, program)
         notes += tuple(environment.explain(started, inherited, settings.keep_env, [name for name, _ in settings.env]))
+    elif settings.lends_sockets:
+        shared["PYTHONPATH"] = tuning.with_hook(environ)
     if request.strict:
         refuse_warnings(notes)
     return Recipe(machine, request, settings, inherited, plan, chosen, shared, notes)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cpulaunch.core.lifecycle import Policy
+from cpulaunch.core.model import Address
 
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
@@ -24,7 +25,7 @@ class Settings(NamedTuple):
     plain: bool = False
     expand: bool = False
     base_port: int | None = None
-    listen: tuple[str, int] | None = None
+    listen: Address | None = None
     prefix: bool = False
     log_dir: str | None = None
     log_file_prefix: str = "worker"
@@ -44,6 +45,13 @@ class Settings(NamedTuple):
     @property
     def captures_output(self) -> bool:
         return self.prefix or self.log_dir is not None
+
+    @property
+    def lends_sockets(self) -> bool:
+        """Whether the worker hook asks the launcher for the port that a server binds."""
+        if self.no_python_hook:
+            return False
+        return self.listen is not None or (self.base_port is None and not self.plain)
 
     @property
     def needs_supervisor(self) -> bool:

@@ -1,157 +1,287 @@
-"""One listening socket a worker behind one port, and the steering of connections among them.
+"""One address, a listening socket for each worker behind it, and the steering of new connections among them.
 
-The launcher keeps each socket open across a restart, so connections that wait in it are served by the successor.
-A BPF program on the SO_REUSEPORT group sends new ones only to workers that serve. It needs no privilege.
+The launcher keeps each socket open across a restart, so that the successor serves what waits in it.
 """
 
 import contextlib
+import errno
+import os
 import select
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+from socket import socket as Socket
+from typing import Any, NamedTuple
 
+from cpulaunch.core.model import Address
 from cpulaunch.errors import UsageError
-from cpulaunch.runtime import libc
-from cpulaunch.runtime.libc import ADD, IF_ANY_BIT, IF_AT_LEAST, LOAD_BYTE, LOAD_WORD, MODULO, RETURN, RETURN_RESULT
+from cpulaunch.runtime import steering
+from cpulaunch.runtime.libc import Instruction
 from cpulaunch.runtime.loop import is_ready
 
-_SO_ATTACH_FILTER = 26
-_SO_ATTACH_REUSEPORT_CBPF = 51
-_RANDOM_NUMBER = 0xFFFFF000 + 56  # SKF_AD_OFF + SKF_AD_RANDOM
-_ANY = 0xFFFFFFFF  # as an index, out of range, so that the kernel hashes as usual; as a length, the whole packet
-_TCP_FLAGS_OFFSET, _SYN = 13, 0x02
-_DROP_NEW_CONNECTIONS = [
-    (LOAD_BYTE, 0, 0, _TCP_FLAGS_OFFSET),
-    (IF_ANY_BIT, 0, 1, _SYN),
-    (RETURN, 0, 0, 0),
-    (RETURN, 0, 0, _ANY),
-]
 _QUEUE_LENGTH = slice(24, 28)  # of tcp_info: on a listener, tcpi_unacked is the length of the accept queue
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_VISIT_TIMEOUT = 0.05
 
 
-def steering_program(targets: AbstractSet[int], size: int) -> list[libc.Instruction]:
-    """Pick evenly among the `targets` of a group's `size` positions."""
-    if len(targets) in (0, size):
-        return [(RETURN, 0, 0, _ANY)]
-    program = [(LOAD_WORD, 0, 0, _RANDOM_NUMBER), (MODULO, 0, 0, len(targets))]
-    previous = -1
-    for position in sorted(targets):
-        if gap := position - previous - 1:
-            program += [(IF_AT_LEAST, 0, 1, previous + 1), (ADD, 0, 0, gap)]
-        previous = position
-    return [*program, (RETURN_RESULT, 0, 0, 0)]
+class Endpoint(NamedTuple):
+    """All that decides whether two listening sockets can form one group."""
+
+    family: int
+    address: tuple[Any, ...]  # as `bind` takes it
+    v6_only: bool
+
+    def __str__(self) -> str:
+        return str(Address(*self.address[:2]))
+
+    @property
+    def port(self) -> int:
+        return int(self.address[1])
+
+    @property
+    def nearby(self) -> tuple[int, tuple[Any, ...]]:
+        """The family and address by which this machine reaches the endpoint."""
+        host = self.address[0]
+        if host == "::" and self.v6_only:
+            return socket.AF_INET6, ("::1", self.port)
+        if host in ("0.0.0.0", "::"):  # Many containers have no ::1.
+            return socket.AF_INET, ("127.0.0.1", self.port)
+        if host.startswith("::ffff:"):
+            return socket.AF_INET, (host.removeprefix("::ffff:"), self.port)
+        return self.family, self.address
 
 
-class Listener:
-    """The sockets of `--listen`, by rank. One that has been set aside is kept under `~rank`."""
+def endpoint_of(unbound: socket.socket, address: tuple[Any, ...]) -> Endpoint:
+    v6_only = unbound.family == socket.AF_INET6 and unbound.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+    return Endpoint(unbound.family, address, bool(v6_only))
 
-    def __init__(self, host: str, port: int, warn: Callable[[str], None]) -> None:
-        self._warn: Callable[[str], None] | None = warn
-        self._sockets: dict[int, socket.socket] = {}
-        self._order: list[int] = []  # the ranks, as the kernel orders the group
-        self._serving: AbstractSet[int] = frozenset()
-        self._attached: list[libc.Instruction] = steering_program(set(), 0)
-        self._refusing = False
+
+def free_endpoints(wanted: Address) -> list[Endpoint]:
+    """Resolve `--listen` to its name's usable addresses, on one port. Refuse a port that is taken."""
+    endpoints: list[Endpoint] = []
+    reason: str | None = "not a host name"
+    try:
+        candidates = socket.getaddrinfo(wanted.host, wanted.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        candidates, reason = [], error.strerror
+    except UnicodeError:
+        candidates = []
+    for family, _, _, _, (host, port, *scope) in dict.fromkeys(candidates):
         try:
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             # A second SO_REUSEPORT bind would succeed silently and steal connections. A plain one fails.
             with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
-                self._address = probe.getsockname()
-        except (OSError, UnicodeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "not a host name"
-            hint = "choose a free port on an address of this machine"
-            raise UsageError(f"--listen: cannot use {host}:{port}: {reason}", hint) from None
-        self._family = family
-        self.port: int = self._address[1]
+                probe.bind((host, endpoints[0].port if endpoints else port, *scope))
+                endpoints.append(endpoint_of(probe, probe.getsockname()))
+        except OSError as error:
+            reason = error.strerror
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):  # localhost may name a ::1 that is off
+                endpoints = []
+                break
+    if not endpoints:
+        raise UsageError(f"--listen: cannot use {wanted}: {reason}", "choose a free port on an address of this machine")
+    return endpoints
 
-    def open(self, rank: int) -> int:
-        """Return the descriptor of a rank's socket, making one if it has none that still listens."""
-        if rank in self._sockets and not self._sockets[rank].getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            self._discard(rank)
-        if rank not in self._sockets:
-            listener = socket.socket(self._family)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn relies on the listener for it
-            listener.bind(self._address)
-            listener.listen(_BACKLOG)
-            self._sockets[rank] = listener
-            self._order.append(rank)
-            self._steer(self._serving)
-        return self._sockets[rank].fileno()
 
-    def _discard(self, rank: int) -> None:
-        with self._sockets.pop(rank) as listener, contextlib.suppress(OSError):
-            listener.shutdown(socket.SHUT_RD)  # Leaves the group now, even if a stray process holds a copy.
-        position, last = self._order.index(rank), self._order.pop()
-        if last != rank:
-            self._order[position] = last
+def inode(member: socket.socket) -> int:
+    return os.fstat(member.fileno()).st_ino
 
-    def set_aside(self, rank: int) -> None:
-        """Leave a worker its socket to empty, and open another in which new connections wait for its successor."""
-        if rank in self._sockets and ~rank not in self._sockets:
-            self._sockets[~rank] = self._sockets.pop(rank)
-            self._order[self._order.index(rank)] = ~rank
-            self.open(rank)
 
-    def route(self, serving: AbstractSet[int], keep: AbstractSet[int]) -> None:
-        """Send new connections to `serving`, and close the sockets that are not in `keep`."""
-        for rank in self._sockets.keys() - keep:
-            self._discard(rank)
-        self._serving = serving
-        self._steer(serving)
+@dataclass
+class Seat:
+    """One rank's socket, and what is known of the worker on it."""
 
-    def _steer(self, ranks: AbstractSet[int]) -> None:
-        targets = {position for position, rank in enumerate(self._order) if rank in ranks}
-        program = steering_program(targets, len(self._order))
-        if program != self._attached and self._sockets:
-            self._attached = program
-            try:
-                _attach(self._sockets[self._order[0]], _SO_ATTACH_REUSEPORT_CBPF, program)
-            except OSError as error:
-                if self._warn:
-                    self._warn(f"cannot steer connections ({error.strerror}); some will wait while a worker restarts")
-                self._warn = None
+    socket: Socket
+    taken: bool = False  # the present worker has been given it
+    accepts: bool = False  # and has accepted a connection on it
+    proven: bool = False  # some worker has, so connections may wait here for its successor
+    abandoned: bool = False  # the worker has closed it
+    visitor: Socket | None = None
+    longest_queue: int = 0
+    busy_at: float = 0.0  # when a connection was last seen waiting
 
-    def knock(self, rank: int) -> None:
-        """Queue an empty connection for one rank. When that is gone, its worker is accepting."""
-        self._steer({rank})
-        with socket.socket(self._family) as visitor, contextlib.suppress(OSError):
-            visitor.settimeout(0.05)
-            visitor.connect((_LOOPBACK.get(self._address[0], self._address[0]), *self._address[1:]))
-        self._steer(self._serving)
+    @property
+    def is_idle(self) -> bool:
+        return not is_ready(self.socket.fileno(), select.POLLIN)
 
-    def is_idle(self, rank: int) -> bool:
-        """Tell whether no connection waits for this rank."""
-        listener = self._sockets.get(~rank) or self._sockets.get(rank)
-        return listener is None or not is_ready(listener.fileno(), select.POLLIN)
+    @property
+    def listens(self) -> bool:
+        """False once a worker has shut the socket down, which it does for every copy."""
+        return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
-    def waiting(self, rank: int) -> int:
-        """Count the connections that wait for this rank, or return 0 where the kernel does not tell."""
+    def waiting(self) -> int:
+        """Count the connections in the queue, or return 0 where the kernel does not tell."""
         try:
-            info = self._sockets[rank].getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.stop)
-        except (KeyError, OSError):
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.stop)
+        except OSError:
             return 0
         return int.from_bytes(info[_QUEUE_LENGTH], sys.byteorder)
 
-    def refuse(self) -> None:
-        """Let no new connection in, so that the queues can empty before the workers are told to stop."""
-        for listener in () if self._refusing else self._sockets.values():
-            with contextlib.suppress(OSError):
-                _attach(listener, _SO_ATTACH_FILTER, _DROP_NEW_CONNECTIONS)
-        self._refusing = True
+    def dismiss_visitor(self) -> None:
+        if self.visitor:
+            self.visitor.close()
+        self.visitor = None
 
-    def hand_over(self, ranks: Iterable[int]) -> None:
-        """Close the launcher's copies at the end, so that each socket closes when its worker closes it."""
-        for key in self._sockets.keys() & {key for rank in ranks for key in (rank, ~rank)}:
-            self._sockets.pop(key).close()
+    def vacate(self) -> None:
+        """Forget the present worker."""
+        self.dismiss_visitor()
+        self.taken = self.accepts = self.abandoned = False
+        self.longest_queue = 0
 
 
-def _attach(target: socket.socket, option: int, instructions: list[libc.Instruction]) -> None:
-    program = libc.Filter(instructions)
-    target.setsockopt(socket.SOL_SOCKET, option, program.header)
+class Listener:
+    """An SO_REUSEPORT group: a seat for each rank, and a gate.
+
+    The gate is a socket whose queue is always full. The kernel drops a connection attempt that is steered to it, and
+    the client tries again a second or more later. So a client can wait without being tied to any worker.
+    """
+
+    def __init__(self, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
+        self.endpoint = endpoint
+        self.seats: dict[int, Seat] = {}
+        self._warn = warn
+        self._group: list[socket.socket] = []  # in the kernel's order
+        self._gate: socket.socket | None = None
+        self._targets: AbstractSet[int] = frozenset()
+        self._attached: list[Instruction] = []
+        self._can_steer = True
+
+    @property
+    def inodes(self) -> set[int]:
+        return {inode(member) for member in self._group}
+
+    def adopt(self, rank: int, bound: socket.socket) -> None:
+        """Begin the group with the socket that its first worker already has."""
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        seat = Seat(bound, taken=True, proven=True)
+        if not seat.listens:
+            bound.listen(_BACKLOG)
+        self.seats[rank] = seat
+        self._group.append(bound)
+        self._targets = {rank}
+
+    def seat_for(self, rank: int, offered: socket.socket | None = None) -> Seat:
+        """Return a rank's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""
+        if rank in self.seats and not self.seats[rank].listens:
+            self.discard(rank)
+        if rank not in self.seats:
+            self.seats[rank] = Seat(self._join(offered.dup() if offered else self._new_socket(), _BACKLOG))
+            if self._gate:
+                self.steer(self._targets)
+            else:
+                self._open_gate()
+        return self.seats[rank]
+
+    def _new_socket(self) -> socket.socket:
+        member = socket.socket(self.endpoint.family)
+        member.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn relies on the listener for it
+        if self.endpoint.family == socket.AF_INET6:
+            member.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, self.endpoint.v6_only)
+        return member
+
+    def _join(self, member: socket.socket, backlog: int) -> socket.socket:
+        # A group has one owner, and under a launcher that is root the workers may have become another user.
+        owner = os.fstat((self._group[0] if self._group else member).fileno()).st_uid
+        if os.fstat(member.fileno()).st_uid != owner:
+            os.fchown(member.fileno(), owner, -1)
+        member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        member.bind(self.endpoint.address)
+        member.listen(backlog)
+        self._group.append(member)
+        return member
+
+    def _open_gate(self) -> None:
+        """Steer everyone else away until our own connection has filled the gate, since a client's would be lost."""
+        targets = self._targets
+        self.steer(targets or self.seats.keys())
+        if self._can_steer:
+            self._gate = self._join(self._new_socket(), backlog=0)
+            try:
+                self._visit(self._gate).close()  # A queue of length 0 is full with one connection.
+            except OSError as error:
+                self._give_up_steering(error)
+        self.steer(targets)
+
+    def _give_up_steering(self, error: OSError) -> None:
+        self._can_steer = False
+        if self._gate:
+            self._leave(self._gate)
+            self._gate = None
+        if self._attached:
+            with contextlib.suppress(OSError):  # The warning covers this too.
+                steering.attach(self._group[0], steering.among(set()))
+        self._warn(
+            f"cannot steer the connections to {self.endpoint} ({error.strerror or error}), so some will wait for a "
+            "worker that is loading, and a stop can lose some; --base-port behind a proxy avoids that"
+        )
+
+    def _leave(self, member: socket.socket) -> None:
+        with member, contextlib.suppress(OSError):  # It fails if the worker has done it already.
+            member.shutdown(socket.SHUT_RD)  # Leaves the group now, even if another process holds a copy.
+        position, last = self._group.index(member), self._group.pop()
+        if last is not member:
+            self._group[position] = last
+
+    def discard(self, rank: int) -> None:
+        seat = self.seats.pop(rank)
+        seat.dismiss_visitor()
+        self._leave(seat.socket)
+        self.steer(self._targets)
+
+    def close(self) -> None:
+        """Leave the port to whoever else listens on it."""
+        if self._gate:
+            steering.attach(self._gate, steering.among(set()))
+            self._leave(self._gate)
+        self._gate, self._can_steer = None, False
+        for rank in list(self.seats):
+            self.discard(rank)
+
+    def steer(self, ranks: AbstractSet[int]) -> None:
+        """Send new connections to these ranks, or with none, to the gate."""
+        self._targets = ranks
+        if not (self._can_steer and self._group):
+            return
+        chosen = {self.seats[rank].socket for rank in ranks if rank in self.seats}
+        if not chosen and self._gate:
+            chosen = {self._gate}
+        program = steering.among({position for position, member in enumerate(self._group) if member in chosen})
+        if program != self._attached:
+            try:
+                steering.attach(self._group[0], program)
+                self._attached = program
+            except OSError as error:
+                self._give_up_steering(error)
+
+    def _visit(self, member: socket.socket) -> socket.socket:
+        """Connect to one socket of the group, and return the connection."""
+        family, address = self.endpoint.nearby
+        visitor = socket.socket(family)
+        try:
+            visitor.bind((address[0], 0, *address[2:]))
+            steering.attach(member, steering.except_for(visitor, self._group.index(member), self._attached))
+            visitor.settimeout(_VISIT_TIMEOUT)
+            visitor.connect(address)
+            visitor.shutdown(socket.SHUT_WR)
+        except OSError:
+            visitor.close()
+            raise
+        finally:
+            steering.attach(member, self._attached)
+        return visitor
+
+    def look(self, seat: Seat) -> None:
+        """Find out whether a seat's worker accepts connections yet, by whether its queue gets shorter."""
+        if not self._can_steer:
+            seat.accepts = seat.is_idle
+        elif seat.visitor or seat.longest_queue or not seat.is_idle:
+            waiting = seat.waiting()
+            seat.longest_queue = max(seat.longest_queue, waiting)
+            seat.accepts = 0 < waiting < seat.longest_queue or seat.is_idle
+        else:
+            with contextlib.suppress(OSError):  # The next look tries again, and --ready-timeout reports the end of it.
+                seat.visitor = self._visit(seat.socket)
+        seat.proven |= seat.accepts

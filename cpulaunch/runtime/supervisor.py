@@ -8,7 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from cpulaunch.core import lifecycle
-from cpulaunch.core.lifecycle import Event, Exit, Exited, Phase, Replanned, Send, Spawn, StopRequested, Tick
+from cpulaunch.core.lifecycle import Event, Exit, Exited, Phase, PortShared, Replanned, Send, Spawn, StopRequested, Tick
 from cpulaunch.core.model import Request, counted
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.runtime import libc, signals
@@ -47,7 +47,8 @@ class Supervisor:
         self._workers = Workers(self._family, self._output, inherited)
         try:
             self._workers.make_room(recipe.settings, len(recipe.ranks))
-            self._ports = Ports(recipe.settings, self.console)
+            self._ports = Ports(recipe.settings, self._loop, self.console, self._family)
+            self._ports.hold(min(recipe.ranks))
             self._output.open_logs(recipe.ranks)
         except CpulaunchError:
             self._family.close(all_ended=True)
@@ -63,8 +64,6 @@ class Supervisor:
     def run(self) -> int:
         """Return the launch's exit status, once no descendant is left."""
         try:
-            for rank in sorted(self._state.wanted):
-                self._ports.socket_for(rank, late=False)  # All at once, so that connections spread from the first.
             self._supervise()
             self._sweep()
             self._flush()
@@ -76,18 +75,22 @@ class Supervisor:
         next_patrol = time.monotonic() + _FIRST_PATROL
         while not self._state.finished:
             now = time.monotonic()
-            self._loop.wait(min(lifecycle.next_wake(self._state, now), next_patrol) - now)
+            self._loop.wait(min(lifecycle.next_wake(self._state, now), self._ports.next_look(now), next_patrol) - now)
             self._output.resume()
             if self._output.reader_left and self._state.stop_deadline is None:
                 self._dispatch(StopRequested(signal.SIGTERM, status=128 + signal.SIGPIPE))
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_INTERVAL
-            self._dispatch(Tick(self._ports.settled(self._state, time.monotonic())))
+            now = time.monotonic()
+            self._ports.look(self._state, now)
+            self._dispatch(Tick(self._ports.ready(self._state, now) | self._ports.drained(self._state, now)))
             if self._scaling:
                 self._answer_scale(self._scaling)
 
     def _dispatch(self, event: Event) -> None:
+        if self._ports.steers and not self._state.drains:
+            self._events.append(PortShared())
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
@@ -105,7 +108,7 @@ class Supervisor:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
         recipe = self._placement.recipe
         try:
-            self._workers.start(recipe, rank, self._ports.socket_for(rank, late))
+            self._workers.start(recipe, rank, *self._ports.admit(rank))
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
             self._events.append(Exited((Exit(rank, CpulaunchError.exit_code, cause),)))
@@ -130,6 +133,8 @@ class Supervisor:
         exits = tuple(map(self._diagnosed, self._workers.reap(self._state.ranks(Phase.STOPPING))))
         if not exits:
             return
+        for ending in exits:
+            self._ports.ended(ending.rank, ending.status, self._state)
         self._dispatch(Exited(exits))
         for rank in (ending.rank for ending in exits):
             del self._placement.started_as[rank]
@@ -155,6 +160,9 @@ class Supervisor:
                 self.console.warn(f"`cpulaunch scale` cannot reach this launch: no Unix socket ({error.strerror})")
             return
         self._reap()  # The last of a stopping group may have had another parent.
+        if fault := self._ports.patrol(self._state, time.monotonic()):
+            self.console.error(fault)
+            self._dispatch(StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
         if self._state.stop_deadline is None:
             self._follow_limits()
             self._placement.confine()
@@ -182,7 +190,7 @@ class Supervisor:
                 self._scale(count)
                 self._scaling = reply
             elif request.get("ask") == "serving":
-                reply({"serving": self._state.stop_deadline is None and self._ports.all_serve(self._state)})
+                reply({"serving": self._ports.all_serve(self._state)})
             elif request.get("ask") == "status":
                 reply(self._status())
             else:
@@ -228,8 +236,7 @@ class Supervisor:
             for share in [recipe.plan.workers[rank]]
         ]
         notes = [note._asdict() for note in recipe.plan.notes]
-        port = recipe.settings.listen[1] if recipe.settings.listen else recipe.settings.base_port
-        return {"backend": recipe.binding.backend, "port": port, "workers": workers, "notes": notes}
+        return {"backend": recipe.binding.backend, "port": self._ports.port, "workers": workers, "notes": notes}
 
     def _sweep(self) -> None:
         """End what the workers left behind: TERM first, and KILL for whatever outlasts a short grace."""

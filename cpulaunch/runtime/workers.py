@@ -3,7 +3,8 @@
 import os
 import resource
 import signal
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
@@ -50,28 +51,28 @@ class Workers:
         return frozenset(rank for rank, child in self._children.items() if child.on_terminal)
 
     def make_room(self, settings: Settings, count: int) -> None:
-        """Raise the launcher's limit on open files to what `count` workers need, or refuse."""
-        each = 2 * settings.captures_output + (settings.log_dir is not None) + (settings.listen is not None)
+        """Raise the launcher's limit on open files as far as it goes. Refuse if `count` workers need more."""
+        each = 2 * settings.captures_output + (settings.log_dir is not None) + 2 * (settings.listen is not None)
         needed, (soft, hard) = each * count + _SPARE_DESCRIPTORS, resource.getrlimit(resource.RLIMIT_NOFILE)
         if each and needed > hard != resource.RLIM_INFINITY:
             raise UsageError(
                 f"{counted(count, 'worker')} need {needed} open files with these options, and the limit is {hard}",
                 f"raise `ulimit -n`, or start at most {max(0, hard - _SPARE_DESCRIPTORS) // each}",
             )
-        if each and needed > soft != resource.RLIM_INFINITY:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        if soft != hard != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
-    def start(self, recipe: Recipe, rank: int, listener: int | None) -> None:
+    def start(self, recipe: Recipe, rank: int, listener: socket.socket | None, variables: Mapping[str, str]) -> None:
         alone = len(recipe.request.ranks or recipe.plan.workers) == 1
         on_terminal = alone and os.isatty(0)
-        temporary: dict[int, int] = {}
+        temporary = {LISTEN_FD: listener.detach()} if listener else {}
         try:
             if not alone:
                 temporary[0] = os.open(os.devnull, os.O_RDONLY)
             self._output.connect(rank, on_terminal, temporary)
-            descriptors = temporary if listener is None else temporary | {LISTEN_FD: listener}
             job = recipe.job(rank)
-            pid = spawn(recipe, job, self._inherited, descriptors, not on_terminal, self._restore_limit)
+            job.changes.assign.update(variables)
+            pid = spawn(recipe, job, self._inherited, temporary, not on_terminal, self._restore_limit)
         finally:
             for descriptor in temporary.values():
                 os.close(descriptor)

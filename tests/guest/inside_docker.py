@@ -1,7 +1,6 @@
 """examples/Dockerfile under Debian's Docker engine, with its real default seccomp profile."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -11,7 +10,7 @@ import psutil
 import pytest
 
 from tests.guest import base_image
-from tests.support.load import get
+from tests.support.load import answering_pids
 from tests.support.running import ROOT, thread_masks, until
 
 FILES = Path(os.environ.get("DOCKER_FILES", ""))
@@ -47,8 +46,7 @@ def container(*options):
     """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
     name = docker("run", "--detach", "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", *options, "example")
     try:
-        ranks = set()
-        until(lambda: ranks.add(json.loads(get(8000))["rank"]) or len(ranks) == 2)
+        answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
         assert launcher.uids().effective != 0
         yield name, sorted(launcher.children(), key=lambda worker: worker.pid)

@@ -6,32 +6,59 @@ import signal
 import subprocess
 import sys
 
+import numpy
+import psutil
 import pytest
 
-from tests.support.load import get
-from tests.support.running import ROOT, SERVE, free_ports, require
+from tests.support.load import answering_pids, get
+from tests.support.running import ROOT, SERVE, UNPRIVILEGED, free_ports, require, thread_masks
 
 pytestmark = pytest.mark.peers
 
+HEADLINE = "--ninstances", 4, "--", "python", "serve.py"
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_headline_command(launch, tmp_path, source):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    programs = tmp_path / "venv" / "bin"
+
+def install(folder, source):
+    """Return the bin folder of a new environment that holds cpulaunch."""
+    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    programs = folder / "venv" / "bin"
     if source == "wheel":
-        subprocess.run([programs / "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
-        url = next(tmp_path.glob("cpulaunch-*.whl")).as_uri()
+        subprocess.run([programs / "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT], check=True)
+        url = next(folder.glob("cpulaunch-*.whl")).as_uri()
     else:
         require("git")
         url = f"git+file://localhost{ROOT}"
     subprocess.run([programs / "pip", "install", "--quiet", f"cpulaunch[example] @ {url}"], check=True)
-    assert list(tmp_path.glob("venv/lib/*/site-packages/cpulaunch/py.typed"))
+    assert list(folder.glob("venv/lib/*/site-packages/cpulaunch/py.typed"))
+    return programs
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel"), "wheel")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_headline_command(launch, tmp_path, from_wheel, source):
+    programs = from_wheel if source == "wheel" else install(tmp_path, source)
     shutil.copy(SERVE, tmp_path)
-    port = free_ports(4)
-    env = {"PATH": f"{programs}:/usr/bin:/bin", "CPULAUNCH_BASE_PORT": str(port)}
-    running = launch(
-        "--ninstances", 4, "--", "python", "serve.py", program=programs / "cpulaunch", env=env, cwd=tmp_path
-    )
-    assert [json.loads(get(port + rank, "/embed?text=hi"))["rank"] for rank in range(4)] == [0, 1, 2, 3]
+    port = free_ports()
+    env = {"PATH": f"{programs}:/usr/bin:/bin", "PORT": str(port)}
+    running = launch(*HEADLINE, program=programs / "cpulaunch", env=env, cwd=tmp_path)
+    pids = answering_pids(port, 4, "/embed?text=hi")
+    assert sorted(psutil.Process(pid).environ()["CPULAUNCH_WORKER_RANK"] for pid in pids) == list("0123")
     running.signal(signal.SIGINT)
     assert running.finish() == 0
+
+
+@pytest.mark.parametrize("framework", ["fastapi", "flask"])
+def test_a_real_minilm_server_answers_from_four_pinned_workers(launch, tmp_path, from_wheel, two_cpus, framework):
+    shutil.copy(ROOT / "tests" / "peers" / "servers" / "minilm.py", tmp_path / "serve.py")
+    subprocess.run([sys.executable, "serve.py", "only-download"], cwd=tmp_path, check=True)
+    port = free_ports()
+    running = launch(*HEADLINE, framework, port, program=from_wheel / "cpulaunch", cwd=tmp_path, before=UNPRIVILEGED)
+    running.expect("all 4 workers serve")
+    masks = sorted(mask for pid in answering_pids(port, 4, "/embed/cat") for mask in thread_masks(pid))
+    assert masks == [(cpu,) for cpu in two_cpus for _ in range(2)]
+    cat, kitten, tax = (json.loads(get(port, f"/embed/{word}"))["embedding"] for word in ("cat", "kitten", "tax"))
+    assert numpy.dot(cat, kitten) > numpy.dot(cat, tax) + 0.2

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.load import Load, get
-from tests.support.running import ROOT, free_ports, thread_masks
+from tests.support.running import ROOT, UNPRIVILEGED, free_ports, thread_masks
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("two_cpus")]
 
@@ -23,7 +23,7 @@ SERVERS = {
 def server(request, launch):
     port = free_ports()
     options = "-n", 2, "--listen", f"127.0.0.1:{port}", "--restart", "on-failure"
-    running = launch(*options, "--", *SERVERS[request.param], cwd=ROOT)
+    running = launch(*options, "--", *SERVERS[request.param], cwd=ROOT, before=UNPRIVILEGED)
     get(port)
     return running, port
 

@@ -1,5 +1,6 @@
 """A bounded HTTP load on loopback that sorts out how each request ends."""
 
+import http.client
 import json
 import socket
 import threading
@@ -20,12 +21,12 @@ def exchange(connection, path):
     return body
 
 
-def get(port, path="/"):
+def get(port, path="/", host="127.0.0.1"):
     """Return a response's body, waiting for the port to open."""
 
     def attempt():
         try:
-            with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+            with socket.create_connection((host, port), PATIENCE) as connection:
                 return exchange(connection, path)
         except ConnectionRefusedError:
             return None
@@ -33,10 +34,26 @@ def get(port, path="/"):
     return until(attempt, f"port {port}")
 
 
-class Load:
-    """`lost` counts requests that were connected and got no answer; `refused` those that never connected."""
+def answering_pids(port, count, path="/", host="127.0.0.1"):
+    """Ask until `count` different processes have answered, and return them."""
+    pids = set()
 
-    def __init__(self, port, path="/", clients=4):
+    def enough():
+        pids.add(json.loads(get(port, path, host))["pid"])
+        return len(pids) >= count
+
+    until(enough, f"answers from {count} workers")
+    return pids
+
+
+class Load:
+    """`lost` counts requests that were connected and got no answer; `refused` those that never connected.
+
+    With `keep_alive` each client reuses its connection, and does not retry a request that meets a closed one.
+    """
+
+    def __init__(self, port, path="/", clients=4, keep_alive=False):
+        self._headers = {} if keep_alive else {"Connection": "close"}
         self.served = Counter()
         self.lost = self.refused = 0
         self.slowest = 0.0
@@ -45,25 +62,34 @@ class Load:
 
     def _client(self, port, path):
         deadline = time.monotonic() + 4 * PATIENCE
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
         for _ in range(_MAX_REQUESTS):
             began = time.monotonic()
             if self._over.is_set() or began > deadline:
-                return
+                break
             try:
-                with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
-                    pid = json.loads(exchange(connection, path))["pid"]
+                connection.request("GET", path, headers=self._headers)
+                pid = json.load(connection.getresponse())["pid"]
                 with self._lock:
                     self.served[pid] += 1
                     self.slowest = max(self.slowest, time.monotonic() - began)
+                if self._headers:
+                    connection.close()
             except ConnectionRefusedError:
+                connection.close()
                 self.refused += 1
                 self._over.wait(0.01)
-            except OSError:
+            except (OSError, ValueError, http.client.HTTPException):
+                connection.close()
                 with self._lock:
                     self.lost += 1
+        connection.close()
 
     def wait_for_workers(self, count):
         until(lambda: len(self.served) >= count, f"answers from {count} workers")
+
+    def wait_for_answers(self, count):
+        until(lambda: sum(list(self.served.values())) >= count, f"{count} answers")
 
     def __enter__(self):
         for thread in self._threads:

@@ -20,6 +20,8 @@ CPULAUNCH = str(Path(sys.executable).with_name("cpulaunch"))
 WORKER = sys.executable, "-S", str(Path(__file__).with_name("worker.py"))
 SERVE = str(ROOT / "examples" / "serve.py")
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "30"))
+# Root keeps its own files, where this Python may live, and loses every capability.
+UNPRIVILEGED = ("setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs") if os.geteuid() == 0 else ()
 
 
 def words(arguments):

@@ -9,38 +9,7 @@ import os
 import sys
 from typing import Any, Callable
 
-
-def patched_spec(name: str, path: Any, target: Any) -> Any:
-    """Find a library as Python would, and arrange for its patch to follow its import."""
-    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-    spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-    if spec is not None and hasattr(spec.loader, "exec_module"):
-        spec.loader = _Loader(spec)  # type: ignore[assignment]
-    return spec
-
-
-class _Loader:
-    """Stands in for the real loader until the import, and then gives it its place back."""
-
-    def __init__(self, spec: Any) -> None:
-        self._spec = spec
-        self._real = spec.loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_real"), name)
-
-    def exec_module(self, module: Any) -> None:
-        self._spec.loader = module.__loader__ = self._real
-        self._real.exec_module(module)
-        try:
-            _PATCHES[self._spec.name](module)
-        except Exception as error:
-            _warn(f"cannot size the pool of {self._spec.name} ({error!r}); set its thread count in the program")
-
-
-def _warn(message: str) -> None:
-    if sys.stderr:
-        print(f"cpulaunch: warning: {message}", file=sys.stderr)
+warn: Callable[[str], None] = globals()["warn"]  # from sitecustomize.py
 
 
 def _threads(variable: str = "") -> int:
@@ -144,11 +113,11 @@ def _patch_torch(module: Any) -> None:
             real_set(count)
             step_aside("program")
         elif count != threads:
-            _warn(f"torch's inter-op pool already has {threads} threads; set it before the first TorchScript call")
+            warn(f"torch's inter-op pool already has {threads} threads; set it before the first TorchScript call")
 
     for owner, name in starters:
         setattr(owner, name, starter(getattr(owner, name)))
     module.get_num_interop_threads, module.set_num_interop_threads = get_num_interop_threads, set_num_interop_threads
 
 
-_PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch}
+PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch}

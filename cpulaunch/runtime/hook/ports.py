@@ -1,0 +1,127 @@
+"""When a server binds its port, put a socket of the launcher's in the place of its own."""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Callable
+
+# Both are from sitecustomize.py.
+helper: Callable[[str], dict[str, Any]] = globals()["helper"]
+warn: Callable[[str], None] = globals()["warn"]
+
+# The packages whose `bind` means "serve here, or fail". The value names what binds through each.
+SERVERS = {
+    "uvicorn": "uvicorn.run, fastapi run",
+    "socketserver": "Flask, http.server, wsgiref",
+    "aiohttp": "aiohttp.web",
+    "hypercorn": "hypercorn",
+    "gunicorn": "gunicorn",
+    "waitress": "waitress",
+    "tornado": "tornado",
+    "gevent": "gevent.pywsgi",
+}
+_GO_BETWEENS = "asyncio", "socket"
+_ANSWER_TIMEOUT = 30.0
+_DESCRIPTOR_SIZE = 4
+
+_LAUNCHER, _SECRET, _LISTEN_PORT = os.environ["CPULAUNCH_WORKER_SOCKETS"].split(" ")
+# A program that has bound a port by hand, and then gives it to a server, was trying whether it is free.
+_tried_ports: set[int] = set()
+_lent_ports: set[int] = set()
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _would_die_of_a_taken_port(sock: Any, port: int, frame: FrameType) -> bool:
+    while frame.f_back and _package(frame) in _GO_BETWEENS:
+        frame = frame.f_back
+    if _package(frame) not in SERVERS or port in _tried_ports:
+        return False
+    if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT):
+        return False
+    return not helper("retries.py")["tries_again"](frame, SERVERS)
+
+
+def _ask(words: list[object], offered: int | None = None) -> int | None:
+    """Send the launcher a request, and return the descriptor that it answers with, if any."""
+    rights = []
+    if offered is not None:
+        rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, offered.to_bytes(_DESCRIPTOR_SIZE, sys.byteorder)))
+    channel = _socket.socket(_socket.AF_UNIX)
+    try:
+        channel.settimeout(_ANSWER_TIMEOUT)
+        channel.connect(f"\0{_LAUNCHER}")
+        channel.sendmsg([" ".join(map(str, [_SECRET, *words])).encode()], rights)
+        answer = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)[1]
+    except OSError as error:
+        warn(f"cannot reach the launcher for a socket ({error}); the worker binds its port by itself")
+        return None
+    finally:
+        channel.close()
+    return int.from_bytes(answer[0][2][:_DESCRIPTOR_SIZE], sys.byteorder) if answer else None
+
+
+def _borrow(sock: Any, address: tuple[Any, ...]) -> bool:
+    """Make `sock` the launcher's socket for `address`, and return whether the launcher had one."""
+    try:
+        found = _socket.getaddrinfo(address[0] or None, address[1], sock.family, sock.type, 0, _socket.AI_PASSIVE)
+    except (OSError, TypeError, UnicodeError):
+        return False  # The real `bind` has the error that the program expects.
+    descriptor = sock.fileno()
+    lent = _ask([*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])], descriptor)
+    if lent is None:
+        return False
+    blocking = os.get_blocking(descriptor)
+    os.dup2(lent, descriptor, os.get_inheritable(descriptor))
+    os.close(lent)
+    os.set_blocking(descriptor, blocking)
+    _lent_ports.add(address[1])
+    return True
+
+
+def _tcp_port(sock: Any, address: Any) -> int | None:
+    is_tcp = sock.family in (_socket.AF_INET, _socket.AF_INET6) and sock.type == _socket.SOCK_STREAM
+    if is_tcp and isinstance(address, tuple) and len(address) >= 2 and isinstance(address[1], int):
+        return address[1] if 0 <= address[1] <= 0xFFFF else None
+    return None
+
+
+def _patch(socket_class: Any) -> None:
+    real_bind = socket_class.bind
+
+    def bind(self: Any, address: Any, /) -> None:
+        port = _tcp_port(self, address)
+        if port is None:
+            real_bind(self, address)
+            return
+        if int(_LISTEN_PORT):
+            wanted = port == int(_LISTEN_PORT)
+        else:
+            wanted = port != 0 and _would_die_of_a_taken_port(self, port, sys._getframe(1))
+        if wanted and _borrow(self, address):
+            return
+        try:
+            real_bind(self, address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or port not in _lent_ports:
+                raise
+            _ask([])  # The program may have closed its server, of whose socket the launcher still has a copy.
+            real_bind(self, address)
+        _tried_ports.add(self.getsockname()[1])
+
+    socket_class.bind = bind
+
+
+PATCHES = {
+    "socket": lambda module: _patch(module.socket),
+    "gevent._socket3": lambda module: _patch(module._wrefsocket),
+}
