@@ -12,7 +12,7 @@ spec:
       labels:
         app: cpulaunch-example
     spec:
-      terminationGracePeriodSeconds: 30 # longer than CPULAUNCH_GRACE
+      terminationGracePeriodSeconds: 35 # longer than the preStop wait and CPULAUNCH_GRACE together
       containers:
         - name: server
           image: cpulaunch-example
@@ -25,7 +25,11 @@ spec:
           ports:
             - name: http
               containerPort: 8000
-          # A TCP probe would pass before any worker serves, because the launcher binds the port first.
+          # Kubernetes sends TERM while traffic is still being routed here. The wait lets that end first.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "5"]
           readinessProbe:
             httpGet:
               path: /

@@ -177,9 +177,8 @@ def test_plain_copies_of_an_ordinary_server_get_the_port_of_listen_too(bench):
 def test_the_client_runs_on_the_reserved_cores(bench, two_cpus):
     client = "python -c 'import os; print(\"rate\", sum(cpu + 1 for cpu in os.sched_getaffinity(0)))'"
     options = "--reserve-cores", 1, "--listen", "127.0.0.1:0", "--arms", "pinned", "--rounds", 1, "--client", client
-    assert values(bench(*options, *METRIC, "--expand", "--env", "PORT={port}", SERVE)[0]) == {
-        "pinned": [two_cpus[1] + 1]
-    }
+    own_port = "--expand", "--env", "PORT={port}"
+    assert values(bench(*options, *METRIC, *own_port, SERVE)[0]) == {"pinned": [two_cpus[1] + 1]}
 
 
 def test_tune_ends_with_a_command_that_can_be_pasted(bench, tmp_path):

@@ -8,7 +8,7 @@ from cpulaunch.core.model import Address
 from cpulaunch.host import network
 from cpulaunch.runtime.console import Console
 from cpulaunch.runtime.family import Family
-from cpulaunch.runtime.sockets import Endpoint, Listener, Seat, endpoint_of, free_endpoints, inode
+from cpulaunch.runtime.sockets import Endpoint, Listener, Seat, copy_of, endpoint_of, free_endpoints, inode
 
 
 class _Claim(NamedTuple):
@@ -82,7 +82,7 @@ class Addresses:
                 offered.bind(endpoint.address)
             except OSError:
                 return None  # The worker's own attempt gets the same error, and reports it as it would alone.
-            self._claims[endpoint] = _Claim(rank, offered.dup())
+            self._claims[endpoint] = _Claim(rank, copy_of(offered))
             return offered
         if first.rank == rank:
             return None

@@ -54,6 +54,15 @@ def suspend_self(from_terminal: bool) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
 
 
+def is_out_of_reach(pid: int) -> bool:
+    """Tell whether a process exists and may not be signalled, as after `sudo` or without CAP_KILL."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
 def send(pid: int, number: int) -> bool:
     """Signal a process, or with a negative id its group. Return whether there was one to signal."""
     try:

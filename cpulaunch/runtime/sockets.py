@@ -85,6 +85,11 @@ def free_endpoints(wanted: Address) -> list[Endpoint]:
     return endpoints
 
 
+def copy_of(original: socket.socket) -> socket.socket:
+    """Unlike `dup`, leave alone whether the socket blocks, which all its copies have in common."""
+    return socket.socket(fileno=os.dup(original.fileno()))
+
+
 def inode(member: socket.socket) -> int:
     return os.fstat(member.fileno()).st_ino
 
@@ -167,7 +172,7 @@ class Listener:
         if rank in self.seats and not self.seats[rank].listens:
             self.discard(rank)
         if rank not in self.seats:
-            self.seats[rank] = Seat(self._join(offered.dup() if offered else self._new_socket(), _BACKLOG))
+            self.seats[rank] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:

@@ -99,7 +99,7 @@ class Supervisor:
                 if isinstance(action, Spawn):
                     self._spawn(action.rank, action.late)
                 elif isinstance(action, Send):
-                    self._workers.stop(action.rank, action.signal)
+                    self._events.extend(self._workers.stop(action.rank, action.signal))
                 else:
                     (self.console.error if action.error else self.console.warn)(action.message)
 

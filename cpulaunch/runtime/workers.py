@@ -9,9 +9,9 @@ from collections.abc import Set as AbstractSet
 from typing import NamedTuple
 
 from cpulaunch.core.environment import RANK
-from cpulaunch.core.lifecycle import Exit, describe
+from cpulaunch.core.lifecycle import Exit, Exited, describe
 from cpulaunch.core.model import counted
-from cpulaunch.errors import UsageError
+from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.runtime import signals
 from cpulaunch.runtime.family import Family
 from cpulaunch.runtime.output import Output
@@ -82,13 +82,25 @@ class Workers:
     def _restore_limit(self) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
 
-    def stop(self, rank: int, number: int) -> None:
-        """Signal a worker's whole group, so that a wrapper script cannot hide the signal from the program."""
-        if child := self._children.get(rank):
-            self._last_signal[rank] = number
-            # A worker that was forked a moment ago has no group yet.
-            if (child.on_terminal or not signals.send(-child.pid, number)) and child.pid in self._rank_of:
-                signals.send(child.pid, number)
+    def stop(self, rank: int, number: int) -> list[Exited]:
+        """Signal a worker's whole group. One that cannot even be killed is given up, and returned as ended."""
+        child = self._children.get(rank)
+        if child is None:
+            return []
+        self._last_signal[rank] = number
+        # A worker that was forked a moment ago has no group yet.
+        if (child.on_terminal or not signals.send(-child.pid, number)) and child.pid in self._rank_of:
+            signals.send(child.pid, number)
+        if child.pid not in self._rank_of or not signals.is_out_of_reach(child.pid):
+            return []
+        if number != signal.SIGKILL:
+            self._output.console.error(
+                f"worker {rank} runs as another user, so it cannot be signalled; "
+                "start cpulaunch as that user, or give it CAP_KILL"
+            )
+            return []
+        del self._children[rank], self._rank_of[child.pid], self._last_signal[rank]
+        return [Exited((Exit(rank, CpulaunchError.exit_code, "cannot be killed, and is left running"),))]
 
     def relay(self, number: int, from_terminal: bool) -> None:
         """Pass a signal to the workers alone: their helpers would die of a USR1."""

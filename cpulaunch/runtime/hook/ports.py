@@ -77,10 +77,10 @@ def _borrow(sock: Any, address: tuple[Any, ...]) -> bool:
     except (OSError, TypeError, UnicodeError):
         return False  # The real `bind` has the error that the program expects.
     descriptor = sock.fileno()
+    blocking = os.get_blocking(descriptor)
     lent = _ask([*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])], descriptor)
     if lent is None:
         return False
-    blocking = os.get_blocking(descriptor)
     os.dup2(lent, descriptor, os.get_inheritable(descriptor))
     os.close(lent)
     os.set_blocking(descriptor, blocking)
