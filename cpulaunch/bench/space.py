@@ -63,7 +63,7 @@ def _counts(machine: Machine, request: Request) -> list[int]:
     whole = allocate(machine, request._replace(ninstances=1 + request.use_e_cores, threads=None, strict=False))
     most = max(1, sum(worker.threads for worker in whole.workers) // (request.threads or 1))
     nodes = by_node(cores_within(machine, machine.allowed - whole.idle))
-    even = packing.even_counts(
+    even = packing.even_worker_counts(
         [most] if machine.quota and machine.quota < len(machine.allowed) else list(map(len, nodes))
     )
     counts = {most, *even} if len(even) <= _MAX_COUNTS else {most, even[-1]}

@@ -1,70 +1,131 @@
-"""The arithmetic of sharing nodes out among workers. It sees only sizes, in cores."""
+"""The arithmetic of dividing nodes among workers. It sees only sizes, in cores."""
 
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
-# Grouping nodes optimally is NP-hard. Past this many combinations of node sizes, a greedy order is used.
+# Grouping nodes optimally is NP-hard. Past this many different selections of nodes, a greedy order is used.
 _EXACT_SEARCH_LIMIT = 1024
 
 
-def largest(ceiling: int, fits: Callable[[int], bool]) -> int:
-    """Return the largest size up to `ceiling` that fits, or 0. Whatever is smaller than a fit must fit too."""
+def largest_fitting(ceiling: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest size up to `ceiling` that fits, or 0. Whatever is smaller than a fit must fit too.
+
+    >>> largest_fitting(10, lambda size: 3 * size <= 14)
+    4
+    """
     low, high = 0, ceiling
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
+        if fits(middle):
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
-def capacity(sizes: Sequence[int], target: int, cross: bool) -> int:
-    """Count the workers of at least `target` cores that nodes of these sizes hold."""
-    return sum(size // target for size in sizes) + (len(combine(sizes, target)) if cross else 0)
+def worker_capacity(sizes: Sequence[int], target: int, cross: bool) -> int:
+    """Count the workers of at least `target` cores that nodes of these sizes hold.
+
+    With `cross`, nodes that are too small may be joined:
+
+    >>> worker_capacity([8, 2, 2], 4, cross=False)
+    2
+    >>> worker_capacity([8, 2, 2], 4, cross=True)
+    3
+    """
+    count = sum(size // target for size in sizes)
+    if cross:
+        count += len(groups_of_small_nodes(sizes, target))
+    return count
 
 
-def combine(sizes: Sequence[int], target: int) -> list[list[int]]:
-    """Join the nodes smaller than `target` into as many groups that reach it as possible."""
+def groups_of_small_nodes(sizes: Sequence[int], target: int) -> list[list[int]]:
+    """Join the nodes smaller than `target` into as many groups that reach it as possible.
+
+    >>> groups_of_small_nodes([8, 4, 3, 2, 1], 5)
+    [[4, 1], [3, 2]]
+    """
     small = Counter(size for size in sizes if size < target)
-    exact = prod(count + 1 for count in small.values()) <= _EXACT_SEARCH_LIMIT
-    groups: list[list[int]] = [[]]
-    for size in _best_order(small, target) if exact else _greedy_order(small, target):
-        groups[-1].append(size)
-        if sum(groups[-1]) >= target:
-            groups.append([])
-    return groups[:-1]
+    # Nodes of one size are interchangeable, so a selection only says how many of each size it takes.
+    selections = prod(count + 1 for count in small.values())
+    order = _best_order(small, target) if selections <= _EXACT_SEARCH_LIMIT else _greedy_order(small, target)
+    groups = []
+    open_group: list[int] = []
+    for size in order:
+        open_group.append(size)
+        if sum(open_group) >= target:
+            groups.append(open_group)
+            open_group = []
+    return groups
+
+
+class _Grouping(NamedTuple):
+    """What comes of grouping nodes in one order. The better of two compares greater."""
+
+    full_groups: int
+    open_cores: int  # in the last group, which has not reached the target yet
+    order: tuple[int, ...]
+
+    def with_node(self, size: int, target: int) -> "_Grouping":
+        order = (*self.order, size)
+        if self.open_cores + size >= target:
+            return _Grouping(self.full_groups + 1, 0, order)
+        return _Grouping(self.full_groups, self.open_cores + size, order)
 
 
 def _best_order(nodes: Counter[int], target: int) -> tuple[int, ...]:
-    """For every sub-multiset, keep the order that fills most groups and then leaves the fullest open one."""
+    """Return the order of sizes that fills most groups, given how many nodes there are of each size.
+
+    The best order of a selection is that of a selection with one node fewer, and then that node.
+
+    >>> _best_order(Counter([5, 4, 4, 3, 2, 2]), 10)
+    (5, 3, 2, 4, 4, 2)
+    """
     sizes = list(nodes)
-    best: dict[tuple[int, ...], tuple[int, int, tuple[int, ...]]] = {}
-    for used in product(*(range(nodes[size] + 1) for size in sizes)):
-        options: list[tuple[int, int, tuple[int, ...]]] = [(0, 0, ())]
+    best: dict[tuple[int, ...], _Grouping] = {}
+    # `product` counts upwards, so each selection comes after all that it contains.
+    for selection in product(*(range(nodes[size] + 1) for size in sizes)):
+        candidates = [_Grouping(0, 0, ())]
         for index, size in enumerate(sizes):
-            if used[index]:
-                full, fill, order = best[(*used[:index], used[index] - 1, *used[index + 1 :])]
-                closes = fill + size >= target
-                options.append((full + closes, 0 if closes else fill + size, (*order, size)))
-        best[used] = max(options)
-    return best[tuple(nodes.values())][2]
+            if selection[index] > 0:
+                one_fewer = list(selection)
+                one_fewer[index] -= 1
+                candidates.append(best[tuple(one_fewer)].with_node(size, target))
+        best[selection] = max(candidates)
+    all_nodes = tuple(nodes.values())
+    return best[all_nodes].order
 
 
 def _greedy_order(nodes: Counter[int], target: int) -> tuple[int, ...]:
-    """Take the smallest node that completes the open group, or else the largest."""
-    left, order, fill = sorted(nodes.elements()), [], 0
+    """Take the smallest node that completes the open group, or else the largest.
+
+    This order fills one group of 10, where the best one fills two:
+
+    >>> _greedy_order(Counter([5, 4, 4, 3, 2, 2]), 10)
+    (5, 4, 2, 4, 3, 2)
+    """
+    left = sorted(nodes.elements())
+    grouping = _Grouping(0, 0, ())
     while left:
-        size = next((size for size in left if fill + size >= target), left[-1])
+        completing = [size for size in left if grouping.open_cores + size >= target]
+        size = completing[0] if completing else left[-1]
         left.remove(size)
-        order.append(size)
-        fill = fill + size if fill + size < target else 0
-    return tuple(order)
+        grouping = grouping.with_node(size, target)
+    return grouping.order
 
 
-def apportion(sizes: Sequence[int], workers: int) -> list[int]:
-    """Give each node a worker, then each further worker to the node where it would be largest."""
+def workers_per_node(sizes: Sequence[int], workers: int) -> list[int]:
+    """Give each node a worker, then each further worker to the node where it would be largest.
+
+    >>> workers_per_node([12, 4], 4)
+    [3, 1]
+    """
     counts = [1] * len(sizes)
+    # Each entry is a node's cores a worker, were it to get one more. It is negated, as a heap gives its least first.
     queue = [(-size / 2, index) for index, size in enumerate(sizes)]
     heapq.heapify(queue)
     for _ in range(workers - len(sizes)):
@@ -74,27 +135,53 @@ def apportion(sizes: Sequence[int], workers: int) -> list[int]:
     return counts
 
 
-def split_evenly(total: int, parts: int) -> list[int]:
-    """Return sizes that differ by one at most, the larger first."""
+def divide_rounding_up(total: int, divisor: int) -> int:
+    return (total + divisor - 1) // divisor
+
+
+def even_sizes(total: int, parts: int) -> list[int]:
+    """Return sizes that add up to `total` and differ by one at most, the larger first.
+
+    >>> even_sizes(10, 4)
+    [3, 3, 2, 2]
+    """
     size, extra = divmod(total, parts)
     return [size + 1] * extra + [size] * (parts - extra)
 
 
-def deal(total: int, ceilings: Sequence[int]) -> list[int]:
-    """Give everyone one, then deal out the rest of `total` in turn, up to each ceiling."""
-    level = max(1, largest(max(ceilings), lambda level: sum(min(level, top) for top in ceilings) <= total))
-    hands = [min(level, top) for top in ceilings]
-    left = total - sum(hands)
-    for index, top in enumerate(ceilings):
-        if left > 0 and hands[index] < top:
-            hands[index] += 1
+def even_sizes_within(total: int, ceilings: Sequence[int]) -> list[int]:
+    """Split `total` as evenly as the ceilings allow. Each part gets at least one, even if that exceeds `total`.
+
+    >>> even_sizes_within(9, [2, 8, 8])
+    [2, 4, 3]
+    >>> even_sizes_within(2, [4, 4, 4])
+    [1, 1, 1]
+    """
+
+    def sizes_at(level: int) -> list[int]:
+        return [min(level, ceiling) for ceiling in ceilings]
+
+    highest_level = largest_fitting(max(ceilings), lambda level: sum(sizes_at(level)) <= total)
+    sizes = sizes_at(max(1, highest_level))
+    left = total - sum(sizes)
+    for index, ceiling in enumerate(ceilings):
+        if left > 0 and sizes[index] < ceiling:
+            sizes[index] += 1
             left -= 1
-    return hands
+    return sizes
 
 
-def even_counts(sizes: Sequence[int]) -> list[int]:
-    """List the worker counts that use every core and give all workers the same size."""
-    total = sum(sizes)
-    within = [total // size for size in range(1, min(sizes) + 1) if not any(node % size for node in sizes)]
-    across = [count for count in range(1, len(sizes)) if len(set(sizes)) == 1 and not len(sizes) % count]
-    return sorted({1, *within, *across})
+def even_worker_counts(sizes: Sequence[int]) -> list[int]:
+    """List the worker counts that use every core and give all workers the same size.
+
+    >>> even_worker_counts([6, 6])
+    [1, 2, 4, 6, 12]
+    """
+    counts = {1}
+    for worker_size in range(1, min(sizes) + 1):
+        if all(size % worker_size == 0 for size in sizes):
+            counts.add(sum(sizes) // worker_size)
+    if len(set(sizes)) == 1:
+        # Each worker may also take the same number of whole nodes.
+        counts.update(count for count in range(1, len(sizes)) if len(sizes) % count == 0)
+    return sorted(counts)

@@ -32,10 +32,19 @@ def by_node(cores: Sequence[Core]) -> list[list[Core]]:
 
 
 def cores_within(machine: Machine, cpus: CpuSet) -> list[Core]:
-    """Cut the host's cores down to `cpus`."""
-    node_of = {cpu: node for node, members in (machine.nodes or {}).items() for cpu in members}
-    package_of, l3_of = _group_names(machine.packages), _group_names(machine.l3)
-    socket_of = {node: package_of.get(min(members), 0) for node, members in (machine.nodes or {}).items() if members}
+    """List the machine's cores that have any of `cpus`, each with only those.
+
+    Of cores with CPUs 0,2 and 1,3, the CPUs 0-2 leave 0,2 and 1.
+    """
+    package_of = _group_names(machine.packages or ())
+    l3_of = _group_names(machine.l3 or ())
+    node_of = {}
+    socket_of = {}
+    for node, members in (machine.nodes or {}).items():
+        for cpu in members:
+            node_of[cpu] = node
+        if members:
+            socket_of[node] = package_of.get(min(members), 0)
     cores = []
     for core in machine.cores:
         if usable := tuple(core & cpus):
@@ -47,16 +56,21 @@ def cores_within(machine: Machine, cpus: CpuSet) -> list[Core]:
     return sorted(cores)
 
 
-def _group_names(groups: Iterable[CpuSet] | None) -> dict[int, int]:
+def _group_names(groups: Iterable[CpuSet]) -> dict[int, int]:
     """Name each CPU's group by the group's lowest CPU."""
-    names: dict[int, int] = {}
-    for group in groups or ():
-        names.update(dict.fromkeys(group, min(group)))
+    names = {}
+    for group in groups:
+        lowest = min(group)
+        for cpu in group:
+            names[cpu] = lowest
     return names
 
 
 def selected_cpus(machine: Machine, request: Request) -> CpuSet:
-    """Apply `--core-list` and `--node-id` to the allowed CPUs."""
+    """Apply `--core-list` and `--node-id` to the allowed CPUs.
+
+    With nodes 0-3 and 4-7, `--core-list 2-5 --node-id 1` selects 4-5.
+    """
     cpus = machine.allowed
     if request.core_list is not None:
         if outside := request.core_list - cpus:
@@ -73,15 +87,22 @@ def selected_cpus(machine: Machine, request: Request) -> CpuSet:
     return cpus
 
 
-def reserve(cores: Sequence[Core], count: int) -> tuple[list[Core], list[Core]]:
-    """Return the cores kept and those set aside: efficiency cores first, then evenly from the largest nodes."""
+def kept_and_reserved(cores: Sequence[Core], count: int) -> tuple[list[Core], list[Core]]:
+    """Return the cores kept and those set aside: efficiency cores first, then evenly from the largest nodes.
+
+    With nodes 0-3 and 4-6, reserving 2 takes core 3, and then core 6.
+    """
     if count >= len(cores):
         raise UsageError(
             f"--reserve-cores {count} leaves none of the {counted(len(cores), 'core')} for the workers",
             f"reserve at most {len(cores) - 1}",
         )
-    nodes, reserved = by_node(cores), []
+    nodes = by_node(cores)
+    reserved = []
     for _ in range(count):
-        candidates = (node for node in reversed(nodes) if node)
-        reserved.append(max(candidates, key=lambda node: (node[0].efficient, len(node))).pop())
-    return [core for node in nodes for core in node], reserved
+        # Reversed, so that the last of equal nodes gives up a core first.
+        candidates = [node for node in reversed(nodes) if node]
+        donor = max(candidates, key=lambda node: (node[0].efficient, len(node)))
+        reserved.append(donor.pop())
+    kept = [core for node in nodes for core in node]
+    return kept, reserved

@@ -68,7 +68,9 @@ def _sizes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None)
     uneven = len({frozenset(sizes) for sizes in sizes_on.values()}) > 1
     if not uneven and not spare:
         return
-    counts = [count for count in packing.even_counts([len(node) for node in by_node(cores)]) if count != len(shares)]
+    counts = [
+        count for count in packing.even_worker_counts([len(node) for node in by_node(cores)]) if count != len(shares)
+    ]
     gap = min((abs(count - len(shares)) for count in counts), default=0)
     nearest = " or ".join(str(count) for count in counts if abs(count - len(shares)) == gap)
     hint = f"--ninstances {nearest} fits evenly" if nearest else ""
