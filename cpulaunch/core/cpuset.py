@@ -25,16 +25,22 @@ class IdSet(frozenset[int]):
     @classmethod
     def parse(cls: type[_Self], text: str) -> _Self:
         """Read `0-3,8`, `0-15:2`, `0, 1` or `0 1`. Blank text is the empty set."""
-        ids: set[int] = set()
         if not text.strip():
             return cls()
-        # Unique items only, so that a long list of repeated ranges stays cheap.
-        for item in dict.fromkeys(re.split(" ?, ?| ", " ".join(text.split()))):
+        single_spaced = " ".join(text.split())
+        ids: set[int] = set()
+        seen = set()  # so that a long list of repeated ranges stays cheap
+        for item in re.split(" ?, ?| ", single_spaced):
+            if item in seen:
+                continue
+            seen.add(item)
             match = _RANGE.fullmatch(item)
             if not match:
                 raise ParseError(f"{text[:40]!r} is not a list of {cls.noun}s", _LIST_HINT)
-            first, last, stride = (cls._id(digits) for digits in (match[1], match[2] or match[1], match[3] or "1"))
-            if first > last or not stride:
+            first = cls._id(match[1])
+            last = cls._id(match[2]) if match[2] else first
+            stride = cls._id(match[3]) if match[3] else 1
+            if first > last or stride == 0:
                 raise ParseError(f"the range {item[:40]!r} is empty", _LIST_HINT)
             ids.update(range(first, last + 1, stride))
         return cls(ids)
@@ -46,12 +52,13 @@ class IdSet(frozenset[int]):
         if not all(re.fullmatch(r"[0-9a-fA-F]+", word) for word in words):
             raise ParseError(f"{text[:40]!r} is not a hexadecimal mask", "write it like 00ff,00000003")
         bits = int("".join(word.zfill(8) for word in words), 16)
-        if bits >> ID_LIMIT:
+        if bits.bit_length() > ID_LIMIT:
             raise cls._past_limit(str(bits.bit_length() - 1))
         ids = []
         while bits:
-            ids.append(bits.bit_length() - 1)
-            bits ^= 1 << ids[-1]
+            highest = bits.bit_length() - 1
+            ids.append(highest)
+            bits -= 1 << highest
         return cls(ids)
 
     @classmethod

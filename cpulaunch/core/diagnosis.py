@@ -50,8 +50,9 @@ class Usage(NamedTuple):
 
     @property
     def label(self) -> str:
-        rank, pid = self.subject.rank, self.subject.pid
-        return f"process {pid}" if rank is None else f"worker {rank} (pid {pid})"
+        if self.subject.rank is None:
+            return f"process {self.subject.pid}"
+        return f"worker {self.subject.rank} (pid {self.subject.pid})"
 
 
 def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
@@ -69,7 +70,9 @@ def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
             message = f"{usage.label} has {usage.busy} busy threads on {counted(len(usage.cpus), 'CPU')}"
             hint = "lower the count that the program sets" if ours else "cpulaunch sizes the pools to the CPUs"
             yield Note("oversubscribed", message, hint, warning=True)
-    yield from _overlaps([usage for usage in usages if usage.subject.with_descendants or usage.busy])
+    # An idle master has the CPUs of all its workers, and takes nothing from them.
+    competing = [usage for usage in usages if usage.subject.with_descendants or usage.busy]
+    yield from _overlaps(competing)
     if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
         message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
         hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
@@ -84,12 +87,17 @@ def _overlaps(usages: Sequence[Usage]) -> Iterator[Note]:
         return
     hint = f"one `cpulaunch --ninstances {len(members)}` gives each its own cores, if there are enough"
     yield Note("overlap", f"{_listed(members)} share CPUs {shared}", hint, warning=True)
-    busy, room = sum(usage.busy for usage in members), len({cpu for usage in members for cpu in usage.cpus})
+    busy = sum(usage.busy for usage in members)
+    room = len({cpu for usage in members for cpu in usage.cpus})
     if busy > room and all(usage.busy <= len(usage.cpus) for usage in members):
         message = f"together they have {busy} busy threads on {counted(room, 'CPU')}"
         yield Note("oversubscribed", message, "use fewer workers, or fewer threads in each", warning=True)
 
 
 def _listed(usages: Sequence[Usage]) -> str:
-    labels = [usage.label for usage in usages[:3]] + [f"{len(usages) - 3} more"] * (len(usages) > 3)
-    return labels[0] if len(labels) == 1 else f"{', '.join(labels[:-1])} and {labels[-1]}"
+    labels = [usage.label for usage in usages[:3]]
+    if len(usages) > 3:
+        labels.append(f"{len(usages) - 3} more")
+    if len(labels) == 1:
+        return labels[0]
+    return f"{', '.join(labels[:-1])} and {labels[-1]}"

@@ -55,25 +55,28 @@ class Changes(NamedTuple):
     remove: tuple[str, ...]
 
     def apply(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        return {name: value for name, value in inherited.items() if name not in self.remove} | self.assign
+        kept = {name: value for name, value in inherited.items() if name not in self.remove}
+        return kept | self.assign
 
 
 def planned_variables(worker: Worker) -> dict[str, str]:
     """Return the variables that size the libraries' thread pools."""
     variables = dict.fromkeys(THREAD_VARIABLES, str(worker.threads))
-    variables[VLLM_CPUS] = str(CpuSet(list(worker.cpus)[: worker.threads]))
+    one_cpu_a_thread = list(worker.cpus)[: worker.threads]
+    variables[VLLM_CPUS] = str(CpuSet(one_cpu_a_thread))
     return variables
 
 
 def harmful(inherited: Mapping[str, str], threads: int) -> tuple[str, ...]:
     """Name the inherited variables that would work against a worker of `threads` threads."""
+    present = [name for name in HARMFUL_VARIABLES if name in inherited]
+    return tuple(name for name in present if not _is_harmless(name, inherited[name].strip(), threads))
 
-    def harms(name: str, value: str) -> bool:
-        if name == "OMP_THREAD_LIMIT":
-            return not (value.isdecimal() and len(value) < 10 and int(value) >= threads)
-        return (name, value.lower()) not in {("JULIA_EXCLUSIVE", "0"), ("OMP_PROC_BIND", "false")}
 
-    return tuple(name for name in HARMFUL_VARIABLES if name in inherited and harms(name, inherited[name].strip()))
+def _is_harmless(name: str, value: str, threads: int) -> bool:
+    if name == "OMP_THREAD_LIMIT":
+        return value.isdecimal() and len(value) < 10 and int(value) >= threads
+    return (name, value.lower()) in {("JULIA_EXCLUSIVE", "0"), ("OMP_PROC_BIND", "false")}
 
 
 def changes_for(worker: Worker, count: int, inherited: Mapping[str, str], keep: bool) -> Changes:
@@ -82,7 +85,8 @@ def changes_for(worker: Worker, count: int, inherited: Mapping[str, str], keep: 
     planned = planned_variables(worker)
     if keep:
         # An empty count aborts LLVM's OpenMP, so it is not a value worth keeping.
-        return Changes(identity | {name: value for name, value in planned.items() if not inherited.get(name)}, ())
+        missing = {name: value for name, value in planned.items() if not inherited.get(name)}
+        return Changes(identity | missing, ())
     return Changes(identity | planned, harmful(inherited, worker.threads))
 
 
@@ -91,21 +95,24 @@ def explain(workers: Sequence[Worker], inherited: Mapping[str, str], keep: bool,
     # An enclosing cpulaunch's own values are no surprise to anyone.
     expected = {inherited.get(THREADS), inherited.get(CPUS)}
     plans = [planned_variables(worker) for worker in workers]
-    differing = [
-        name
-        for name in plans[0]
-        if name in inherited and name not in explicit and inherited[name] not in expected
-        if any(plan[name] != inherited[name] for plan in plans)
-    ]
-    damaging = [name for name in harmful(inherited, max(w.threads for w in workers)) if name not in explicit]
+    differing = []
+    for name in plans[0]:
+        if name not in inherited or name in explicit or inherited[name] in expected:
+            continue
+        if any(plan[name] != inherited[name] for plan in plans):
+            differing.append(name)
+    most_threads = max(worker.threads for worker in workers)
+    damaging = [name for name in harmful(inherited, most_threads) if name not in explicit]
 
     def listed(names: Sequence[str]) -> str:
         return ", ".join(f"{name}={inherited[name][:40]}" for name in names)
 
+    notes = []
     if keep:
         kept = [name for name in differing if inherited[name]] + damaging
-        return [Note("env-kept", f"--keep-env keeps {listed(kept)}, against the plan")] if kept else []
-    notes = []
+        if kept:
+            notes.append(Note("env-kept", f"--keep-env keeps {listed(kept)}, against the plan"))
+        return notes
     if differing:
         notes.append(Note("env-replaced", f"the plan replaces inherited {listed(differing)}", "--keep-env prevents it"))
     if damaging:

@@ -20,20 +20,22 @@ def explain(
     budget: int | None,
 ) -> Iterator[Note]:
     """Say what a user may wonder about."""
-    yield from _sharing(cores, workers)
-    yield from _threads(machine, workers, budget)
+    yield from _overlap_notes(cores, workers)
+    yield from _thread_notes(machine, workers, budget)
     if request.ncores_per_instance is None and len(workers) <= len(cores):
-        yield from _sizes(cores, shares, idle.get("spare"))
+        yield from _size_notes(cores, shares, idle.get("spare"))
     elif request.ninstances is None and "spare" in idle:
         hint = "a --ncores-per-instance that divides each node uses them"
         yield Note("spare-cores", f"CPUs {idle['spare']} are left over and stay idle", hint)
-    yield from _efficiency(machine, request, workers, idle.get("efficiency"))
-    yield from _memory(machine, shares, workers)
+    yield from _efficiency_notes(machine, request, workers, idle.get("efficiency"))
+    yield from _memory_notes(machine, shares, workers)
 
 
-def _sharing(cores: Sequence[Core], workers: Sequence[Worker]) -> Iterator[Note]:
+def _overlap_notes(cores: Sequence[Core], workers: Sequence[Worker]) -> Iterator[Note]:
     core_of = {cpu: core.cpus[0] for core in cores for cpu in core.cpus}
-    claims = [core for worker in workers for core in {core_of[cpu] for cpu in worker.cpus}]
+    claims: list[int] = []  # a core appears once for each worker on it
+    for worker in workers:
+        claims += {core_of[cpu] for cpu in worker.cpus}
     hint = f"--ninstances {len(cores)} or fewer gives each its own core"
     if len(workers) > len(core_of):
         message = f"{len(workers)} workers share {counted(len(core_of), 'CPU')}"
@@ -45,7 +47,7 @@ def _sharing(cores: Sequence[Core], workers: Sequence[Worker]) -> Iterator[Note]
         yield Note("shared-cores", message, hint, warning=True)
 
 
-def _threads(machine: Machine, workers: Sequence[Worker], budget: int | None) -> Iterator[Note]:
+def _thread_notes(machine: Machine, workers: Sequence[Worker], budget: int | None) -> Iterator[Note]:
     total = sum(worker.threads for worker in workers)
     if machine.quota is not None:
         quota = f"the CPU quota of {machine.quota:g}"
@@ -61,18 +63,14 @@ def _threads(machine: Machine, workers: Sequence[Worker], budget: int | None) ->
         yield Note("threads-exceed-cpus", message, "drop --threads unless they mostly wait")
 
 
-def _sizes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None) -> Iterator[Note]:
+def _size_notes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None) -> Iterator[Note]:
     sizes_on: dict[tuple[bool, int], set[int]] = defaultdict(set)
     for share in shares:
         sizes_on[share[0].efficient, share[0].node].add(len(share))
     uneven = len({frozenset(sizes) for sizes in sizes_on.values()}) > 1
     if not uneven and not spare:
         return
-    counts = [
-        count for count in packing.even_worker_counts([len(node) for node in by_node(cores)]) if count != len(shares)
-    ]
-    gap = min((abs(count - len(shares)) for count in counts), default=0)
-    nearest = " or ".join(str(count) for count in counts if abs(count - len(shares)) == gap)
+    nearest = " or ".join(str(count) for count in _nearest_even_counts(cores, len(shares)))
     hint = f"--ninstances {nearest} fits evenly" if nearest else ""
     if uneven:
         sizes = sorted(map(len, shares))
@@ -81,7 +79,17 @@ def _sizes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None)
         yield Note("spare-cores", f"CPUs {spare} are left over and stay idle", hint)
 
 
-def _efficiency(machine: Machine, request: Request, workers: Sequence[Worker], idle: CpuSet | None) -> Iterator[Note]:
+def _nearest_even_counts(cores: Sequence[Core], count: int) -> list[int]:
+    """Return the other worker counts closest to `count` that divide the nodes evenly: two, if they tie."""
+    node_sizes = [len(node) for node in by_node(cores)]
+    others = [other for other in packing.even_worker_counts(node_sizes) if other != count]
+    gap = min((abs(other - count) for other in others), default=0)
+    return [other for other in others if abs(other - count) == gap]
+
+
+def _efficiency_notes(
+    machine: Machine, request: Request, workers: Sequence[Worker], idle: CpuSet | None
+) -> Iterator[Note]:
     slow = sum(not machine.efficiency.isdisjoint(worker.cpus) for worker in workers)
     asked = request.use_e_cores or request.core_list is not None
     if idle:
@@ -92,10 +100,11 @@ def _efficiency(machine: Machine, request: Request, workers: Sequence[Worker], i
         yield Note("efficiency-used", message, "use fewer or smaller workers to stay on the fast cores")
 
 
-def _memory(machine: Machine, shares: Sequence[Share], workers: Sequence[Worker]) -> Iterator[Note]:
+def _memory_notes(machine: Machine, shares: Sequence[Share], workers: Sequence[Worker]) -> Iterator[Note]:
     if not workers[0].memory_nodes or not machine.memory_nodes:
         return
-    remote = NodeSet(core.node for share in shares for core in share if core.node != NO_NODE) - machine.memory_nodes
+    used = NodeSet(core.node for share in shares for core in share)
+    remote = used - {NO_NODE} - machine.memory_nodes
     if remote:
         message = f"node {remote} has no memory that is allowed here, so its workers use the nearest that is"
         yield Note("remote-memory", message, "check cpuset.mems, or avoid that node with --node-id")
