@@ -1,7 +1,6 @@
 """Find a process's cgroups, v1 or v2, and read their cpuset, quota and counters."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet
@@ -27,33 +26,79 @@ class Throttling(NamedTuple):
     seconds: float
 
 
+class _MountEntry(NamedTuple):
+    """One line of a mount table, of any file system, with its paths still escaped."""
+
+    point: str
+    root: str | None
+    file_system: str
+    options: str
+
+
 def read_mounts(root: Sysroot) -> list[Mount]:
     """List the cgroup mounts from mountinfo, or from /proc/mounts where that is all there is."""
-    rows: list[tuple[str, str | None, str, str]] = []
-    for line in (root.text("/proc/self/mountinfo") or "").split("\n"):
-        head, _, tail = (part.split(" ") for part in line.partition(" - "))
-        if len(head) >= 5 and len(tail) >= 3:
-            rows.append((head[4], head[3], tail[0], tail[2]))
-        elif line:
-            root.blame("/proc/self/mountinfo")
-    if not rows:
-        for line in (root.text("/proc/mounts") or root.text("/proc/self/mounts") or "").split("\n"):
-            if len(words := line.split(" ")) >= 4:
-                rows.append((words[1], None, words[2], words[3]))
+    entries = _mountinfo_entries(root) or _proc_mounts_entries(root)
     mounts = []
-    for point, subtree, kind, options in rows:
-        if kind in ("cgroup", "cgroup2", "cpuset"):
-            controllers = {"cgroup2": [_UNIFIED], "cpuset": ["cpuset"]}.get(kind) or filter(None, options.split(","))
-            mounts.append(Mount(_unescape(point), subtree and _unescape(subtree), frozenset(controllers)))
+    for entry in entries:
+        if entry.file_system == "cgroup2":
+            controllers = [_UNIFIED]
+        elif entry.file_system == "cpuset":
+            controllers = ["cpuset"]
+        elif entry.file_system == "cgroup":
+            controllers = [option for option in entry.options.split(",") if option]
+        else:
+            continue
+        subtree = None if entry.root is None else _unescape(entry.root)
+        mounts.append(Mount(_unescape(entry.point), subtree, frozenset(controllers)))
     return mounts
 
 
+def _mountinfo_entries(root: Sysroot) -> list[_MountEntry]:
+    entries = []
+    for line in root.lines("/proc/self/mountinfo"):
+        before_dash, _, after_dash = line.partition(" - ")
+        head = before_dash.split(" ")
+        tail = after_dash.split(" ")
+        if len(head) >= 5 and len(tail) >= 3:
+            entries.append(_MountEntry(point=head[4], root=head[3], file_system=tail[0], options=tail[2]))
+        else:
+            root.blame("/proc/self/mountinfo")
+    return entries
+
+
+def _proc_mounts_entries(root: Sysroot) -> list[_MountEntry]:
+    entries = []
+    for line in root.lines("/proc/mounts") or root.lines("/proc/self/mounts"):
+        words = line.split(" ")
+        if len(words) >= 4:
+            entries.append(_MountEntry(point=words[1], root=None, file_system=words[2], options=words[3]))
+    return entries
+
+
 def _unescape(path: str) -> str:
-    return re.sub(r"\\([0-3][0-7]{2})", lambda match: chr(int(match[1], 8)), path) if "\\" in path else path
+    """Decode the kernel's octal escapes, such as 040 after a backslash for a space."""
+    return re.sub(r"\\([0-3][0-7]{2})", lambda match: chr(int(match[1], 8)), path)
 
 
 def _parts(path: str) -> list[str]:
     return [part for part in path.split("/") if part]
+
+
+def _paths_below(mount: Mount, path: list[str]) -> list[list[str]]:
+    """List where a cgroup may be under a mount point. If the mount's root is unknown, any tail of its path may be."""
+    if mount.root is None:
+        return [path[start:] for start in range(len(path) + 1)]
+    subtree = _parts(mount.root)
+    if path[: len(subtree)] == subtree:
+        return [path[len(subtree) :]]
+    return []
+
+
+def _folder_and_ancestors(mount: Mount, below: list[str]) -> list[str]:
+    folders = [mount.point.rstrip("/")]
+    for part in below:
+        folders.append(f"{folders[-1]}/{part}")
+    return folders[::-1]
 
 
 class Cgroups:
@@ -63,13 +108,17 @@ class Cgroups:
         self._root = root
         self.mounts = read_mounts(root) if mounts is None else mounts
         self._paths: dict[str, str] = {}
-        for line in (root.text(f"/proc/{pid}/cgroup") or "").split("\n"):
-            if len(words := line.split(":", 2)) == 3:  # the path itself may hold colons
-                self._paths.update(dict.fromkeys(words[1].split(","), words[2]))
-            elif line:
+        for line in root.lines(f"/proc/{pid}/cgroup"):
+            words = line.split(":", 2)  # the path itself may hold colons
+            if len(words) == 3:
+                for controller in words[1].split(","):
+                    self._paths[controller] = words[2]
+            else:
                 root.blame(f"/proc/{pid}/cgroup")
-        if not self._paths and (path := root.text(f"/proc/{pid}/cpuset")):
-            self._paths = {"cpuset": path, _UNIFIED: path}
+        if not self._paths:
+            path = root.text(f"/proc/{pid}/cpuset")
+            if path:
+                self._paths = {"cpuset": path, _UNIFIED: path}
 
     def folders(self, controller: str) -> list[str]:
         """Return the process's folder for a controller and its visible ancestors, the leaf first."""
@@ -77,21 +126,16 @@ class Cgroups:
         hierarchy = controller if on_v1 else _UNIFIED
         if hierarchy not in self._paths:
             return []
-        chains = [
-            ["/".join([mount.point.rstrip("/"), *below[:depth]]) for depth in range(len(below), -1, -1)]
-            for mount in self.mounts
-            if hierarchy in mount.controllers
-            for below in self._paths_below(mount, _parts(self._paths[hierarchy]))
-            if ".." not in below
-        ]
+        path = _parts(self._paths[hierarchy])
+        chains = []
+        for mount in self.mounts:
+            if hierarchy not in mount.controllers:
+                continue
+            for below in _paths_below(mount, path):
+                if ".." not in below:
+                    chains.append(_folder_and_ancestors(mount, below))
+        # Prefer a leaf that exists, and then the mount that shows most ancestors.
         return max(chains, key=lambda chain: (self._root.is_folder(chain[0]), len(chain)), default=[])
-
-    @staticmethod
-    def _paths_below(mount: Mount, path: list[str]) -> Iterator[list[str]]:
-        if mount.root is None:
-            yield from (path[start:] for start in range(len(path) + 1))
-        elif path[: len(subtree := _parts(mount.root))] == subtree:
-            yield path[len(subtree) :]
 
     def cpus(self) -> tuple[CpuSet, str] | None:
         """Return the effective cpuset and the file that holds it."""
@@ -102,11 +146,13 @@ class Cgroups:
         return self._cpuset_file("mems", NodeSet)
 
     def _cpuset_file(self, what: str, kind: type[_Ids]) -> tuple[_Ids, str] | None:
-        # v2, then v1, then v1 mounted with noprefix. A cgroup without the controller inherits its parent's.
+        # v2, then v1, then v1 mounted with noprefix. A cgroup without the controller has its parent's.
         names = f"cpuset.{what}.effective", f"cpuset.effective_{what}", f"effective_{what}", f"cpuset.{what}", what
-        for path in (f"{folder}/{name}" for folder in self.folders("cpuset") for name in names):
-            if ids := self._root.parse(path, kind.parse):
-                return ids, path
+        for folder in self.folders("cpuset"):
+            for name in names:
+                path = f"{folder}/{name}"
+                if ids := self._root.parse(path, kind.parse):
+                    return ids, path
         return None
 
     def quota(self) -> tuple[float, str] | None:
@@ -114,21 +160,31 @@ class Cgroups:
         quotas = []
         for folder in self.folders("cpu"):
             path = f"{folder}/cpu.max"
-            pair = self._root.parse(path, _parse_cpu_max)
-            if pair is None:
+            limit = self._root.parse(path, _parse_cpu_max)
+            if limit is None:
                 path = f"{folder}/cpu.cfs_quota_us"
-                runtime = self._root.parse(path, _microseconds) or 0
-                period = self._root.parse(f"{folder}/cpu.cfs_period_us", _microseconds) if runtime > 0 else 0
-                pair = runtime, period or 0
-            if min(pair) > 0:
-                quotas.append((pair[0] / pair[1], path))
+                limit = self._v1_runtime_and_period(folder)
+            runtime, period = limit
+            if runtime > 0 and period > 0:
+                quotas.append((runtime / period, path))
         return min(quotas, default=None)
+
+    def _v1_runtime_and_period(self, folder: str) -> tuple[int, int]:
+        runtime = self._root.parse(f"{folder}/cpu.cfs_quota_us", _microseconds) or 0
+        if runtime <= 0:
+            return 0, 0
+        period = self._root.parse(f"{folder}/cpu.cfs_period_us", _microseconds) or 0
+        return runtime, period
 
     def throttling(self) -> Throttling | None:
         """Read the counters of the cgroup whose quota binds."""
-        if (quota := self.quota()) is None:
+        quota = self.quota()
+        if quota is None:
             return None
-        stat = self._counters(quota[1].rpartition("/")[0] + "/cpu.stat")
+        _, quota_file = quota
+        folder = quota_file.rpartition("/")[0]
+        stat = self._counters(f"{folder}/cpu.stat")
+        # v2 counts in microseconds, and v1 in nanoseconds under another name.
         seconds = stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9
         return Throttling(stat.get("nr_periods", 0), stat.get("nr_throttled", 0), seconds)
 
@@ -136,12 +192,14 @@ class Cgroups:
         """Count the cgroup's processes that the kernel has killed for memory, or 0 where it does not tell."""
         for folder in self.folders("memory"):
             for name in "memory.events", "memory.oom_control":
-                if "oom_kill" in (counters := self._counters(f"{folder}/{name}")):
+                counters = self._counters(f"{folder}/{name}")
+                if "oom_kill" in counters:
                     return counters["oom_kill"]
         return 0
 
     def _counters(self, path: str) -> dict[str, int]:
-        return {name: int(value) for name, value in fields(self._root.text(path), None).items() if value.isdecimal()}
+        values = fields(self._root.text(path), separator=None)
+        return {name: int(value) for name, value in values.items() if value.isdecimal()}
 
 
 def _microseconds(text: str) -> int:
@@ -151,5 +209,12 @@ def _microseconds(text: str) -> int:
 
 
 def _parse_cpu_max(text: str) -> tuple[int, int]:
-    runtime, period = text.split() if " " in text else (text, "100000")
-    return -1 if runtime == "max" else _microseconds(runtime), _microseconds(period)
+    """Return the runtime and the period. The runtime is -1 where there is no limit."""
+    if " " in text:
+        runtime, period = text.split()
+    else:
+        runtime = text
+        period = "100000"  # the kernel's default
+    if runtime == "max":
+        return -1, _microseconds(period)
+    return _microseconds(runtime), _microseconds(period)

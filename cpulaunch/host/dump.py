@@ -24,7 +24,9 @@ _ARCHIVE_LIMIT = 256 << 20
 _MAX_LINKS = 8
 _CPUINFO_KEYS = "processor", "physical id", "core id", "vendor_id", "model name", "flags", "Features"
 _CACHE_FILES = "level", "type", "shared_cpu_list", "shared_cpu_map"
-_CPU_FILES = "online", *topology.SPEED_FILES, *(f"topology/{n}" for n in topology.CORE_FILES + topology.PACKAGE_FILES)
+_GROUP_FILES = [f"topology/{name}" for name in topology.CORE_FILES + topology.PACKAGE_FILES]
+_CPU_FILES = "online", *topology.SPEED_FILES, *_GROUP_FILES
+_NODE_FILES = "cpulist", "cpumap", "distance", "meminfo"
 
 
 class _Archive(Sysroot):
@@ -48,8 +50,10 @@ class _Archive(Sysroot):
         if member.issym() or member.islnk():
             base = posixpath.dirname(name) if member.issym() else "/"
             self._links[name] = posixpath.normpath(posixpath.join(base, member.linkname))
-        elif member.isfile() and (content := archive.extractfile(member)):
-            self._files[name] = content.read(FILE_LIMIT + 1)
+        elif member.isfile():
+            content = archive.extractfile(member)
+            if content is not None:
+                self._files[name] = content.read(FILE_LIMIT + 1)
         while name != "/":
             name, entry = posixpath.split(name)
             self._folders[name].add(entry)
@@ -63,7 +67,8 @@ class _Archive(Sysroot):
         return resolved
 
     def _bytes(self, path: str) -> bytes:
-        if (content := self._files.get(self._resolved(path))) is None:
+        content = self._files.get(self._resolved(path))
+        if content is None:
             raise FileNotFoundError(path)
         return content
 
@@ -90,35 +95,43 @@ def open_dump(path: str) -> Sysroot:
 
 def make_dump(root: Sysroot) -> bytes:
     """Return a gzipped tar of what planning reads. It names no host, serial number, user, mount or cgroup."""
-    files = {path: text for path in _sysfs_paths(root) if (text := root.text(path)) is not None}
-    files |= dict(_summaries(root))
+    files = {}
+    for path in _sysfs_paths(root):
+        text = root.text(path)
+        if text is not None:
+            files[path] = text
+    files.update(_summaries(root))
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for path, text in sorted(files.items()):
-            member, content = tarfile.TarInfo(path.lstrip("/")), os.fsencode(text + "\n")
+            content = os.fsencode(text + "\n")
+            member = tarfile.TarInfo(path.lstrip("/"))
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
 def _sysfs_paths(root: Sysroot) -> Iterator[str]:
-    yield from (f"{topology.CPU_FOLDER}/online", topology.ATOM_CPUS)
+    yield f"{topology.CPU_FOLDER}/online"
+    yield topology.ATOM_CPUS
     for cpu in root.numbered(topology.CPU_FOLDER, "cpu"):
         folder = f"{topology.CPU_FOLDER}/cpu{cpu}"
-        yield from (f"{folder}/{name}" for name in _CPU_FILES)
+        for name in _CPU_FILES:
+            yield f"{folder}/{name}"
         for index in root.numbered(f"{folder}/cache", "index"):
-            yield from (f"{folder}/cache/index{index}/{name}" for name in _CACHE_FILES)
-    yield from (f"{NODE_FOLDER}/has_memory", f"{NODE_FOLDER}/has_normal_memory")
+            for name in _CACHE_FILES:
+                yield f"{folder}/cache/index{index}/{name}"
+    yield f"{NODE_FOLDER}/has_memory"
+    yield f"{NODE_FOLDER}/has_normal_memory"
     for node in root.numbered(NODE_FOLDER, "node"):
-        yield from (f"{NODE_FOLDER}/node{node}/{name}" for name in ("cpulist", "cpumap", "distance", "meminfo"))
+        for name in _NODE_FILES:
+            yield f"{NODE_FOLDER}/node{node}/{name}"
 
 
 def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     """Write the files that would hold names anew, with only their limits in them."""
     yield MANIFEST, json.dumps({"schema": SCHEMA})
-    blocks = (fields(block).items() for block in (root.text("/proc/cpuinfo") or "").split("\n\n"))
-    kept = ("\n".join(f"{key}\t: {value}" for key, value in block if key in _CPUINFO_KEYS) for block in blocks)
-    yield "/proc/cpuinfo", "\n\n".join(filter(None, kept))
+    yield "/proc/cpuinfo", _anonymous_cpuinfo(root)
     memory = fields(root.text(STATUS)).get("Mems_allowed_list")
     status = {"Cpus_allowed_list": read_affinity(root), "Mems_allowed_list": memory}
     yield STATUS, "\n".join(f"{name}:\t{value}" for name, value in status.items() if value)
@@ -127,6 +140,17 @@ def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     cgroups = Cgroups(root)
     for name, found in ("cpus", cgroups.cpus()), ("mems", cgroups.mems()):
         if found:
-            yield f"/sys/fs/cgroup/cpuset.{name}.effective", str(found[0])
+            ids, _ = found
+            yield f"/sys/fs/cgroup/cpuset.{name}.effective", str(ids)
     if quota := cgroups.quota():
-        yield "/sys/fs/cgroup/cpu.max", f"{round(quota[0] * 1_000_000)} 1000000"
+        cpus, _ = quota
+        yield "/sys/fs/cgroup/cpu.max", f"{round(cpus * 1_000_000)} 1000000"
+
+
+def _anonymous_cpuinfo(root: Sysroot) -> str:
+    blocks = []
+    for block in topology.cpuinfo_blocks(root):
+        lines = [f"{key}\t: {value}" for key, value in block.items() if key in _CPUINFO_KEYS]
+        if lines:
+            blocks.append("\n".join(lines))
+    return "\n\n".join(blocks)

@@ -26,7 +26,7 @@ LIBRARIES = {
     "llvm-openmp": Library(("libomp",), "apt install libomp5"),
 }
 
-# Libraries that size their pool when they load, by a part of their file name.
+# Libraries that size their thread pool when they load, by a part of their file name.
 _POOLS = {
     "libtorch_cpu": "torch",
     "openblas": "OpenBLAS",
@@ -39,12 +39,18 @@ _POOLS = {
     "_duckdb": "DuckDB",
     "libtensorflow": "TensorFlow",
 }
+_SYSTEM_PREFIXES = "/usr/local", "/usr", "/"
 
 
 def loaded_pools() -> list[str]:
     """Name the threaded libraries that this process has loaded."""
-    files = {os.fsdecode(line.rpartition(b"/")[2]) for line in processes.read(os.getpid(), "maps").splitlines()}
-    return sorted({name for part, name in _POOLS.items() if any(part in file for file in files)})
+    mappings = processes.read(os.getpid(), "maps").splitlines()
+    files = {os.fsdecode(line.rpartition(b"/")[2]) for line in mappings}
+    loaded = set()
+    for part, name in _POOLS.items():
+        if any(part in file for file in files):
+            loaded.add(name)
+    return sorted(loaded)
 
 
 def find(name: str, environ: Mapping[str, str], program: str | None = None) -> str | None:
@@ -53,8 +59,10 @@ def find(name: str, environ: Mapping[str, str], program: str | None = None) -> s
         files = _listed(folder)
         for stem in LIBRARIES[name].stems:
             for file in files:
+                if not file.startswith(stem) or not re.fullmatch(rf"{stem}\.so[.0-9]*", file):
+                    continue
                 path = os.path.abspath(os.path.join(folder, file))
-                if file.startswith(stem) and re.fullmatch(rf"{stem}\.so[.0-9]*", file) and executables.is_native(path):
+                if executables.is_native(path):
                     return path
     return None
 
@@ -67,12 +75,30 @@ def _listed(folder: str) -> list[str]:
 
 
 def _folders(environ: Mapping[str, str], program: str | None) -> Iterator[str]:
-    yield from filter(None, environ.get("LD_LIBRARY_PATH", "").split(":"))
-    beside = program and os.path.dirname(os.path.dirname(os.path.abspath(program)))
-    home = environ.get("HOME") and os.path.join(environ["HOME"], ".local")
-    own = environ.get("VIRTUAL_ENV"), environ.get("CONDA_PREFIX"), sys.prefix
-    system = "/usr/local", "/usr", "/"
-    for prefix in filter(None, (None if beside in system else beside, *own, home, *system)):
+    for folder in environ.get("LD_LIBRARY_PATH", "").split(":"):
+        if folder:
+            yield folder
+    for prefix in _prefixes(environ, program):
         lib = os.path.join(prefix, "lib")
-        yield from (os.path.join(lib, name) for name in _listed(lib) if "-linux-" in name and "." not in name)
-        yield from (lib + "64", lib)
+        for name in _listed(lib):
+            if "-linux-" in name and "." not in name:  # such as Debian's x86_64-linux-gnu
+                yield os.path.join(lib, name)
+        yield lib + "64"
+        yield lib
+
+
+def _prefixes(environ: Mapping[str, str], program: str | None) -> list[str]:
+    """List the folders that may hold a `lib`, from the program's own environment out to the system."""
+    prefixes = []
+    if program:
+        bin_folder = os.path.dirname(os.path.abspath(program))
+        program_prefix = os.path.dirname(bin_folder)
+        if program_prefix not in _SYSTEM_PREFIXES:
+            prefixes.append(program_prefix)
+    for name in "VIRTUAL_ENV", "CONDA_PREFIX":
+        if environ.get(name):
+            prefixes.append(environ[name])
+    prefixes.append(sys.prefix)
+    if environ.get("HOME"):
+        prefixes.append(os.path.join(environ["HOME"], ".local"))
+    return [*prefixes, *_SYSTEM_PREFIXES]

@@ -20,27 +20,31 @@ _Ids = TypeVar("_Ids", bound=IdSet)
 def read_machine(root: Sysroot | None = None) -> Machine:
     """Describe the machine under `root`, by default the one this process runs on."""
     root = root or Sysroot()
-    topology, cgroups = Topology(root), Cgroups(root)
-    affinity, cpuset, quota = read_affinity(root), cgroups.cpus(), cgroups.quota()
+    topology = Topology(root)
+    cgroups = Cgroups(root)
+    affinity = read_affinity(root)
+    cpuset, cpuset_file = cgroups.cpus() or (None, "")
+    quota, quota_file = cgroups.quota() or (None, "")
     limits: list[Limit] = []
     notes: list[Note] = []
 
-    granted = affinity
-    if cpuset and affinity and cpuset[0].isdisjoint(affinity):
-        message = f"{cpuset[1]} lists CPUs {cpuset[0]}, but the affinity is {affinity}, and the affinity decides"
+    if cpuset and affinity and cpuset.isdisjoint(affinity):
+        message = f"{cpuset_file} lists CPUs {cpuset}, but the affinity is {affinity}, and the affinity decides"
         notes.append(Note("cpuset-contradicted", message, "check which cgroup file system is mounted there"))
         cpuset = None
-    elif cpuset:
-        granted = cpuset[0] & affinity if affinity else cpuset[0]
+    granted = cpuset or affinity
+    if cpuset and affinity:
+        granted = cpuset & affinity
 
     online = _real_online(root, topology, granted)
     allowed = online & granted if granted else online
-    if cpuset and not online <= cpuset[0]:
-        limits.append(Limit("cpuset", str(cpuset[0]), cpuset[1]))
-    if allowed != (online & cpuset[0] if cpuset else online):
+    in_cpuset = online & cpuset if cpuset else online
+    if in_cpuset != online:
+        limits.append(Limit("cpuset", str(cpuset), cpuset_file))
+    if allowed != in_cpuset:
         limits.append(Limit("affinity", str(allowed), "inherited from the parent process"))
-    if quota:
-        limits.append(Limit("quota", f"{quota[0]:g}", quota[1]))
+    if quota is not None:
+        limits.append(Limit("quota", f"{quota:g}", quota_file))
 
     cores, described = topology.cores(online)
     if not described and len(online) > 1:
@@ -48,7 +52,10 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         notes.append(Note("cores-unknown", message, "if some are SMT siblings, pick one of each with --core-list"))
     kinds, efficiency = topology.kinds(online, cores)
     nodes = numa.read_nodes(root, online)
-    memory_nodes = _usable_memory(root, cgroups, nodes, limits) if nodes else None
+    memory_nodes = None
+    if nodes:
+        memory_nodes, memory_limits = _usable_memory(root, cgroups, nodes)
+        limits += memory_limits
     return Machine(
         online=online,
         allowed=allowed,
@@ -59,7 +66,7 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         l3=topology.l3(online),
         kinds=kinds,
         efficiency=efficiency,
-        quota=quota[0] if quota else None,
+        quota=quota,
         nearest_memory=numa.nearest_memory(root, nodes, memory_nodes) if nodes and memory_nodes else None,
         limits=tuple(limits),
         notes=(*root.notes(), *notes),
@@ -81,7 +88,9 @@ def _status_ids(root: Sysroot, name: str, kind: type[_Ids]) -> _Ids | None:
         status = fields(text)
         if f"{name}_list" in status:
             return kind.parse(status[f"{name}_list"])
-        return kind.parse_mask(status[name]) if name in status else None
+        if name in status:
+            return kind.parse_mask(status[name])
+        return None
 
     return root.parse(STATUS, pick) or None
 
@@ -101,11 +110,19 @@ def _real_online(root: Sysroot, topology: Topology, granted: CpuSet | None) -> C
     raise UsageError("--sysroot describes no CPU", "name the folder that holds the dump's proc/ and sys/")
 
 
-def _usable_memory(root: Sysroot, cgroups: Cgroups, nodes: Mapping[int, CpuSet], limits: list[Limit]) -> NodeSet:
+def _usable_memory(root: Sysroot, cgroups: Cgroups, nodes: Mapping[int, CpuSet]) -> tuple[NodeSet, list[Limit]]:
+    """Return the nodes whose memory may be used, and what narrowed them. A source that leaves none is ignored."""
     usable = numa.nodes_with_memory(root, nodes)
-    inherited = _status_ids(root, "Mems_allowed", NodeSet)
-    for found in cgroups.mems(), (inherited, STATUS) if inherited else None:
-        if found and not usable <= found[0] and not usable.isdisjoint(found[0]):
-            usable &= found[0]
-            limits.append(Limit("memory nodes", str(usable), found[1]))
-    return usable
+    in_status = _status_ids(root, "Mems_allowed", NodeSet)
+    sources = []
+    if in_cgroup := cgroups.mems():
+        sources.append(in_cgroup)
+    if in_status:
+        sources.append((in_status, STATUS))
+    limits = []
+    for permitted, file in sources:
+        narrowed = usable & permitted
+        if narrowed and narrowed != usable:
+            usable = narrowed
+            limits.append(Limit("memory nodes", str(usable), file))
+    return usable, limits

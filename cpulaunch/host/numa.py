@@ -16,7 +16,9 @@ def read_nodes(root: Sysroot, online: CpuSet) -> dict[int, CpuSet] | None:
     for node in root.numbered(NODE_FOLDER, "node"):
         folder = f"{NODE_FOLDER}/node{node}"
         cpus = root.cpus(f"{folder}/cpulist", f"{folder}/cpumap")
-        cpus = (CpuSet(root.numbered(folder, "cpu")) if cpus is None else cpus) & online
+        if cpus is None:
+            cpus = CpuSet(root.numbered(folder, "cpu"))
+        cpus &= online
         if not cpus <= left:
             root.blame(folder, "claims another node's CPUs")
         nodes[node] = cpus & left
@@ -31,9 +33,12 @@ def nodes_with_memory(root: Sysroot, nodes: Mapping[int, CpuSet]) -> NodeSet:
     normal = root.parse(f"{NODE_FOLDER}/has_normal_memory", NodeSet.parse)
 
     def has_memory(node: int) -> bool:
-        if total := re.search(r"MemTotal:\s*0*([1-9])?", root.text(f"{NODE_FOLDER}/node{node}/meminfo") or ""):
-            return bool(total[1])
-        return node in normal if normal else bool(nodes[node])
+        meminfo = root.text(f"{NODE_FOLDER}/node{node}/meminfo") or ""
+        if total := re.search(r"MemTotal:\s*([0-9]*)", meminfo):
+            return total[1].strip("0") != ""
+        if normal:
+            return node in normal
+        return bool(nodes[node])
 
     return NodeSet(filter(has_memory, nodes))
 
@@ -41,7 +46,9 @@ def nodes_with_memory(root: Sysroot, nodes: Mapping[int, CpuSet]) -> NodeSet:
 def nearest_memory(root: Sysroot, nodes: Mapping[int, CpuSet], usable: NodeSet) -> dict[int, NodeSet]:
     """For each node with CPUs but no usable memory, find the closest nodes that have some."""
     nearest = {}
-    for node in (node for node, cpus in nodes.items() if cpus and node not in usable):
+    for node, cpus in nodes.items():
+        if not cpus or node in usable:
+            continue
         row = root.parse(f"{NODE_FOLDER}/node{node}/distance", lambda text: [int(word) for word in text.split()])
         if usable and row and len(row) == len(nodes):
             distance = dict(zip(nodes, row, strict=True))

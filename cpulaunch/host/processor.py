@@ -22,15 +22,21 @@ class Processor(NamedTuple):
 
 
 def read_processor(root: Sysroot) -> Processor:
-    info, source = _ask_py_cpuinfo() if root.live else {}, "py-cpuinfo"
-    if not info.get("brand_raw"):
-        listed, source = fields(root.text("/proc/cpuinfo")), "/proc/cpuinfo"
-        info = {"brand_raw": listed.get("model name"), "flags": listed.get("flags", listed.get("Features", "")).split()}
-    flags = info.get("flags")
-    # py-cpuinfo merges sources that spell a flag with and without an underscore.
-    spellings = {flag.replace("_", ""): flag for flag in sorted(flags, key=len)} if isinstance(flags, list) else {}
-    sets = sorted(flag for flag in spellings.values() if flag.startswith(_MATTERS_FOR_INFERENCE))
-    return Processor(str(info["brand_raw"] or "unknown"), sets, source)
+    info = _ask_py_cpuinfo() if root.live else {}
+    if info.get("brand_raw"):
+        flags = info.get("flags")
+        if not isinstance(flags, list):
+            flags = []
+        return Processor(str(info["brand_raw"]), _instruction_sets(flags), "py-cpuinfo")
+    cpuinfo = fields(root.text("/proc/cpuinfo"))
+    listed = cpuinfo.get("flags", cpuinfo.get("Features", ""))
+    return Processor(cpuinfo.get("model name") or "unknown", _instruction_sets(listed.split()), "/proc/cpuinfo")
+
+
+def _instruction_sets(flags: list[str]) -> list[str]:
+    # py-cpuinfo merges sources that spell a flag with and without an underscore. The longer spelling wins.
+    spellings = {flag.replace("_", ""): flag for flag in sorted(flags, key=len)}
+    return sorted(flag for flag in spellings.values() if flag.startswith(_MATTERS_FOR_INFERENCE))
 
 
 def _ask_py_cpuinfo() -> dict[str, object]:
@@ -41,7 +47,8 @@ def _ask_py_cpuinfo() -> dict[str, object]:
             command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, cwd="/", start_new_session=True
         ) as child:
             try:
-                return dict(json.loads(child.communicate(timeout=_TIMEOUT)[0]))
+                output, _ = child.communicate(timeout=_TIMEOUT)
+                return dict(json.loads(output))
             finally:
                 if child.poll() is None:
                     os.killpg(child.pid, signal.SIGKILL)

@@ -26,7 +26,10 @@ class Sysroot:
         descriptor = os.open(self._prefix + path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             data = bytearray()
-            while len(data) <= FILE_LIMIT and (chunk := os.read(descriptor, 65536)):
+            while len(data) <= FILE_LIMIT:
+                chunk = os.read(descriptor, 65536)
+                if not chunk:
+                    break
                 data += chunk
             return bytes(data)
         finally:
@@ -55,6 +58,11 @@ class Sysroot:
             raise LimitError(f"{path} is past the limit of 4 MiB for a system file", "check what is mounted there")
         return os.fsdecode(data.strip(b"\0 \t\r\n"))
 
+    def lines(self, path: str) -> list[str]:
+        """Return a file's lines without the empty ones, or nothing if it is absent or unreadable."""
+        text = self.text(path) or ""
+        return [line for line in text.split("\n") if line]
+
     def parse(self, path: str, parser: Callable[[str], _Value]) -> _Value | None:
         """Return a file's parsed value, or None so that the caller tries its next source."""
         text = self.text(path)
@@ -71,7 +79,9 @@ class Sysroot:
     def cpus(self, *paths: str) -> CpuSet | None:
         """Read the first usable of several CPU lists and masks. sysfs ends the names of its lists in `list`."""
         for path in paths:
-            if (found := self.parse(path, CpuSet.parse if path.endswith("list") else CpuSet.parse_mask)) is not None:
+            parser = CpuSet.parse if path.endswith("list") else CpuSet.parse_mask
+            found = self.parse(path, parser)
+            if found is not None:
                 return found
         return None
 
@@ -90,13 +100,19 @@ class Sysroot:
         """Sum up the files that were passed over, in one note however many there are."""
         if not self._faults:
             return []
-        (path, fault), *others = self._faults.items()
-        more = f", like {len(others)} more" if others else ""
+        path, fault = next(iter(self._faults.items()))
+        others = len(self._faults) - 1
+        more = f", like {others} more" if others else ""
         message = f"{path} {fault}{more}, so the next source was used"
         return [Note("bad-system-file", message, "check the result with `cpulaunch topology`", warning=True)]
 
 
 def fields(text: str | None, separator: str | None = ":") -> dict[str, str]:
     """Read `name: value` lines."""
-    pairs = (line.split(separator, 1) for line in (text or "").split("\n"))
-    return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}
+    values = {}
+    for line in (text or "").split("\n"):
+        parts = line.split(separator, 1)
+        if len(parts) == 2:
+            name, value = parts
+            values[name.strip()] = value.strip()
+    return values

@@ -1,7 +1,7 @@
 """Group the online CPUs into cores, packages, L3 caches and kinds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 from cpulaunch.core.cpuset import CpuSet
@@ -27,9 +27,13 @@ class Topology:
 
     @cached_property
     def _cpuinfo(self) -> dict[int, dict[str, str]]:
-        blocks = (fields(block) for block in (self._root.text("/proc/cpuinfo") or "").split("\n\n"))
-        numbered = (block for block in blocks if block.get("processor", "").isascii())
-        return {min(CpuSet.parse(b["processor"])): b for b in numbered if b.get("processor", "").isdecimal()}
+        by_cpu = {}
+        for block in cpuinfo_blocks(self._root):
+            number = block.get("processor", "")
+            if number.isascii() and number.isdecimal():
+                (cpu,) = CpuSet.parse(number)  # Unlike int(), this holds the id to the limit.
+                by_cpu[cpu] = block
+        return by_cpu
 
     def online(self) -> CpuSet:
         """Return the online CPUs, or none if nothing tells."""
@@ -53,9 +57,11 @@ class Topology:
 
     def l3(self, online: CpuSet) -> tuple[CpuSet, ...] | None:
         found = self._sysfs_groups(online, self._l3_paths)
-        if found and (rest := _ungrouped(online, found)):
+        if not found:
+            return None
+        if rest := _ungrouped(online, found):
             found.append(rest)
-        return tuple(sorted(found, key=min)) or None
+        return tuple(sorted(found, key=min))
 
     def _l3_paths(self, cpu: int) -> list[str]:
         folder = f"{CPU_FOLDER}/cpu{cpu}/cache"
@@ -66,9 +72,12 @@ class Topology:
         return []
 
     def _sysfs_groups(self, online: CpuSet, paths_of: Callable[[int], list[str]]) -> list[CpuSet]:
-        groups, left = [], set(online)
+        groups = []
+        left = set(online)
         for cpu in online:
-            for path in paths_of(cpu) if cpu in left else ():
+            if cpu not in left:
+                continue
+            for path in paths_of(cpu):
                 members = self._root.cpus(path)
                 if members and cpu in members:
                     groups.append(members & left)
@@ -83,20 +92,24 @@ class Topology:
         # lxcfs renumbers the processors from 0, and then its entries describe other CPUs.
         if not rest or not online <= self._cpuinfo.keys():
             return []
-        described = (cpu for cpu in rest if keys[-1] in self._cpuinfo[cpu])
-        return list(_grouped(described, lambda cpu: tuple(map(self._cpuinfo[cpu].get, keys))).values())
+        members = defaultdict(list)
+        for cpu in rest:
+            block = self._cpuinfo[cpu]
+            if keys[-1] in block:  # The earlier keys only tell equal values of the last apart.
+                group = tuple(block.get(key) for key in keys)
+                members[group].append(cpu)
+        return [CpuSet(cpus) for cpus in members.values()]
 
     def kinds(self, online: CpuSet, cores: tuple[CpuSet, ...]) -> tuple[tuple[CpuSet, ...] | None, CpuSet]:
         """Return the kinds of core, fastest first, and the CPUs of the efficiency kinds."""
-        atoms = (self._root.parse(ATOM_CPUS, CpuSet.parse) or CpuSet()) & online
+        listed = self._root.parse(ATOM_CPUS, CpuSet.parse) or CpuSet()
+        atoms = listed & online
         if atoms and atoms != online:
             return (online - atoms, atoms), atoms
         for name in SPEED_FILES:
-            kinds = _cluster(self._speeds(cores, name))
+            kinds = _kinds_by_speed(self._speeds(cores, name))
             if len(kinds) > 1:
-                top, slowest = max(kinds), min(kinds)
-                slow = (cpus for speed, cpus in kinds.items() if speed == slowest or speed < top * _EFFICIENT_BELOW)
-                return tuple(kinds.values()), CpuSet(cpu for cpus in slow for cpu in cpus)
+                return tuple(kinds.values()), _efficiency_cpus(kinds)
         return None, CpuSet()
 
     def _speeds(self, cores: tuple[CpuSet, ...], name: str) -> dict[int, int]:
@@ -105,8 +118,15 @@ class Topology:
             speed = self._root.parse(f"{CPU_FOLDER}/cpu{min(core)}/{name}", int)
             if speed is None or not 0 < speed < 1 << 63:
                 return {}
-            speeds.update(dict.fromkeys(core, speed))
+            for cpu in core:
+                speeds[cpu] = speed
         return speeds
+
+
+def cpuinfo_blocks(root: Sysroot) -> list[dict[str, str]]:
+    """Return the fields of each paragraph of /proc/cpuinfo. Most describe one CPU."""
+    text = root.text("/proc/cpuinfo") or ""
+    return [fields(block) for block in text.split("\n\n")]
 
 
 def _topology_paths(cpu: int, names: Iterable[str]) -> list[str]:
@@ -118,22 +138,27 @@ def _ungrouped(online: CpuSet, groups: list[CpuSet]) -> CpuSet:
 
 
 def _completed(online: CpuSet, groups: list[CpuSet]) -> tuple[CpuSet, ...]:
-    return tuple(sorted(groups + [CpuSet({cpu}) for cpu in _ungrouped(online, groups)], key=min))
+    """Return the groups in order, with one of its own for each CPU that is in none."""
+    singles = [CpuSet({cpu}) for cpu in _ungrouped(online, groups)]
+    return tuple(sorted(groups + singles, key=min))
 
 
-def _grouped(cpus: Iterable[int], key: Callable[[int], Hashable]) -> dict[Hashable, CpuSet]:
-    members = defaultdict(list)
-    for cpu in cpus:
-        members[key(cpu)].append(cpu)
-    return {name: CpuSet(group) for name, group in members.items()}
-
-
-def _cluster(speeds: dict[int, int]) -> dict[int, CpuSet]:
+def _kinds_by_speed(speeds: dict[int, int]) -> dict[int, CpuSet]:
     """Group CPUs of like speed under their top speed, fastest first."""
-    top_of: dict[int, int] = {}
-    previous = 0
-    for speed in sorted(set(speeds.values()), reverse=True):
-        top_of[speed] = top_of[previous] if previous and speed >= previous * _NEW_KIND_BELOW else speed
-        previous = speed
-    groups = _grouped(speeds, lambda cpu: top_of[speeds[cpu]])
-    return {top: groups[top] for top in top_of.values()}
+    kinds: dict[int, list[int]] = {}
+    top = previous = 0
+    for cpu in sorted(speeds, key=lambda cpu: speeds[cpu], reverse=True):
+        if not kinds or speeds[cpu] < previous * _NEW_KIND_BELOW:
+            top = speeds[cpu]
+            kinds[top] = []
+        kinds[top].append(cpu)
+        previous = speeds[cpu]
+    return {speed: CpuSet(cpus) for speed, cpus in kinds.items()}
+
+
+def _efficiency_cpus(kinds: dict[int, CpuSet]) -> CpuSet:
+    efficiency = CpuSet()
+    for speed, cpus in kinds.items():
+        if speed == min(kinds) or speed < max(kinds) * _EFFICIENT_BELOW:
+            efficiency |= cpus
+    return efficiency

@@ -32,7 +32,8 @@ def cpu_seconds(members: Iterable[psutil.Process]) -> float:
     total = 0.0
     for member in members:
         with contextlib.suppress(psutil.Error):
-            total += sum(member.cpu_times()[:2])
+            times = member.cpu_times()
+            total += times.user + times.system
     return total
 
 
@@ -45,8 +46,13 @@ def resident_bytes(members: Iterable[psutil.Process]) -> int:
 
 
 def _family(subject: Subject) -> list[psutil.Process]:
-    members = tree(subject.pid)[: None if subject.with_descendants else 1]
-    for pid in set(subject.relatives) - {member.pid for member in members} if members else ():
+    members = tree(subject.pid)
+    if not members:
+        return []
+    if not subject.with_descendants:
+        members = members[:1]
+    known = {member.pid for member in members}
+    for pid in set(subject.relatives) - known:
         with contextlib.suppress(psutil.Error):
             members.append(psutil.Process(pid))
     return members
@@ -56,14 +62,18 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
     """Watch all subjects over the same half second. Those that have ended are left out."""
     families = {subject: _family(subject) for subject in subjects}
     families = {subject: members for subject, members in families.items() if members}
+    if not families:
+        return []
     cgroups = {subject: Cgroups(Sysroot(), subject.pid) for subject in families}
-    before = {subject: (cpu_seconds(members), cgroups[subject].throttling()) for subject, members in families.items()}
+    throttling_before = {subject: cgroups[subject].throttling() for subject in families}
+    seconds_before = {subject: cpu_seconds(members) for subject, members in families.items()}
     began = time.monotonic()
     # A runnable thread wants a CPU whether or not it gets one, which CPU time cannot show.
     runnable: Counter[int] = Counter()
-    for _ in range(_LOOKS if families else 0):
+    for _ in range(_LOOKS):
         time.sleep(_INTERVAL / _LOOKS)
-        runnable.update(thread for members in families.values() for thread in _runnable(members))
+        for members in families.values():
+            runnable.update(_runnable(members))
     elapsed = time.monotonic() - began
 
     usages = []
@@ -71,18 +81,21 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
         threads = tuple(_threads(members, runnable))
         if not threads:
             continue
-        (spent, earlier), later = before[subject], cgroups[subject].throttling()
+        spent = cpu_seconds(members) - seconds_before[subject]
+        earlier = throttling_before[subject]
+        later = cgroups[subject].throttling()
+        quota = cgroups[subject].quota()
         usages.append(
             Usage(
                 subject=subject,
                 command=os.fsdecode(processes.read(subject.pid, "cmdline")).replace("\0", " ").strip(),
                 cpus=subject.planned_cpus or threads[0].cpus,
                 threads=threads,
-                cpu_percent=max(0.0, 100 * (cpu_seconds(members) - spent) / elapsed),
+                cpu_percent=max(0.0, 100 * spent / elapsed),
                 memory=resident_bytes(members),
                 memory_by_node=_memory_by_node(members),
                 throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
-                quota=(cgroups[subject].quota() or (None,))[0],
+                quota=quota[0] if quota else None,
             )
         )
     return usages
@@ -91,16 +104,21 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
 def _runnable(members: Iterable[psutil.Process]) -> Iterator[int]:
     for member in members:
         for thread in processes.threads(member.pid):
-            if processes.read(member.pid, f"task/{thread}/stat").rpartition(b") ")[2].startswith(b"R"):
+            stat = processes.read(member.pid, f"task/{thread}/stat")
+            after_name = stat.rpartition(b") ")[2]  # The state comes first there.
+            if after_name.startswith(b"R"):
                 yield thread
 
 
 def _threads(members: Iterable[psutil.Process], runnable: Counter[int]) -> Iterator[Thread]:
     for member in members:
-        for thread in processes.threads(member.pid) if member.pid != os.getpid() else ():
+        if member.pid == os.getpid():
+            continue
+        for thread in processes.threads(member.pid):
             with contextlib.suppress(OSError):
                 cpus = CpuSet(os.sched_getaffinity(thread))
-                yield Thread(thread, processes.thread_name(member.pid, thread), cpus, runnable[thread] > _LOOKS / 2)
+                busy = runnable[thread] > _LOOKS / 2
+                yield Thread(thread, processes.thread_name(member.pid, thread), cpus, busy)
 
 
 def _memory_by_node(members: Iterable[psutil.Process]) -> dict[int, int]:
