@@ -1,7 +1,7 @@
 """Compare a run with an earlier one. Runners differ from night to night, so ratios between arms are compared."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import log
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 
 _MACHINE_FACTS = "brand", "allowed_cpus", "allowed_cores", "quota"
+_MEASURE_FIELDS = "metric", "lower_is_better", "split_work"
 
 
 class Baseline(NamedTuple):
@@ -33,12 +34,12 @@ def load(path: str, measure: Measure) -> Baseline:
             raise UsageError(
                 f"--baseline {path!r} has schema {document['schema']!r}, not {SCHEMA}", "upgrade cpulaunch"
             )
-        scores = {arm["name"]: [float(one["score"]) for one in arm["samples"]] for arm in document["arms"]}
-        if not scores or not all(values and all(0 < one < 1e300 for one in values) for values in scores.values()):
+        scores = {}
+        for arm in document["arms"]:
+            scores[arm["name"]] = [float(sample["score"]) for sample in arm["samples"]]
+        if not scores or not all(_are_usable(values) for values in scores.values()):
             raise UsageError(f"--baseline {path!r} holds no usable samples", hint)
-        if any(
-            document["measure"][name] != getattr(measure, name) for name in ("metric", "lower_is_better", "split_work")
-        ):
+        if any(document["measure"][name] != getattr(measure, name) for name in _MEASURE_FIELDS):
             raise UsageError(f"--baseline {path!r} has another measure", "use the same, or make a new baseline")
         workers = {arm["name"]: len(arm["plan"]["workers"]) for arm in document["arms"]}
         return Baseline(scores, list(document["command"]), dict(document["machine"]), workers)
@@ -48,10 +49,22 @@ def load(path: str, measure: Measure) -> Baseline:
         raise UsageError(f"--baseline {path!r} is not a whole benchmark result", hint) from None
 
 
+def _are_usable(scores: Sequence[float]) -> bool:
+    return len(scores) > 0 and all(0 < score < 1e300 for score in scores)
+
+
+def _log_scores(scores: Mapping[str, list[float]], name: str, against: str | None) -> list[float]:
+    """Return the logarithms of an arm's scores, relative to another arm if one is named."""
+    if against:
+        return statistics.log_ratios(scores[name], scores[against])
+    return [log(score) for score in scores[name]]
+
+
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:
     """An arm has regressed if it lost more than `max_regression` percent and noise cannot explain the loss."""
-    now, before = results.scores, baseline.scores
-    shared = [name for name in now if name in before]
+    now = results.scores
+    before = baseline.scores
+    common = [name for name in now if name in before]
     differences = [
         f"{fact} {baseline.machine.get(fact)} then, {results.machine[fact]} now"
         for fact in _MACHINE_FACTS
@@ -60,28 +73,31 @@ def compare(results: Results, baseline: Baseline, max_regression: float) -> tupl
     notes = []
     if differences:
         message = f"the baseline is from another machine ({'; '.join(differences)})"
-        notes.append(Note("other-machine", message, "even ratios between arms can differ with the hardware", True))
+        hint = "even ratios between arms can differ with the hardware"
+        notes.append(Note("other-machine", message, hint, warning=True))
     if list(results.command) != baseline.command:
         notes.append(Note("other-command", "the baseline ran another command", "make a new one if the work changed"))
-    if resized := [name for name in shared if len(results.arms[name].plan["workers"]) != baseline.workers[name]]:
+    resized = [name for name in common if len(results.arms[name].plan["workers"]) != baseline.workers[name]]
+    if resized:
         message = f"the baseline ran {resized[0]} with another number of workers"
         notes.append(Note("other-launch", message, "make a new one with these options", warning=True))
 
     def judged(name: str, against: str | None) -> Comparison:
-        ours, theirs = (
-            statistics.log_ratios(run[name], run[against]) if against else list(map(log, run[name]))
-            for run in (now, before)
-        )
-        change = statistics.change(ours, theirs, statistics.TAIL / max(1, len(shared) - 1))
-        return Comparison(name, against, change, change.high < 1 and change.value < 1 - max_regression / 100)
+        # Each further comparison is one more chance of a false alarm, so they divide the tail among them.
+        tail = statistics.TAIL / max(1, len(common) - 1)
+        change = statistics.change(_log_scores(now, name, against), _log_scores(before, name, against), tail)
+        regressed = change.high < 1 and change.value < 1 - max_regression / 100
+        return Comparison(name, against, change, regressed)
 
-    if len(shared) > 1:
-        comparisons = [judged(name, shared[0]) for name in shared[1:]]
-    elif shared and not differences and not resized:
-        comparisons = [judged(shared[0], None)]
+    if len(common) > 1:
+        comparisons = [judged(name, common[0]) for name in common[1:]]
+    elif common and not differences and not resized:
+        comparisons = [judged(common[0], None)]
     else:
         message = "nothing was compared with the baseline: the runs share too few arms"
-        return [], [*notes, Note("no-comparison", message, "run the same two or more arms in both", True)]
+        notes.append(Note("no-comparison", message, "run the same two or more arms in both", warning=True))
+        return [], notes
     if not comparisons[0].change.low:
-        notes.append(Note("one-round", "one round cannot tell a regression from noise", "use --rounds 2 or more", True))
+        message = "one round cannot tell a regression from noise"
+        notes.append(Note("one-round", message, "use --rounds 2 or more", warning=True))
     return comparisons, notes

@@ -16,13 +16,17 @@ def _text(text: str) -> str:
 
 
 def _code_block(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    longest_run = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}\n{printable(text)}\n{fence}"
 
 
 def _table(rows: summary.Table) -> str:
-    lines = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
-    return "\n".join([lines[0], "|---" + "|--:" * (len(rows[0]) - 1) + "|", *lines[1:]]) if rows else ""
+    if not rows:
+        return ""
+    header, *body = ["| " + " | ".join(map(_text, row)) + " |" for row in rows]
+    alignment = "|---" + "|--:" * (len(rows[0]) - 1) + "|"  # names to the left, figures to the right
+    return "\n".join([header, alignment, *body])
 
 
 def render(results: Results) -> str:
@@ -34,6 +38,7 @@ def render(results: Results) -> str:
         f"Machine: {_text(summary.heading(results))}.",
         _table(summary.search_table(results)),
         "\n".join(f"- {_text(line)}" for line in summary.remarks(results)),
-        _code_block(results.launch_command) if results.launch_command else "",
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    if results.launch_command:
+        blocks.append(_code_block(results.launch_command))
+    return "\n\n".join(block for block in blocks if block) + "\n"

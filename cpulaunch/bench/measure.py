@@ -30,11 +30,11 @@ class Measure(NamedTuple):
         """Turn a value into a rate, so that higher is better and launches of different N compare."""
         if self.metric and not self.lower_is_better:
             return value
-        if self.client:
+        if self.client or self.split_work:
             return 1 / value
-        if self.split_work:
-            return 1 / value
-        return workers / (value / workers if self.metric else value)
+        # Each worker does the whole job. A metric is the sum of their times, and the wall time covers them all at once.
+        time_per_job = value / workers if self.metric else value
+        return workers / time_per_job
 
 
 class Sample(NamedTuple):
@@ -60,14 +60,20 @@ def check_pattern(pattern: str) -> str:
 
 def read_number(flag: str, pattern: str, output: str, who: str) -> float:
     """Return the last match's first group, or the whole match. A latency's time unit is converted to milliseconds."""
-    matches = list(re.finditer(pattern, _COLOUR.sub("", output).replace("\r\n", "\n"), re.MULTILINE))
+    plain_output = _COLOUR.sub("", output).replace("\r\n", "\n")
+    matches = list(re.finditer(pattern, plain_output, re.MULTILINE))
     if not matches:
         raise TrialError(f"{flag} {pattern!r} matches nothing that {who} printed", "correct the pattern")
-    text = next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
-    unit = next((unit for unit in _MILLISECONDS if text.endswith(unit) and flag == "--latency"), "")
+    last = matches[-1]
+    groups = [group for group in last.groups() if group is not None]
+    text = groups[0] if groups else last[0]
+    text = text.strip()
+    unit = _time_unit(text) if flag == "--latency" else ""
     digits = text.removesuffix(unit).strip()
+    if _GROUPED.fullmatch(digits):
+        digits = digits.replace(",", "")
     try:
-        value = float(digits.replace(",", "") if _GROUPED.fullmatch(digits) else digits) * _MILLISECONDS.get(unit, 1)
+        value = float(digits) * _MILLISECONDS.get(unit, 1)
     except ValueError:
         value = 0.0
     if not (isfinite(value) and 1e-100 < value < 1e100):
@@ -76,9 +82,17 @@ def read_number(flag: str, pattern: str, output: str, who: str) -> float:
     return value
 
 
+def _time_unit(text: str) -> str:
+    for unit in _MILLISECONDS:  # "s" is the last of them, since it ends all the others
+        if text.endswith(unit):
+            return unit
+    return ""
+
+
 def read_outputs(measure: Measure, outputs: Sequence[tuple[str, str]]) -> tuple[float | None, float | None]:
     """Return the sum of the metric and the worst latency over (who, output) pairs."""
-    values, latencies = [], []
+    values = []
+    latencies = []
     for who, output in outputs:
         try:
             if measure.metric:
@@ -87,6 +101,10 @@ def read_outputs(measure: Measure, outputs: Sequence[tuple[str, str]]) -> tuple[
                 latencies.append(read_number("--latency", measure.latency, output, who))
         except TrialError as error:
             raise TrialError(error.message, error.hint, output) from None
-    # A job that the workers divide is over when the slowest is.
-    combine = max if measure.split_work and measure.lower_is_better else sum
-    return combine(values) if values else None, max(latencies, default=None)
+    worst_latency = max(latencies, default=None)
+    if not values:
+        return None, worst_latency
+    if measure.split_work and measure.lower_is_better:
+        # A job that the workers divide is over when the slowest is.
+        return max(values), worst_latency
+    return sum(values), worst_latency

@@ -72,10 +72,17 @@ class Results:
 
     @property
     def scores(self) -> dict[str, list[float]]:
-        return {name: [sample.score for sample in samples] for name, samples in self.samples.items() if samples}
+        scores = {}
+        for name, samples in self.samples.items():
+            if samples:
+                scores[name] = [sample.score for sample in samples]
+        return scores
 
     def meets_latency(self, samples: Sequence[Sample]) -> bool:
-        return self.max_latency is None or (mean_latency(samples) or 0.0) <= self.max_latency
+        if self.max_latency is None:
+            return True
+        latency = mean_latency(samples) or 0.0
+        return latency <= self.max_latency
 
     @property
     def contenders(self) -> dict[str, list[float]]:
@@ -84,14 +91,17 @@ class Results:
     @property
     def winner(self) -> str | None:
         contenders = self.contenders
-        if len(contenders) == 1 < len(self.scores):
+        if len(contenders) == 1 and len(self.scores) > 1:
             return next(iter(contenders))  # The others are over the latency limit.
         return statistics.winner(contenders)
 
     def ratios(self) -> dict[str, Ratio]:
         """Return each arm's speed against the reference."""
         scores = self.scores
-        return {name: statistics.paired_ratio(ours, next(iter(scores.values()))) for name, ours in scores.items()}
+        if not scores:
+            return {}
+        reference = next(iter(scores.values()))
+        return {name: statistics.paired_ratio(ours, reference) for name, ours in scores.items()}
 
     def document(self) -> dict[str, Any]:
         ratios = self.ratios()
@@ -120,4 +130,8 @@ class Results:
 
 
 def _bounds(ratio: Ratio) -> dict[str, float | None]:
-    return {name: bound if bound and isfinite(bound) else None for name, bound in ratio._asdict().items()}
+    """Return a ratio for JSON, with None for an end of the interval that is unbounded."""
+    bounds: dict[str, float | None] = {}
+    for name, bound in ratio._asdict().items():
+        bounds[name] = bound if bound and isfinite(bound) else None
+    return bounds

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from cpulaunch.core import packing
 from cpulaunch.core.allocator import allocate
-from cpulaunch.core.model import Machine, Plan, Request
+from cpulaunch.core.model import Machine, Plan, Request, Worker
 from cpulaunch.core.pool import by_node, cores_within
 from cpulaunch.errors import UsageError
 
 _MAX_COUNTS = 10
+# The codes of the notes that rule a layout out, unless it is the first that fits.
+_OVERLOADED = "over-quota", "shared-cpus", "threads-exceed-cpus"
 
 
 class Choice(NamedTuple):
@@ -24,59 +26,89 @@ def layouts(machine: Machine, request: Request) -> list[Choice]:
 
     The launch as the user wrote it comes first, and the rest from coarse to fine, in case time runs out.
     """
-    found: dict[object, Choice] = {}
+    found: dict[tuple[Worker, ...], Choice] = {}
     for candidate in (request, *_requests(machine, request)):
         try:
             plan = allocate(machine, candidate)
         except UsageError:
             continue
-        if not found or not any(
-            note.code in ("over-quota", "shared-cpus", "threads-exceed-cpus") for note in plan.notes
-        ):
+        overloaded = any(note.code in _OVERLOADED for note in plan.notes)
+        if not found or not overloaded:
             found.setdefault(plan.workers, _choice(request, candidate, plan))
     named: dict[str, Choice] = {}
     for choice in found.values():
         named.setdefault(choice.name, choice)
-    choices = list(named.values())
-    # Sorting by reversed bits makes any beginning of the list cover its whole range.
-    return [choices[index] for index in sorted(range(len(choices)), key=lambda index: f"{index:08b}"[::-1])]
+    return _coarse_to_fine(list(named.values()))
+
+
+def _coarse_to_fine(choices: list[Choice]) -> list[Choice]:
+    """Reorder so that any beginning of the list covers its whole range: of eight, 0, 4, 2, 6, 1, 5, 3, 7."""
+
+    def reversed_bits(index: int) -> str:
+        return f"{index:08b}"[::-1]
+
+    return [choices[index] for index in sorted(range(len(choices)), key=reversed_bits)]
 
 
 def _requests(machine: Machine, request: Request) -> Iterator[Request]:
-    for efficiency in dict.fromkeys((request.use_e_cores, bool(machine.efficiency))):
-        for siblings in dict.fromkeys((request.use_logical_cores, True)):
-            base = request._replace(use_e_cores=efficiency or request.use_e_cores, use_logical_cores=siblings)
-            if request.ninstances or request.ncores_per_instance or request.one_per_node:
-                yield base
-            else:
-                yield from (base._replace(ninstances=count) for count in _counts(machine, base))
+    count_is_fixed = request.ninstances or request.ncores_per_instance or request.one_per_node
+    for variant in _core_variants(machine, request):
+        if count_is_fixed:
+            yield variant
+        else:
+            for count in _worker_counts(machine, variant):
+                yield variant._replace(ninstances=count)
     if request.threads is None and request.ncores_per_instance is None:
         # A small model can be faster on fewer cores than there are.
-        cores = min(worker.threads for worker in allocate(machine, request._replace(use_logical_cores=False)).workers)
-        count = request.ninstances or 1
-        sizes = (cores >> shift for shift in range(1, 4) if cores >> shift)
-        yield from (request._replace(ninstances=count, ncores_per_instance=size) for size in sizes)
+        plan = allocate(machine, request._replace(use_logical_cores=False))
+        cores = min(worker.threads for worker in plan.workers)
+        for divisor in 2, 4, 8:
+            if cores >= divisor:
+                yield request._replace(ninstances=request.ninstances or 1, ncores_per_instance=cores // divisor)
 
 
-def _counts(machine: Machine, request: Request) -> list[int]:
+def _core_variants(machine: Machine, request: Request) -> list[Request]:
+    """List the request as it is, and with SMT siblings, efficiency cores or both added."""
+    variants = [request]
+    if not request.use_logical_cores:
+        variants.append(request._replace(use_logical_cores=True))
+    if machine.efficiency and not request.use_e_cores:
+        variants += [variant._replace(use_e_cores=True) for variant in variants]
+    return variants
+
+
+def _worker_counts(machine: Machine, request: Request) -> list[int]:
     """Choose worker counts about a factor of two apart, preferring those that divide the nodes evenly."""
-    whole = allocate(machine, request._replace(ninstances=1 + request.use_e_cores, threads=None, strict=False))
-    most = max(1, sum(worker.threads for worker in whole.workers) // (request.threads or 1))
-    nodes = by_node(cores_within(machine, machine.allowed - whole.idle))
-    even = packing.even_worker_counts(
-        [most] if machine.quota and machine.quota < len(machine.allowed) else list(map(len, nodes))
-    )
+    fewest = 2 if request.use_e_cores else 1  # It takes a worker of each kind to use both.
+    whole = allocate(machine, request._replace(ninstances=fewest, threads=None, strict=False))
+    all_threads = sum(worker.threads for worker in whole.workers)
+    most = max(1, all_threads // (request.threads or 1))
+    if machine.quota and machine.quota < len(machine.allowed):
+        sizes = [most]  # Under a quota it is the threads that must divide evenly.
+    else:
+        used_cores = cores_within(machine, machine.allowed - whole.idle)
+        sizes = [len(node) for node in by_node(used_cores)]
+    even = packing.even_worker_counts(sizes)
     counts = {most, *even} if len(even) <= _MAX_COUNTS else {most, even[-1]}
-    for power in (1 << shift for shift in range(most.bit_length())):
+    power = 1
+    while power <= most:
         nearest = min(even, key=lambda count: max(count / power, power / count))
-        counts.add(nearest if 0.7 < nearest / power < 1.4 else power)
+        if 0.7 < nearest / power < 1.4:
+            counts.add(nearest)
+        else:
+            counts.add(power)
+        power *= 2
     return sorted(count for count in counts if count <= most)
 
 
 def _choice(asked: Request, request: Request, plan: Plan) -> Choice:
     threads = sorted({worker.threads for worker in plan.workers})
-    name = f"{len(plan.workers)} x {threads[0]}" + f"-{threads[-1]}" * (len(threads) > 1)
-    options = [] if asked.ninstances or asked.one_per_node else ["--ninstances", str(len(plan.workers))]
+    name = f"{len(plan.workers)} x {threads[0]}"
+    if len(threads) > 1:
+        name += f"-{threads[-1]}"
+    options = []
+    if not asked.ninstances and not asked.one_per_node:
+        options += ["--ninstances", str(len(plan.workers))]
     if request.ncores_per_instance != asked.ncores_per_instance:
         options += ["--ncores-per-instance", str(request.ncores_per_instance)]
     if request.use_logical_cores and not asked.use_logical_cores:
@@ -91,9 +123,21 @@ def _choice(asked: Request, request: Request, plan: Plan) -> Choice:
 def library_choices(allocators: Sequence[str], runtimes: Sequence[str]) -> list[Choice]:
     """List the combinations of allocator and OpenMP runtime other than the default one."""
     choices = []
-    for runtime in ("", *runtimes):
-        for allocator in ("", *allocators):
-            names = [{"default": "untuned-malloc"}.get(allocator, allocator), runtime and f"{runtime}-omp"]
-            options = ("--memory-allocator", allocator) * bool(allocator) + ("--omp-runtime", runtime) * bool(runtime)
-            choices.append(Choice(" ".join(f"+{name}" for name in names if name), options))
-    return choices[1:]
+    for runtime in (None, *runtimes):
+        for allocator in (None, *allocators):
+            if allocator or runtime:
+                choices.append(_library_choice(allocator, runtime))
+    return choices
+
+
+def _library_choice(allocator: str | None, runtime: str | None) -> Choice:
+    names = []
+    options = []
+    if allocator:
+        name = "untuned-malloc" if allocator == "default" else allocator
+        names.append(f"+{name}")
+        options += ["--memory-allocator", allocator]
+    if runtime:
+        names.append(f"+{runtime}-omp")
+        options += ["--omp-runtime", runtime]
+    return Choice(" ".join(names), tuple(options))

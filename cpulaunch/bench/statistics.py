@@ -10,6 +10,7 @@ TAIL = 0.025  # of a two-sided 95% interval
 # Either of two equal arms can seem to win, so a winner is held to a smaller tail, and to a gain worth having.
 WINNER_TAIL = 0.02
 WINNER_MARGIN = 1.01
+_LARGEST_LOG = 700.0  # exp() overflows a little past this
 
 
 class Ratio(NamedTuple):
@@ -23,12 +24,18 @@ class Ratio(NamedTuple):
 def _central_probability(t: float, degrees: int) -> float:
     """Return P(|T| < t) for Student's distribution, by the finite series that whole degrees of freedom allow."""
     angle = atan(t / sqrt(degrees))
-    odd = degrees % 2
-    term, total = cos(angle) if odd else 1.0, 0.0
-    for power in range(odd, degrees - 1, 2):
+    if degrees % 2 == 0:
+        return sin(angle) * _cosine_series(angle, 0, degrees)
+    return 2 / pi * (angle + sin(angle) * _cosine_series(angle, 1, degrees))
+
+
+def _cosine_series(angle: float, first_power: int, degrees: int) -> float:
+    total = 0.0
+    term = cos(angle) ** first_power
+    for power in range(first_power, degrees - 1, 2):
         total += term
         term *= cos(angle) ** 2 * (power + 1) / (power + 2)
-    return 2 / pi * (angle + sin(angle) * total) if odd else sin(angle) * total
+    return total
 
 
 @cache
@@ -37,16 +44,23 @@ def t_quantile(tail: float, degrees: int) -> float:
     low, high = 0.0, 1e4
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (middle, high) if _central_probability(middle, degrees) < 1 - 2 * tail else (low, middle)
+        if _central_probability(middle, degrees) < 1 - 2 * tail:
+            low = middle
+        else:
+            high = middle
     return high
 
 
+def _bounded_exp(logarithm: float) -> float:
+    return exp(max(-_LARGEST_LOG, min(_LARGEST_LOG, logarithm)))
+
+
 def _ratio(mean: float, margin: float) -> Ratio:
-    return Ratio(*(exp(max(-700.0, min(700.0, bound))) for bound in (mean, mean - margin, mean + margin)))
+    return Ratio(_bounded_exp(mean), _bounded_exp(mean - margin), _bounded_exp(mean + margin))
 
 
 def log_ratios(scores: Sequence[float], reference: Sequence[float]) -> list[float]:
-    """Pair two arms round by round, which cancels the noise that a round shares."""
+    """Pair two arms round by round, which cancels the noise that is common to a round."""
     return [log(ours) - log(theirs) for ours, theirs in zip(scores, reference, strict=False)]
 
 
@@ -54,7 +68,8 @@ def paired_ratio(scores: Sequence[float], reference: Sequence[float], tail: floa
     logs = log_ratios(scores, reference)
     if len(logs) < 2:
         return Ratio(exp(logs[0]))
-    return _ratio(fmean(logs), t_quantile(tail, len(logs) - 1) * sqrt(variance(logs) / len(logs)))
+    standard_error = sqrt(variance(logs) / len(logs))
+    return _ratio(fmean(logs), t_quantile(tail, len(logs) - 1) * standard_error)
 
 
 def change(now: Sequence[float], before: Sequence[float], tail: float) -> Ratio:
@@ -62,9 +77,14 @@ def change(now: Sequence[float], before: Sequence[float], tail: float) -> Ratio:
     difference = fmean(now) - fmean(before)
     if min(len(now), len(before)) < 2:
         return Ratio(exp(difference))
-    errors = [(variance(logs) / len(logs), len(logs) - 1) for logs in (now, before)]
-    total = sum(error for error, _ in errors)
-    degrees = int(1 / sum((error / total) ** 2 / count for error, count in errors)) if total else 1
+    variance_now = variance(now) / len(now)  # of the mean
+    variance_before = variance(before) / len(before)
+    total = variance_now + variance_before
+    degrees = 1
+    if total:
+        weight_now = (variance_now / total) ** 2 / (len(now) - 1)
+        weight_before = (variance_before / total) ** 2 / (len(before) - 1)
+        degrees = int(1 / (weight_now + weight_before))
     return _ratio(difference, t_quantile(tail, max(1, degrees)) * sqrt(total))
 
 
@@ -75,6 +95,7 @@ def beats(scores: Sequence[float], other: Sequence[float]) -> bool:
 def winner(scores: Mapping[str, Sequence[float]]) -> str | None:
     """Name the arm that clearly beats every other, if one does."""
     for name, ours in scores.items():
-        if len(scores) > 1 and all(beats(ours, theirs) for other, theirs in scores.items() if other != name):
+        rivals = [theirs for other, theirs in scores.items() if other != name]
+        if rivals and all(beats(ours, theirs) for theirs in rivals):
             return name
     return None

@@ -1,12 +1,11 @@
 """What every report says, whatever its format."""
 
 import shlex
-from math import isfinite
 from statistics import median
 from typing import NamedTuple
 
 from cpulaunch.bench import statistics
-from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.results import Results, mean_latency, mean_score, typical
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.core.model import counted
@@ -31,13 +30,16 @@ def figure(value: float | None) -> str:
 
 
 def interval(ratio: Ratio) -> str:
-    return f"{ratio.low:.2f}-{ratio.high:.2f}" if ratio.low and isfinite(ratio.high) and ratio.high < 1e4 else "unknown"
+    if ratio.low and ratio.high < 1e4:
+        return f"{ratio.low:.2f}-{ratio.high:.2f}"
+    return "unknown"
 
 
 def heading(results: Results) -> str:
     machine = results.machine
     quota = f", quota {machine['quota']:g}" if machine["quota"] else ""
-    rounds = counted(min(map(len, results.scores.values()), default=0), "round")
+    whole_rounds = min((len(scores) for scores in results.scores.values()), default=0)
+    rounds = counted(whole_rounds, "round")
     return f"{machine['brand']}, {counted(machine['allowed_cpus'], 'CPU')}{quota}; {rounds}"
 
 
@@ -52,16 +54,15 @@ def comparison_table(results: Results) -> Table:
     ]
     for index, (name, ratio) in enumerate(results.ratios().items()):
         samples = results.samples[name]
-        memory, throttled = (
-            max(one.peak_memory_bytes for one in samples),
-            median(one.throttled_seconds for one in samples),
-        )
+        memory = max(sample.peak_memory_bytes for sample in samples)
+        throttled = median(sample.throttled_seconds for sample in samples)
+        is_reference = index == 0
         rows.append(
             [
                 name,
                 figure(typical(sample.value for sample in samples)),
                 f"{ratio.value:.2f}x",
-                interval(ratio) if index else "reference",
+                "reference" if is_reference else interval(ratio),
                 figure(mean_latency(samples)),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",
                 f"{memory / 2**20:,.0f} MiB" if memory else "-",
@@ -69,42 +70,57 @@ def comparison_table(results: Results) -> Table:
                 f"{throttled:.2f} s" if throttled else "-",
             ]
         )
-    return _without_empty_columns(rows) if rows[1:] else []
+    return _without_empty_columns(rows)
 
 
 def _without_empty_columns(rows: Table) -> Table:
-    kept = [index for index in range(len(rows[0])) if not index or any(row[index] != "-" for row in rows[1:])]
+    """Drop the columns that hold only dashes, except the first. A header alone is no table."""
+    header, *body = rows
+    if not body:
+        return []
+    kept = [0]
+    for index in range(1, len(header)):
+        if any(row[index] != "-" for row in body):
+            kept.append(index)
     return [[row[index] for index in kept] for row in rows]
 
 
 def points(results: Results) -> list[Point]:
     """List the search's candidates, fastest first."""
-
-    def latency(samples: list[Sample]) -> float | None:
-        timed_whole = not (results.measure.metric or results.measure.latency or results.measure.client)
-        return typical(sample.wall_seconds for sample in samples) if timed_whole else mean_latency(samples)
-
-    ranked = sorted(results.explored.items(), key=lambda item: mean_score(item[1]), reverse=True)
+    speeds = {name: mean_score(samples) for name, samples in results.explored.items()}
     found: list[Point] = []
-    for name, samples in ranked:
-        delay = latency(samples)
-        unbeaten = delay is not None and all(delay < (faster.latency or 0) for faster in found)
-        found.append(Point(name, mean_score(samples) / mean_score(ranked[0][1]), delay, unbeaten))
+    for name in sorted(speeds, key=lambda name: speeds[name], reverse=True):
+        latency = _latency(results.measure, results.explored[name])
+        unbeaten = latency is not None and all(latency < (faster.latency or 0) for faster in found)
+        found.append(Point(name, speeds[name] / max(speeds.values()), latency, unbeaten))
     return found
+
+
+def _latency(measure: Measure, samples: list[Sample]) -> float | None:
+    """Return the measured latency. Where only the whole command is timed, its wall time stands in."""
+    if measure.metric or measure.latency or measure.client:
+        return mean_latency(samples)
+    return typical(sample.wall_seconds for sample in samples)
 
 
 def search_table(results: Results) -> Table:
     rows = [["workers x threads", "trials", results.measure.title, "of the best", "latency", "trade-off"]]
     for point in points(results):
         samples = results.explored[point.name]
-        verdict = "over the limit" if not results.meets_latency(samples) else "unbeaten" if point.unbeaten else "-"
+        if not results.meets_latency(samples):
+            trade_off = "over the limit"
+        elif point.unbeaten:
+            trade_off = "unbeaten"
+        else:
+            trade_off = "-"
         value = figure(typical(sample.value for sample in samples))
-        rows.append([point.name, str(len(samples)), value, f"{point.speed:.0%}", figure(point.latency), verdict])
-    return _without_empty_columns(rows) if rows[1:] else []
+        rows.append([point.name, str(len(samples)), value, f"{point.speed:.0%}", figure(point.latency), trade_off])
+    return _without_empty_columns(rows)
 
 
 def verdict(results: Results) -> str:
-    scores, winner = results.contenders, results.winner
+    scores = results.contenders
+    winner = results.winner
     ranked = sorted(scores, key=lambda name: mean_score(results.samples[name]), reverse=True)
     if winner and len(ranked) == 1:
         return f"winner: {winner}, the only finalist within the latency limit"
@@ -118,8 +134,11 @@ def verdict(results: Results) -> str:
         return "no clear winner: one round cannot tell a difference from noise"
     tied = [name for name in ranked if not statistics.beats(scores[ranked[0]], scores[name])]
     slower = [name for name in ranked if name not in tied]
-    rest = f"; {', '.join(slower)} {'is' if len(slower) == 1 else 'are'} slower" if slower else ""
-    return f"no clear winner: {', '.join(tied[:-1])} and {tied[-1]} are too close to tell apart{rest}"
+    text = f"no clear winner: {', '.join(tied[:-1])} and {tied[-1]} are too close to tell apart"
+    if slower:
+        verb = "is" if len(slower) == 1 else "are"
+        text += f"; {', '.join(slower)} {verb} slower"
+    return text
 
 
 def remarks(results: Results) -> list[str]:

@@ -7,9 +7,13 @@ from textwrap import wrap
 
 from cpulaunch.bench import summary
 from cpulaunch.bench.results import Results
+from cpulaunch.bench.statistics import Ratio
 from cpulaunch.runtime.console import printable
 
-_WIDTH, _MARGIN, _ROW, _LINE = 720, 20, 34, 19
+_WIDTH = 720
+_MARGIN = 20
+_ROW = 34  # the height that a bar takes
+_LINE = 19  # the height of a line of text
 _CHARACTER = 7.4  # a generous average width, in pixels
 _PLOT_HEIGHT = 200
 _STYLE = """
@@ -36,16 +40,25 @@ def _clipped(text: str, length: int) -> str:
 def _ticks(top: float) -> list[float]:
     """Return about five round numbers from 0 to just past `top`."""
     unit = 10.0 ** floor(log10(top / 5))
-    step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if top / (unit * factor) <= 6)
+    round_steps = [unit * factor for factor in (1, 2, 2.5, 5, 10)]
+    step = min(step for step in round_steps if top / step <= 6)
     return [step * index for index in range(int(top / step) + 2)]
 
 
+def _reach(ratio: Ratio) -> float:
+    """Return how far the axis must go for a bar. One wild interval must not shrink every bar to nothing."""
+    if not isfinite(ratio.high):
+        return ratio.value
+    return min(ratio.high, ratio.value * 1.5)
+
+
 def _bars(results: Results, top: float) -> Iterator[str]:
-    ratios, winner = results.ratios(), results.winner
+    ratios = results.ratios()
+    winner = results.winner
     names = {name: _clipped(printable(name), 32) for name in ratios}
-    left, right = _MARGIN + max(map(len, names.values())) * _CHARACTER + 12, _WIDTH - _MARGIN - 140
-    # One wild interval must not shrink every bar to nothing.
-    ticks = _ticks(max(min(r.high, r.value * 1.5) if isfinite(r.high) else r.value for r in ratios.values()))
+    left = _MARGIN + max(map(len, names.values())) * _CHARACTER + 12
+    right = _WIDTH - _MARGIN - 140
+    ticks = _ticks(max(_reach(ratio) for ratio in ratios.values()))
     bottom = top + _ROW * len(ratios)
 
     def x(value: float) -> float:
@@ -55,50 +68,68 @@ def _bars(results: Results, top: float) -> Iterator[str]:
         yield _line(x(tick), top, x(tick), bottom, "grid")
         yield _text(x(tick), bottom + 16, f"{tick:g}x", "quiet", "middle")
     for index, (name, ratio) in enumerate(ratios.items()):
-        y, style = top + _ROW * (index + 0.5), "best" if name == winner else "bar"
+        is_reference = index == 0
+        y = top + _ROW * (index + 0.5)
+        style = "best" if name == winner else "bar"
         yield _text(left - 10, y + 4, names[name], anchor="end")
         yield f'<rect x="{left:.1f}" y="{y - 10}" width="{x(ratio.value) - left:.1f}" height="20" class="{style}"/>'
-        if index and ratio.low:
+        if ratio.low and not is_reference:
             yield _line(x(ratio.low), y, x(ratio.high), y, "whisker")
-            yield from (_line(x(end), y - 5, x(end), y + 5, "whisker") for end in ratio[1:] if end <= ticks[-1])
+            for end in ratio.low, ratio.high:
+                if end <= ticks[-1]:
+                    yield _line(x(end), y - 5, x(end), y + 5, "whisker")
         yield _text(right + 12, y + 4, f"{ratio.value:.2f}x")
-        yield _text(right + 62, y + 4, summary.interval(ratio) if index else "reference", "quiet")
-    caption = f"speed against {next(iter(names.values()))}, with 95% intervals; longer is faster"
+        interval = "reference" if is_reference else summary.interval(ratio)
+        yield _text(right + 62, y + 4, interval, "quiet")
+    reference = next(iter(names.values()))
+    caption = f"speed against {reference}, with 95% intervals; longer is faster"
     yield _text(_WIDTH / 2, bottom + 36, caption, "quiet", "middle")
 
 
 def _trade_off(points: list[summary.Point], top: float) -> Iterator[str]:
-    left, right, bottom = _MARGIN + 44, _WIDTH - _MARGIN - 30, top + _PLOT_HEIGHT
+    left = _MARGIN + 44
+    right = _WIDTH - _MARGIN - 30
+    bottom = top + _PLOT_HEIGHT
     ticks = _ticks(max(point.latency or 0 for point in points))
 
-    def place(latency: float | None, speed: float) -> tuple[float, float]:
-        return left + (right - left) * (latency or 0) / ticks[-1], bottom - _PLOT_HEIGHT * speed
+    def x(latency: float | None) -> float:
+        return left + (right - left) * (latency or 0) / ticks[-1]
+
+    def y(speed: float) -> float:
+        return bottom - _PLOT_HEIGHT * speed
 
     for tick in ticks:
-        yield _line(*place(tick, 0), *place(tick, 1), "grid")
-        yield _text(place(tick, 0)[0], bottom + 16, summary.figure(tick), "quiet", "middle")
+        yield _line(x(tick), y(0), x(tick), y(1), "grid")
+        yield _text(x(tick), bottom + 16, summary.figure(tick), "quiet", "middle")
     for speed in 0, 0.25, 0.5, 0.75, 1:
-        yield _line(*place(0, speed), *place(ticks[-1], speed), "grid")
-        yield _text(left - 8, place(0, speed)[1] + 4, f"{speed:.0%}", "quiet", "end")
-    front = [place(point.latency, point.speed) for point in points if point.unbeaten]
-    yield f'<polyline points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in front)}" class="front"/>'
-    label_y = 0.0
-    for point in sorted(points, key=lambda point: point.unbeaten):
-        x, y = place(point.latency, point.speed)
-        yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4.5" class="{"best" if point.unbeaten else "bar"}"/>'
-        if point.unbeaten and y - 9 >= label_y + 14:
-            label_y = y - 9
-            yield _text(x, label_y, _clipped(point.name, 32), anchor="end" if x > _WIDTH / 3 else "start")
+        yield _line(x(0), y(speed), x(ticks[-1]), y(speed), "grid")
+        yield _text(left - 8, y(speed) + 4, f"{speed:.0%}", "quiet", "end")
+    front = " ".join(f"{x(point.latency):.1f},{y(point.speed):.1f}" for point in points if point.unbeaten)
+    yield f'<polyline points="{front}" class="front"/>'
+    last_label_y = 0.0
+    for point in sorted(points, key=lambda point: point.unbeaten):  # The unbeaten are drawn last, on top.
+        dot_x, dot_y = x(point.latency), y(point.speed)
+        style = "best" if point.unbeaten else "bar"
+        yield f'<circle cx="{dot_x:.1f}" cy="{dot_y:.1f}" r="4.5" class="{style}"/>'
+        label_y = dot_y - 9
+        if point.unbeaten and label_y >= last_label_y + 14:  # clear of the label above
+            anchor = "end" if dot_x > _WIDTH / 3 else "start"
+            yield _text(dot_x, label_y, _clipped(point.name, 32), anchor=anchor)
+            last_label_y = label_y
     caption = "throughput (up) against latency (right); no candidate beats a blue one on both"
     yield _text(_WIDTH / 2, bottom + 36, caption, "quiet", "middle")
 
 
 def render(results: Results) -> str:
     verdict = summary.verdict(results)
-    lines = [(line, "title") for line in wrap(printable(verdict), 76)]
-    lines += [(_clipped(text, 100), "quiet") for text in (summary.command(results), summary.heading(results))]
-    parts = [_text(_MARGIN, _MARGIN + 12 + _LINE * index, *line) for index, line in enumerate(lines)]
-    height = _MARGIN + 12 + _LINE * len(lines)
+    parts = []
+    height = _MARGIN + 12
+    for line in wrap(printable(verdict), 76):
+        parts.append(_text(_MARGIN, height, line, "title"))
+        height += _LINE
+    for line in summary.command(results), summary.heading(results):
+        parts.append(_text(_MARGIN, height, _clipped(line, 100), "quiet"))
+        height += _LINE
     if results.scores:
         parts += _bars(results, height)
         height += _ROW * len(results.scores) + 52
