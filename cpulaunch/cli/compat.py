@@ -33,6 +33,8 @@ _SWITCHES: dict[str, Values] = {
 }
 # Switches whose meaning depends on other options.
 _MODES = "--latency-mode", "--throughput-mode", "--multi-instance", "--disable-numactl", "--disable-taskset"
+# The settings that say how many workers there are, and how large.
+_COUNTS = frozenset({"ninstances", "ncores_per_instance"})
 
 _USE_MPI = "start the ranks with mpirun or torchrun, and put `cpulaunch --` before each rank's command"
 _EDIT_SCRIPT = "cpulaunch never rewrites a script, so make that change in the script itself"
@@ -61,36 +63,63 @@ def compat_options() -> list[Option]:
 def refusal(flag: str) -> UsageError | None:
     """Return the error for one of ipexrun's flags that cpulaunch leaves to other tools."""
     flag = flag.replace("_", "-")
-    return UsageError(f"ipexrun's {flag} is not supported", _REFUSED[flag]) if flag in _REFUSED else None
+    if flag not in _REFUSED:
+        return None
+    return UsageError(f"ipexrun's {flag} is not supported", _REFUSED[flag])
 
 
 def _name(flag: str) -> str:
-    return flag[2:].replace("-", "_")
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def translate(flags: Values, variables: Values) -> tuple[Values, list[Note]]:
     """Rewrite the options in cpulaunch's own terms. A flag beats a variable, under whichever name."""
-    (strong, notes), (weak, more_notes) = _translate(flags), _translate(variables)
-    counts = {"ninstances", "ncores_per_instance"}
-    outranked = counts if "one_per_node" in strong or "latency_mode" in flags else set()
-    if counts & strong.keys():
-        outranked |= {"one_per_node", *["ncores_per_instance"] * ("latency_mode" in variables)}
-    return {name: value for name, value in weak.items() if name not in outranked} | strong, notes + more_notes
+    from_flags, flag_notes = _translate(flags)
+    from_variables, variable_notes = _translate(variables)
+    # A mode among the flags beats the variables' counts, and a count among the flags beats their mode.
+    outranked: set[str] = set()
+    if "one_per_node" in from_flags or "latency_mode" in flags:
+        outranked |= _COUNTS
+    if not _COUNTS.isdisjoint(from_flags):
+        outranked.add("one_per_node")
+        if "latency_mode" in variables:
+            outranked.add("ncores_per_instance")
+    kept = {name: value for name, value in from_variables.items() if name not in outranked}
+    return kept | from_flags, flag_notes + variable_notes
 
 
 def _translate(given: Values) -> tuple[Values, list[Note]]:
-    foreign = {flag: given[_name(flag)] for flag in (*_RENAMED, *_SWITCHES, *_MODES) if _name(flag) in given}
-    values = {name: value for name, value in given.items() if name not in map(_name, foreign)}
-    set_by = {name: f"--{name.replace('_', '-')} {value}" for name, value in values.items()}
+    values = dict(given)
+    foreign = {}
+    for flag in (*_RENAMED, *_SWITCHES, *_MODES):
+        if _name(flag) in values:
+            foreign[flag] = values.pop(_name(flag))
+    set_by = {name: f"{_flag(name)} {value}" for name, value in values.items()}
     if "rank" in values:
-        values["ranks"], set_by["ranks"] = RankSet({values.pop("rank")}), set_by["rank"]
+        values["ranks"] = RankSet({values.pop("rank")})
+        set_by["ranks"] = set_by["rank"]
     for flag, value in foreign.items():
-        for name, meaning in ({_RENAMED[flag][1]: value} if flag in _RENAMED else _SWITCHES.get(flag, {})).items():
+        for name, meaning in _settings_of(flag, value).items():
             if values.get(name, "auto") not in ("auto", meaning):
                 raise UsageError(f"{flag} conflicts with {set_by[name]}", "give one of the two")
-            values[name], set_by[name] = meaning, flag
-    _disable_backends(values, [backend for backend in ("numactl", "taskset") if f"--disable-{backend}" in foreign])
-    return values, _apply_mode(values, [flag for flag in foreign if flag.endswith("-mode")], foreign)
+            values[name] = meaning
+            set_by[name] = flag
+    disabled = [backend for backend in ("numactl", "taskset") if f"--disable-{backend}" in foreign]
+    _disable_backends(values, disabled)
+    notes = _apply_mode(values, foreign)
+    return values, notes
+
+
+def _settings_of(flag: str, value: Any) -> Values:
+    """Return the settings that a foreign flag stands for, whatever the other options are."""
+    if flag in _RENAMED:
+        _, setting = _RENAMED[flag]
+        return {setting: value}
+    return _SWITCHES.get(flag, {})
 
 
 def _disable_backends(values: Values, disabled: list[str]) -> None:
@@ -104,15 +133,25 @@ def _disable_backends(values: Values, disabled: list[str]) -> None:
         values["disabled_backends"] = tuple(disabled)
 
 
-def _apply_mode(values: Values, modes: list[str], foreign: Values) -> list[Note]:
+def _apply_mode(values: Values, foreign: Values) -> list[Note]:
+    modes = [flag for flag in ("--latency-mode", "--throughput-mode") if flag in foreign]
     if len(modes) > 1:
         raise UsageError("--latency-mode conflicts with --throughput-mode", "give one of the two")
     if not modes:
-        if "--multi-instance" in foreign and not {"ninstances", "ncores_per_instance"} & values.keys():
+        if "--multi-instance" in foreign and _COUNTS.isdisjoint(values):
             values["one_per_node"] = True
         return []
-    overridden = [name for name in ("ninstances", "ncores_per_instance", "use_logical_cores") if values.pop(name, None)]
+    mode = modes[0]
+    overridden = []
+    for name in "ninstances", "ncores_per_instance", "use_logical_cores":
+        if values.pop(name, None):
+            overridden.append(_flag(name))
     values.pop("siblings_count_as_cores", None)
-    values |= {"ncores_per_instance": LATENCY_MODE_CORES} if modes == ["--latency-mode"] else {"one_per_node": True}
-    flags = " and ".join(f"--{name.replace('_', '-')}" for name in overridden)
-    return [Note("mode-overrides", f"{modes[0]} overrides {flags}", "give one or the other", True)] if flags else []
+    if mode == "--latency-mode":
+        values["ncores_per_instance"] = LATENCY_MODE_CORES
+    else:
+        values["one_per_node"] = True
+    if not overridden:
+        return []
+    message = f"{mode} overrides {' and '.join(overridden)}"
+    return [Note("mode-overrides", message, "give one or the other", warning=True)]

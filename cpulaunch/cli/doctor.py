@@ -32,11 +32,15 @@ def run(values: Values) -> int:
     root = open_root(values["sysroot"])
     machine = read_machine(root)
     plan = allocate(machine, Request())
+    environ: dict[str, str] = {}
+    faults: dict[str, str | None] = {}
+    library_paths: dict[str, str | None] = {}
     # The backends, variables and libraries here say nothing about the machine in a dump.
-    environ = dict(os.environ) if root.live else {}
-    faults = _backend_faults(machine, environ) if root.live else {}
-    python = executables.which("python", environ)
-    found = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES} if root.live else {}
+    if root.live:
+        environ = dict(os.environ)
+        faults = _backend_faults(machine, environ)
+        python = executables.which("python", environ)
+        library_paths = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES}
     findings = [
         *plan.notes,
         *_backend_findings(machine, faults),
@@ -49,13 +53,14 @@ def run(values: Values) -> int:
         "topology": topology.document(machine),
         "limits": [limit._asdict() for limit in machine.limits],
         "backends": {name: {"works": fault is None, "reason": fault} for name, fault in faults.items()},
-        "libraries": found,
+        "libraries": library_paths,
         "findings": [note._asdict() for note in findings],
     }
     if values["json"]:
         show_json(report)
     else:
-        show("\n".join([*_sections(report, machine), *(maps.note_lines(findings) or ["", "no findings"])]))
+        finding_lines = maps.note_lines(findings) or ["", "no findings"]
+        show("\n".join([*_sections(report, machine), *finding_lines]))
     return 0
 
 
@@ -70,21 +75,22 @@ def _backend_findings(machine: Machine, faults: Mapping[str, str | None]) -> Ite
         if fault is None:
             continue
         # One working backend is enough, except that only numactl binds memory.
-        matters = all(faults[other] for other in BACKENDS) or (
-            name == "numactl" and len(machine.memory_nodes or ()) > 1
-        )
+        none_works = all(faults[backend] for backend in BACKENDS)
+        several_nodes = len(machine.memory_nodes or ()) > 1
+        matters = none_works or (name == "numactl" and several_nodes)
         hint = _BACKEND_REMEDIES.get(name, "use --confine watch")
-        yield Note(
-            f"no-{name}", f"{name} does not work: {fault}", hint if matters else f"harmless here; {hint}", matters
-        )
+        if not matters:
+            hint = f"harmless here; {hint}"
+        yield Note(f"no-{name}", f"{name} does not work: {fault}", hint, warning=matters)
 
 
 def _variable_findings(environ: Mapping[str, str], worker: Worker) -> Iterator[Note]:
     for name in environment.harmful(environ, worker.threads):
         message = f"{name}={environ[name]} {environment.HARMFUL_VARIABLES[name]}"
-        yield Note("harmful-variable", message, "unset it; cpulaunch removes it unless --keep-env is given", True)
+        hint = "unset it; cpulaunch removes it unless --keep-env is given"
+        yield Note("harmful-variable", message, hint, warning=True)
     for name, readers in environment.THREAD_VARIABLES.items():
-        if environ.get(name, str(worker.threads)) != str(worker.threads):
+        if name in environ and environ[name] != str(worker.threads):
             message = f"{name}={environ[name]} fixes the thread count of {readers}, whatever the CPUs"
             yield Note("preset-threads", message, "unset it; cpulaunch replaces it unless --keep-env is given")
 
@@ -110,7 +116,8 @@ def _sections(report: Mapping[str, Any], machine: Machine) -> Iterator[str]:
     for title, rows in sections.items():
         if rows:
             yield click.style(title, bold=True)
-            yield from (f"  {line}" for line in maps.table(rows, header=False))
+            for line in maps.table(rows, header=False):
+                yield f"  {line}"
 
 
 command = Command("doctor", run, [json_option(), options.sysroot_option()])

@@ -12,6 +12,7 @@ from cpulaunch.runtime.console import labelled, printable
 
 _ROW_WIDTH = 72
 _COLOURS = "green", "cyan", "yellow", "magenta", "blue", "red"
+_LEGEND = {"#": "allowed core", "e": "efficiency core", "+": "partly allowed", ".": "not allowed", "|": "next L3"}
 _IDLE_REASONS = {
     "not-selected": "not selected",
     "reserved": "reserved",
@@ -26,65 +27,107 @@ def table(rows: Sequence[Sequence[str]], header: bool = True) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return [click.style(lines[0], bold=True), *lines[1:]] if header and lines else lines
+    if header and lines:
+        lines[0] = click.style(lines[0], bold=True)
+    return lines
 
 
 def note_lines(notes: Iterable[Note]) -> list[str]:
-    lines = [click.style(printable(labelled(note)), fg="yellow" if note.warning else None) for note in notes]
+    """Return a blank line and then a line a note, or nothing if there are none."""
+    lines = []
+    for note in notes:
+        colour = "yellow" if note.warning else None
+        lines.append(click.style(printable(labelled(note)), fg=colour))
     return ["", *lines] if lines else []
 
 
-def _rows(machine: Machine, cell: Callable[[Core], str], gap: str) -> Iterator[tuple[int, list[str]]]:
+def _visible_width(text: str) -> int:
+    return len(click.unstyle(text))
+
+
+def _rows(machine: Machine, cell: Callable[[Core], str], gap: str) -> dict[int, list[str]]:
+    """Draw each node's cores as a row, which is several lines if it is long."""
     cores = sorted(cores_within(machine, machine.online), key=lambda core: (core.node, core.efficient, core.l3))
+    rows = {}
     for node, members in groupby(cores, lambda core: core.node):
-        lines, width = [""], 0
-        for _, cache in groupby(members, lambda core: core.l3):
-            for index, text in enumerate(map(cell, cache)):
-                text = (gap if index else f"{gap}|{gap}") * bool(width) + text
-                if width + len(click.unstyle(text)) > _ROW_WIDTH:
-                    lines.append("")
-                    text, width = text.lstrip(" "), 0
+        first, *others = members
+        lines = [cell(first)]
+        cache = first.l3
+        for core in others:
+            separator = gap if core.l3 == cache else f"{gap}|{gap}"
+            text = separator + cell(core)
+            if _visible_width(lines[-1] + text) > _ROW_WIDTH:
+                lines.append(text.lstrip(" "))
+            else:
                 lines[-1] += text
-                width += len(click.unstyle(text))
-        yield node, lines
+            cache = core.l3
+        rows[node] = lines
+    return rows
 
 
 def _node_name(machine: Machine, node: int) -> str:
-    return f"node {node}" if node != NO_NODE else "no node" if machine.nodes else "cores"
+    if node != NO_NODE:
+        return f"node {node}"
+    return "no node" if machine.nodes else "cores"
 
 
-def _labelled_rows(machine: Machine, cell: Callable[[Core], str], gap: str) -> Iterator[tuple[int, list[str]]]:
-    rows = list(_rows(machine, cell, gap))
-    margin = max(len(_node_name(machine, node)) for node, _ in rows) + 2
-    for node, lines in rows:
-        yield node, [_node_name(machine, node).ljust(margin) + lines[0], *(" " * margin + line for line in lines[1:])]
+def _labelled_rows(machine: Machine, rows: dict[int, list[str]]) -> dict[int, list[str]]:
+    """Put each node's name before its row."""
+    margin = max(len(_node_name(machine, node)) for node in rows) + 2
+    named = {}
+    for node, (first, *others) in rows.items():
+        named[node] = [_node_name(machine, node).ljust(margin) + first]
+        named[node] += [" " * margin + line for line in others]
+    return named
 
 
 def machine_map(machine: Machine) -> list[str]:
-    def cell(core: Core) -> str:
-        usable = sum(cpu in machine.allowed for cpu in core.cpus)
-        if not usable:
-            return click.style(".", dim=True)
-        return click.style("+" if usable < len(core.cpus) else "e" if core.efficient else "#", fg="green")
-
-    groups = ("package", machine.packages), ("node", machine.nodes), ("L3 cache", machine.l3)
-    sizes = [counted(len(machine.online), "CPU"), counted(len(machine.cores), "core")]
-    lines = [
-        click.style(", ".join(sizes + [counted(len(found), noun) for noun, found in groups if found]), bold=True),
-        "",
-    ]
-    drawn = list(_labelled_rows(machine, cell, ""))
-    width = max(len(click.unstyle(row[0])) for _, row in drawn)
-    for node, row in drawn:
-        cpus = (machine.nodes or {}).get(node)
-        remark = f"  CPUs {_short(str(cpus))}" if cpus else ""
-        if cpus and machine.memory_nodes is not None and node not in machine.memory_nodes:
-            remark += ", no usable memory"
-        lines += [row[0] + " " * (width - len(click.unstyle(row[0]))) * bool(remark) + remark, *row[1:]]
-    marks = click.unstyle("".join(line for _, row in _rows(machine, cell, "") for line in row))
-    legend = {"#": "allowed core", "e": "efficiency core", "+": "partly allowed", ".": "not allowed", "|": "next L3"}
-    lines += [click.style("   ".join(f"{mark} {text}" for mark, text in legend.items() if mark in marks), dim=True), ""]
+    rows = _rows(machine, lambda core: _machine_cell(machine, core), gap="")
+    labelled_rows = _labelled_rows(machine, rows)
+    width = max(_visible_width(row[0]) for row in labelled_rows.values())
+    lines = [click.style(_totals(machine), bold=True), ""]
+    for node, (first, *others) in labelled_rows.items():
+        if remark := _node_remark(machine, node):
+            padding = " " * (width - _visible_width(first))
+            first += f"{padding}  {remark}"
+        lines += [first, *others]
+    lines += [click.style(_legend(rows), dim=True), ""]
     return lines + table(list(limit_rows(machine)), header=False)
+
+
+def _machine_cell(machine: Machine, core: Core) -> str:
+    if machine.allowed.isdisjoint(core.cpus):
+        return click.style(".", dim=True)
+    if not machine.allowed.issuperset(core.cpus):
+        mark = "+"
+    elif core.efficient:
+        mark = "e"
+    else:
+        mark = "#"
+    return click.style(mark, fg="green")
+
+
+def _totals(machine: Machine) -> str:
+    totals = [counted(len(machine.online), "CPU"), counted(len(machine.cores), "core")]
+    for noun, groups in ("package", machine.packages), ("node", machine.nodes), ("L3 cache", machine.l3):
+        if groups:
+            totals.append(counted(len(groups), noun))
+    return ", ".join(totals)
+
+
+def _node_remark(machine: Machine, node: int) -> str:
+    if not machine.nodes or not machine.nodes.get(node):
+        return ""
+    remark = f"CPUs {_short(str(machine.nodes[node]))}"
+    if machine.memory_nodes is not None and node not in machine.memory_nodes:
+        remark += ", no usable memory"
+    return remark
+
+
+def _legend(rows: dict[int, list[str]]) -> str:
+    """Explain only the marks that these rows use."""
+    drawn = click.unstyle("".join(line for row in rows.values() for line in row))
+    return "   ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in drawn)
 
 
 def limit_rows(machine: Machine) -> Iterator[tuple[str, str, str]]:
@@ -97,7 +140,10 @@ def limit_rows(machine: Machine) -> Iterator[tuple[str, str, str]]:
 
 
 def _short(text: str) -> str:
-    return text if len(text) <= 40 else text[:37].rpartition(",")[0] + ",..."
+    """Cut a long list of CPUs at a comma."""
+    if len(text) <= 40:
+        return text
+    return text[:37].rpartition(",")[0] + ",..."
 
 
 def plan_map(machine: Machine, plan: Plan) -> list[str]:
@@ -108,11 +154,19 @@ def plan_map(machine: Machine, plan: Plan) -> list[str]:
     width = len(str(len(plan.workers) - 1))
 
     def cell(core: Core) -> str:
-        ranks = set().union(*(owners[cpu] for cpu in core.cpus))
+        ranks = {rank for cpu in core.cpus for rank in owners[cpu]}
         if len(ranks) == 1:
-            return click.style(str(min(ranks)).rjust(width), fg=_COLOURS[min(ranks) % len(_COLOURS)])
-        return ("*" if ranks else "." if machine.allowed.isdisjoint(core.cpus) else "-").rjust(width)
+            (rank,) = ranks
+            return click.style(str(rank).rjust(width), fg=_COLOURS[rank % len(_COLOURS)])
+        if ranks:
+            mark = "*"
+        elif machine.allowed.isdisjoint(core.cpus):
+            mark = "."
+        else:
+            mark = "-"
+        return mark.rjust(width)
 
-    lines = [line for _, row in _labelled_rows(machine, cell, " ") for line in row]
+    rows = _labelled_rows(machine, _rows(machine, cell, gap=" "))
+    lines = [line for row in rows.values() for line in row]
     lines.append(click.style("each core shows its worker:   * several   - idle   . not allowed", dim=True))
     return lines + [f"idle: CPUs {cpus} ({_IDLE_REASONS[reason]})" for reason, cpus in plan.idle_reasons.items()]

@@ -25,10 +25,11 @@ def run(values: Values) -> int:
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})
     elif usages:
         header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "on node", "command"
-        show("\n".join(maps.table([header, *map(_row, usages)]) + maps.note_lines(findings)))
+        rows = [_row(usage) for usage in usages]
+        show("\n".join(maps.table([header, *rows]) + maps.note_lines(findings)))
     else:
         show("no running launch; give a pid to look at any other process")
-    return int(values["check"] and bool(findings))
+    return 1 if values["check"] and findings else 0
 
 
 def _document(usage: Usage) -> dict[str, Any]:
@@ -50,12 +51,25 @@ def _document(usage: Usage) -> dict[str, Any]:
 
 
 def _row(usage: Usage) -> list[str]:
-    total = sum(usage.memory_by_node.values())
-    nodes = " ".join(f"{node}:{size / total:.0%}" for node, size in usage.memory_by_node.items() if size >= total / 100)
     subject = usage.subject
-    cells = subject.launcher, subject.rank, subject.pid, usage.cpus, len(usage.threads), usage.busy
-    measured = [f"{usage.cpu_percent:.0f}", f"{usage.memory / 2**20:.0f} MiB", nodes or "-", usage.command[:48]]
-    return ["-" if cell is None else str(cell) for cell in cells] + measured
+    return [
+        "-" if subject.launcher is None else str(subject.launcher),
+        "-" if subject.rank is None else str(subject.rank),
+        str(subject.pid),
+        str(usage.cpus),
+        str(len(usage.threads)),
+        str(usage.busy),
+        f"{usage.cpu_percent:.0f}",
+        f"{usage.memory / 2**20:.0f} MiB",
+        _memory_percentages(usage) or "-",
+        usage.command[:48],
+    ]
+
+
+def _memory_percentages(usage: Usage) -> str:
+    """Return text like `0:75% 1:25%`, without the nodes that hold under 1%."""
+    total = sum(usage.memory_by_node.values())
+    return " ".join(f"{node}:{size / total:.0%}" for node, size in usage.memory_by_node.items() if size >= total / 100)
 
 
 command = Command(

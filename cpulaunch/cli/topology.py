@@ -7,6 +7,7 @@ from cpulaunch.cli import maps, options, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
+from cpulaunch.host.dump import make_dump
 from cpulaunch.host.machine import read_machine
 from cpulaunch.runtime import files
 from cpulaunch.runtime.console import Console
@@ -18,13 +19,16 @@ def document(machine: Machine) -> dict[str, Any]:
     def groups(sets: Iterable[CpuSet] | None) -> list[list[int]] | None:
         return None if sets is None else [list(cpus) for cpus in sets]
 
+    nodes = None
+    if machine.nodes is not None:
+        nodes = {str(node): list(cpus) for node, cpus in machine.nodes.items()}
     return {
         "schema": SCHEMA,
         "online": list(machine.online),
         "allowed": list(machine.allowed),
         "cores": groups(machine.cores),
         "packages": groups(machine.packages),
-        "nodes": machine.nodes and {str(node): list(cpus) for node, cpus in machine.nodes.items()},
+        "nodes": nodes,
         "memory_nodes": None if machine.memory_nodes is None else list(machine.memory_nodes),
         "l3": groups(machine.l3),
         "kinds": groups(machine.kinds),
@@ -39,8 +43,6 @@ def run(values: Values) -> int:
     root = open_root(values["sysroot"])
     machine = read_machine(root)
     if values["dump"] is not None:
-        from cpulaunch.host.dump import make_dump
-
         files.check_writable(values["dump"])
         files.write_whole(values["dump"], make_dump(root))
         Console().say(f"wrote {values['dump']}; --sysroot reads it")
