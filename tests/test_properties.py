@@ -1,12 +1,12 @@
 """The allocator's rules and the parsers' promise, over generated input."""
 
-import contextlib
 import tempfile
 from collections import Counter
 from itertools import product
 from math import floor
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +14,7 @@ from cpulaunch.core import outer
 from cpulaunch.core.allocator import allocate
 from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import Request
-from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.errors import CpulaunchError, LimitError, UsageError
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.sysroot import Sysroot
 from tests.support import machines
@@ -56,7 +56,18 @@ def cores_in(host, cpus):
 
 
 def node_sizes(host):
-    return [size for cpus in host.nodes.values() if (size := len(cores_in(host, cpus & host.allowed)))]
+    sizes = [len(cores_in(host, cpus & host.allowed)) for cpus in host.nodes.values()]
+    return [size for size in sizes if size > 0]
+
+
+def shares_inside_nodes(host, size):
+    """Count the workers of `size` cores that fit without crossing a node or mixing kinds of core."""
+    count = 0
+    for cpus in host.nodes.values():
+        allowed = cpus & host.allowed
+        for one_kind in allowed - host.efficiency, allowed & host.efficiency:
+            count += len(cores_in(host, one_kind)) // size
+    return count
 
 
 @settings(seeded, max_examples=600)
@@ -101,16 +112,19 @@ def test_the_smallest_worker_is_as_large_as_can_be(host, count):
     count = min(count, sum(sizes))
     workers = allocate(host, Request(count)).workers
     best = max(size for size in range(1, max(sizes) + 1) if sum(node // size for node in sizes) >= count)
-    for owners in product(range(count), repeat=len(sizes)) if count < len(sizes) else ():
-        shares = [
-            sum(size for size, owner in zip(sizes, owners, strict=True) if owner == rank) for rank in range(count)
-        ]
-        best = max(best, min(shares))
+    if count < len(sizes):
+        # Try every way to give each whole node to one worker.
+        for owners in product(range(count), repeat=len(sizes)):
+            share_sizes = [0] * count
+            for size, owner in zip(sizes, owners, strict=True):
+                share_sizes[owner] += size
+            best = max(best, min(share_sizes))
     assert min(len(worker.cpus) for worker in workers) >= best
-    for cpus in host.nodes.values() if count >= len(sizes) else ():
-        if here := [len(worker.cpus) for worker in workers if worker.cpus <= cpus]:
-            assert sum(here) == len(cores_in(host, cpus & host.allowed))
-            assert max(here) - min(here) <= 1
+    if count >= len(sizes):
+        for cpus in host.nodes.values():
+            if here := [len(worker.cpus) for worker in workers if worker.cpus <= cpus]:
+                assert sum(here) == len(cores_in(host, cpus & host.allowed))
+                assert max(here) - min(here) <= 1
 
 
 @seeded
@@ -127,10 +141,16 @@ def test_a_quota_is_used_in_full_on_wide_masks(host, count):
 @seeded
 @given(hosts(quota=False), st.integers(1, 3), st.integers(1, 8))
 def test_scaling_up_with_a_fixed_size_moves_nobody(host, size, count):
-    with contextlib.suppress(UsageError):
+    fit_inside_nodes = count + 1 <= shares_inside_nodes(host, size)
+    may_cross_nodes = count + 1 < len(node_sizes(host))
+    if fit_inside_nodes:
         larger = allocate(host, Request(count + 1, size)).workers
-        if count + 1 >= len(node_sizes(host)) and not host.efficiency:
+        assert len(larger) == count + 1
+        if not may_cross_nodes and not host.efficiency:
             assert allocate(host, Request(count, size)).workers == larger[:-1]
+    elif not may_cross_nodes:
+        with pytest.raises(UsageError, match="cannot fit"):
+            allocate(host, Request(count + 1, size))
 
 
 @seeded
@@ -142,15 +162,47 @@ def test_lists_survive_printing(ids):
 near_misses = st.text("0123456789abf,-: \n\0/x()", max_size=24) | st.text(max_size=12)
 
 
-@seeded
-@given(near_misses, near_misses)
-def test_text_parsers_raise_only_the_projects_errors(text, other):
-    for parse in CpuSet.parse, CpuSet.parse_mask:
-        with contextlib.suppress(CpulaunchError):
-            assert all(0 <= cpu < 8192 for cpu in parse(text))
-    with contextlib.suppress(CpulaunchError):
-        found = outer.detect({"SLURM_LOCALID": "1", "SLURM_NODEID": other, "SLURM_STEP_TASKS_PER_NODE": text})
-        assert found is None or found.rank < found.size
+# Random text is almost never a valid list, so some is put together from the pieces of one.
+pieces = st.sampled_from(["0", "2", "16", "ff", "8192", "-3", ",4", ":2", "(x2)", ",", " "])
+parser_inputs = near_misses | st.lists(pieces, min_size=1, max_size=3).map("".join)
+
+
+def check_cpu_list(text):
+    assert all(0 <= cpu < 8192 for cpu in CpuSet.parse(text))
+
+
+def check_cpu_mask(text):
+    assert all(0 <= cpu < 8192 for cpu in CpuSet.parse_mask(text))
+
+
+def check_slurm_tasks(text, node="0"):
+    found = outer.detect({"SLURM_LOCALID": "1", "SLURM_NODEID": node, "SLURM_STEP_TASKS_PER_NODE": text})
+    assert found is None or found.rank < found.size
+
+
+def check_slurm_node(text):
+    check_slurm_tasks("2(x3),4(x9000)", node=text)
+
+
+@pytest.mark.parametrize("check", [check_cpu_list, check_cpu_mask, check_slurm_tasks, check_slurm_node])
+def test_text_parsers_raise_only_the_projects_errors(check):
+    accepted = []
+    refused = []
+
+    @seeded
+    @given(parser_inputs)
+    def try_text(text):
+        try:
+            check(text)
+        except CpulaunchError:
+            refused.append(text)
+        else:
+            accepted.append(text)
+
+    try_text()
+    # Otherwise a parser that refuses everything, or nothing, would pass.
+    assert len(accepted) >= 5
+    assert len(refused) >= 5
 
 
 TREE = (
@@ -168,10 +220,25 @@ lead_ins = st.sampled_from(["", "", "0::/", "Cpus_allowed_list: ", "Mems_allowed
 garbage = st.none() | st.binary(max_size=16) | st.tuples(lead_ins, near_misses).map("".join)
 
 
-@seeded
-@given(st.dictionaries(st.sampled_from(sorted(TREE)), garbage, min_size=1, max_size=10))
-def test_garbled_system_files_give_a_plan_or_the_projects_error(damage):
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(CpulaunchError):
-        host = read_machine(Sysroot(str(machines.write(Path(folder), TREE, damage))))
+def test_garbled_system_files_give_a_plan_or_the_projects_error():
+    planned = []
+    refused = []
+
+    @seeded
+    @given(st.dictionaries(st.sampled_from(sorted(TREE)), garbage, min_size=1, max_size=10))
+    def try_damage(damage):
+        with tempfile.TemporaryDirectory() as folder:
+            root = Sysroot(str(machines.write(Path(folder), TREE, damage)))
+            try:
+                host = read_machine(root)
+            except LimitError:
+                # Any other garbage gives way to the next source, and ten files cannot hide every CPU.
+                refused.append(damage)
+                return
         assert sorted(cpu for core in host.cores for cpu in core) == list(host.online)
         assert all(worker.cpus <= host.allowed <= host.online for worker in allocate(host, Request(3)).workers)
+        planned.append(damage)
+
+    try_damage()
+    # Garbage is rarely a number past the limit.
+    assert len(planned) > 4 * len(refused)
