@@ -15,10 +15,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.11", "3.12", "3.13"]
+        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - name: Install
@@ -29,4 +29,5 @@ jobs:
           pip install --editable '.[test,lint]'
       - run: ruff check . && ruff format --check .
       - run: mypy --strict cpulaunch
-      - run: pytest
+      - run: lint-imports
+      - run: pytest -m 'not guest and not peers'

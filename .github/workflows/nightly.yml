@@ -13,8 +13,8 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install, and fetch the model
@@ -23,7 +23,7 @@ jobs:
           python benchmarks/models.py minilm-onnx --seconds 0
 
       - name: Restore the last result that passed
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: results/bench.json
           key: nightly-bench-${{ github.run_id }}-${{ github.run_attempt }}
@@ -42,12 +42,12 @@ jobs:
             -- python benchmarks/models.py minilm-onnx --seconds 3
 
       - name: Keep it as the next baseline
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: results/bench.json
           key: nightly-bench-${{ github.run_id }}-${{ github.run_attempt }}
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: nightly-bench
