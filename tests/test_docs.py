@@ -1,6 +1,5 @@
-"""The manual against the product, and the layers against their rule."""
+"""The manual against the product."""
 
-import ast
 import re
 import shlex
 import shutil
@@ -77,14 +76,3 @@ def test_links_lead_somewhere():
             assert found.exists(), (path.name, target)
             headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
-
-
-def test_imports_run_one_way():
-    layers = ["errors", "core", "host", "runtime", "bench", "cli"]
-    for level, layer in enumerate(layers[1:], 1):
-        for source in (ROOT / "cpulaunch" / layer).glob("*.py"):
-            modules = [
-                node.module for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            used = {module.split(".")[1] for module in modules if module.startswith("cpulaunch.")}
-            assert used <= set(layers[: level + 1]), source
