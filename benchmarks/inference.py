@@ -25,8 +25,8 @@ import models
 import quota
 
 import cpulaunch
-from cpulaunch.core.environment import THREAD_VARIABLES
 from cpulaunch.host import libraries
+from cpulaunch.planning.variables import THREAD_VARIABLES
 
 LOAD_TIMEOUT = 600
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 import cpulaunch
-from cpulaunch.runtime.tuning import HOOK_FOLDER
+from cpulaunch.jobs.python_hook import HOOK_FOLDER
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import machines

@@ -1,6 +1,5 @@
 """The entry point of `cpulaunch` and of `python -m cpulaunch`."""
 
-import gc
 import os
 import sys
 
@@ -10,18 +9,23 @@ def main(python: str | None = None) -> None:
     if not sys.platform.startswith("linux"):
         sys.stderr.write(f"cpulaunch: this is {sys.platform}, and only Linux is supported; use a Linux container\n")
         sys.exit(125)
-    from cpulaunch.runtime import signals
+    # Signals are blocked before anything slow is imported, so that none is lost or ends in a traceback.
+    from cpulaunch.linux import signals
 
-    inherited = signals.hold()
-    gc.set_threshold(50_000)  # Importing makes many objects and no garbage.
-    while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass  # A closed standard stream must not be mistaken for one of the launcher's own descriptors.
-    os.close(placeholder)
+    caller = signals.hold()
+    _fill_closed_streams()
 
     from cpulaunch.cli.main import run
 
-    # Tearing the interpreter down would take longer than planning and starting the workers did.
-    os._exit(run(sys.argv[1:], inherited, python))
+    sys.exit(run(sys.argv[1:], caller, python))
+
+
+def _fill_closed_streams() -> None:
+    """A closed standard stream must not be mistaken for one of the launcher's own descriptors."""
+    descriptor = os.open(os.devnull, os.O_RDWR)
+    while descriptor <= 2:
+        descriptor = os.open(os.devnull, os.O_RDWR)
+    os.close(descriptor)
 
 
 if __name__ == "__main__":

@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from math import floor
 from typing import TypeVar
 
-from cpulaunch.core import environment, outer
-from cpulaunch.core.allocator import allocate
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet, RankSet
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import libraries
 from cpulaunch.host.dump import open_dump
 from cpulaunch.host.machine import read_machine
-from cpulaunch.runtime import watch
-from cpulaunch.runtime.tuning import HOOK_FOLDER
+from cpulaunch.jobs.python_hook import HOOK_FOLDER
+from cpulaunch.linux import affinity
+from cpulaunch.planning import outer_launcher, variables
+from cpulaunch.planning.allocator import allocate
 
 __all__ = ["CpuSet", "CpulaunchError", "CpulaunchWarning", "Note", "Plan", "Worker", "available_cpus", "pin", "plan"]
 
@@ -31,13 +31,15 @@ class CpulaunchWarning(UserWarning):
 
 
 def _machine() -> Machine:
-    return outer.within_worker(read_machine(), os.environ)
+    return outer_launcher.within_worker(read_machine(), os.environ)
 
 
 def _ids(kind: type[_Ids], ids: str | int | Iterable[int] | None) -> _Ids | None:
     if ids is None:
         return None
-    return kind.parse(str(ids) if isinstance(ids, str | int) else ",".join(map(str, ids)))
+    if isinstance(ids, str | int):
+        return kind.parse(str(ids))
+    return kind.parse(",".join(map(str, ids)))
 
 
 def plan(
@@ -110,15 +112,16 @@ def pin(
     planned = allocate(machine, request)
     worker = planned.workers[rank]
     problems = [str(note) for note in planned.notes if note.warning]
-    if not watch.pin_process(os.getpid(), worker.cpus) or CpuSet(os.sched_getaffinity(0)) != worker.cpus:
+    if not affinity.pin_process(os.getpid(), worker.cpus) or CpuSet(os.sched_getaffinity(0)) != worker.cpus:
         refusal = CpulaunchError(f"cannot pin to CPUs {worker.cpus}", "allow sched_setaffinity in the sandbox")
         if strict:
             raise refusal
         problems.append(str(refusal))
     _pinned = machine, worker
 
-    changes = environment.changes_for(worker, ninstances, os.environ, keep=False)
-    if os.environ.get("OMP_NUM_THREADS") != str(worker.threads) and (early := libraries.loaded_pools()):
+    changes = variables.changes_for(worker, ninstances, os.environ, keep=False)
+    early = libraries.loaded_pools()
+    if early and os.environ.get("OMP_NUM_THREADS") != str(worker.threads):
         message = f"{', '.join(early)} loaded before pin() and may keep a pool sized for the whole machine"
         problems.append(f"{message}; import them after pin(), or set their thread count to {worker.threads}")
     os.environ.update(changes.assign)

@@ -22,5 +22,5 @@ def pre_fork(server: Any, worker: Any) -> None:
 
 def post_fork(server: Any, worker: Any) -> None:
     """In the worker, before it loads the application, take that rank's cores."""
-    share = pin(worker.cpulaunch_rank, worker.cpulaunch_count)
-    server.log.info("cpulaunch: worker %d on CPUs %s, threads: %d", share.rank, share.cpus, share.threads)
+    pinned = pin(worker.cpulaunch_rank, worker.cpulaunch_count)
+    server.log.info("cpulaunch: worker %d on CPUs %s, threads: %d", pinned.rank, pinned.cpus, pinned.threads)

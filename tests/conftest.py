@@ -8,6 +8,7 @@ from tests.support.running import Launch
 
 for name in [name for name in os.environ if name.startswith(("CPULAUNCH_", "OMP_", "MKL_", "KMP_", "GOMP_"))]:
     del os.environ[name]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each of a thousand launches would compile the package.
 # A background job or nohup ignores these, and every launch would inherit that.
 for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP:
     if signal.getsignal(number) == signal.SIG_IGN:

@@ -10,7 +10,8 @@ import click
 import pytest
 
 from cpulaunch.cli import compat, main
-from cpulaunch.core.environment import HARMFUL_VARIABLES, THREAD_VARIABLES
+from cpulaunch.cli.base import Option
+from cpulaunch.planning.variables import HARMFUL_VARIABLES, THREAD_VARIABLES
 from tests.support.machines import files, machine, write
 from tests.support.running import PATIENCE, ROOT, SERVE, run
 
@@ -27,6 +28,7 @@ def page(name):
 
 
 @pytest.mark.parametrize(("language", "code"), blocks("sh", "python"))
+@pytest.mark.slow
 def test_the_commands_run(language, code, tmp_path):
     shutil.copy(SERVE, tmp_path)
     command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
@@ -51,19 +53,21 @@ def test_the_readmes_output_is_what_two_sockets_give(tmp_path):
     )
 
 
-def test_the_option_reference_matches_the_help():
+def test_the_option_reference_explains_every_option_of_the_help_in_its_own_words():
     command = main.load("launch")
-    options = (param for param in command.params if isinstance(param, click.Option))
-    records = filter(None, (option.get_help_record(click.Context(command)) for option in options))
-    rows = re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M)
-    assert sorted(rows) == sorted(records)
+    context = click.Context(command)
+    records = filter(None, (param.get_help_record(context) for param in command.params if isinstance(param, Option)))
+    rows = dict(re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M))
+    helps = dict(records)
+    assert sorted(rows.keys() - {"-h", "--help"}) == sorted(helps)
+    assert [flags for flags in helps if rows[flags] == helps[flags]] == []
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", run("--help").stdout, re.M)
-    assert sorted(listed) == sorted(re.search(r"--[\w-]+", flags)[0] for flags, _ in rows)
+    assert sorted(listed) == sorted(re.search(r"--[\w-]+", flags)[0] for flags in [*helps, "--help"])
 
 
 def test_every_other_option_and_variable_is_documented():
     everything = "\n".join(PAGES.values())
-    verbs = [param for verb in main.VERBS for param in main.load(verb).params if isinstance(param, click.Option)]
+    verbs = [param for verb in main.VERBS for param in main.load(verb).params if isinstance(param, Option)]
     assert [option.flag for option in verbs if not re.search(rf"{option.flag}\b", everything)] == []
     assert [option.flag for option in compat.compat_options() if option.flag not in page("migration.md")] == []
     assert [name for name in (*THREAD_VARIABLES, *HARMFUL_VARIABLES) if name not in page("threads.md")] == []

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.running import ROOT, require
 
-PURE = "core/*.py", "errors.py"
+PURE = "core/*.py", "planning/*.py", "supervisor/lifecycle.py", "errors.py"
 HARMLESS_MODULES = {"__future__", "collections", "enum", "heapq", "itertools", "math", "re", "typing", "zlib"}
 HARMLESS_NAMES = {"signal": {"SIGHUP", "SIGINT", "SIGKILL", "SIGPIPE", "SIGTERM", "Signals"}}
 IMPURE_BUILTINS = {"open", "print", "input", "exec", "eval", "__import__"}
@@ -50,12 +51,14 @@ def test_imports_run_one_way():
         ("host/cgroup.py", "def late():\n    import cpulaunch.cli.main"),
     ],
 )
+@pytest.mark.slow
 def test_an_import_against_the_layers_is_caught(package, file, line):
     with (package / file).open("a") as source:
         source.write(f"\n{line}\n")
     assert "BROKEN" in lint(package.parent).stdout
 
 
+@pytest.mark.slow
 def test_a_renamed_folder_is_caught(package):
     (package / "bench").rename(package / "trials")
     assert lint(package.parent).returncode == 1
@@ -66,6 +69,14 @@ def test_the_pure_parts_reach_no_file_clock_or_process(pattern):
     found = {path.name: list(impurities(path.read_text())) for path in (ROOT / "cpulaunch").glob(pattern)}
     assert found
     assert not any(found.values()), found
+
+
+def test_the_hook_imports_nothing_of_cpulaunch():
+    files = list((ROOT / "cpulaunch" / "hook").glob("*.py"))
+    assert files
+    assert not [
+        path for path in files if re.search(r"^\s*(from|import) (cpulaunch|\.)", path.read_text(), re.MULTILINE)
+    ]
 
 
 @pytest.mark.parametrize("source", ["import os", "from time import time", "from signal import alarm", "open('x')"])

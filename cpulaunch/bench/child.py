@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.runtime import libc, signals
+from cpulaunch.linux import libc, signals
 
 OUTPUT_LIMIT = 4 << 20
 
@@ -37,7 +37,6 @@ class Child:
             os.close(writer)
         self.pid = self._process.pid
         self.began = self.ended = time.monotonic()
-        self.first_output: float | None = None
         self.status: int | None = None
         self.usage: resource.struct_rusage | None = None
         self._tail = bytearray()
@@ -66,7 +65,6 @@ class Child:
             return False
         data = os.read(self._reader, 1 << 20)
         self._pipe_open = bool(data)
-        self.first_output = self.first_output or time.monotonic()
         self._tail += data
         del self._tail[:-OUTPUT_LIMIT]
         return self._pipe_open

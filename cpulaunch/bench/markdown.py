@@ -4,7 +4,7 @@ import re
 
 from cpulaunch.bench import summary
 from cpulaunch.bench.results import Results
-from cpulaunch.runtime.console import printable
+from cpulaunch.console import printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 

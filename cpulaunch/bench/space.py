@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cpulaunch.core import packing
-from cpulaunch.core.allocator import allocate
 from cpulaunch.core.model import Machine, Plan, Request, Worker
-from cpulaunch.core.pool import by_node, cores_within
 from cpulaunch.errors import UsageError
+from cpulaunch.planning import packing
+from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.cores import by_node, cores_within
 
 _MAX_COUNTS = 10
 # The codes of the notes that rule a layout out, unless it is the first that fits.

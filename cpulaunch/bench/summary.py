@@ -8,8 +8,8 @@ from cpulaunch.bench import statistics
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.results import Results, mean_latency, mean_score, typical
 from cpulaunch.bench.statistics import Ratio
+from cpulaunch.console import labelled
 from cpulaunch.core.model import counted
-from cpulaunch.runtime.console import labelled
 
 Table = list[list[str]]  # the first row is the header
 

@@ -8,7 +8,7 @@ from textwrap import wrap
 from cpulaunch.bench import summary
 from cpulaunch.bench.results import Results
 from cpulaunch.bench.statistics import Ratio
-from cpulaunch.runtime.console import printable
+from cpulaunch.console import printable
 
 _WIDTH = 720
 _MARGIN = 20

@@ -2,53 +2,45 @@
 
 import contextlib
 import os
-import re
 import signal
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from cpulaunch.bench import trial_launcher
 from cpulaunch.bench.child import OUTPUT_LIMIT, Child
 from cpulaunch.bench.measure import Measure, Sample, read_outputs
 from cpulaunch.bench.results import Arm
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.diagnosis import usage
 from cpulaunch.errors import CpulaunchError, TrialError
-from cpulaunch.host import usage
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.runtime import control
+from cpulaunch.jobs.job import Asked
+from cpulaunch.planning.variables import RANK
+from cpulaunch.supervisor import control
 
-# Not `-m cpulaunch`, which would let a typing.py in the user's folder stand in for Python's own.
-_START_LAUNCHER = (
-    f"import sys; sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[2])!r}]; "
-    "from cpulaunch.__main__ import main; main()"
-)
 _LOOK_INTERVAL = 0.1
-# The launcher's own lines, without those that it prints at every start.
-_VERDICT = re.compile(r"^cpulaunch: (?!note: |warning: |listening on |worker \d+: )(.*)", re.MULTILINE)
-_STOPPED_BY_US = 0, 128 + signal.SIGTERM, 128 + signal.SIGKILL
+_STOPPED_BY_US = 128 + signal.SIGTERM, 128 + signal.SIGKILL
 
 
 class Setup(NamedTuple):
     """What all trials share."""
 
-    command: Sequence[str]
     measure: Measure
     timeout: float
-    grace: float
     client_cpus: CpuSet | None
 
 
-def run_trial(setup: Setup, arm: Arm) -> Sample:
+def run_trial(setup: Setup, arm: Arm, asked: Asked) -> Sample:
     """Return a measurement, or raise a TrialError. A trial that went wrong never counts as fast."""
-    with tempfile.TemporaryDirectory(prefix="cpulaunch-") as logs:
+    with tempfile.TemporaryDirectory(prefix="cpulaunch-") as folder:
         try:
-            return _Trial(setup, arm, Path(logs)).run()
+            return _Trial(setup, arm, asked, Path(folder)).run()
         except TrialError as error:
             raise TrialError(f"arm {arm.name!r}: {error.message}", error.hint, error.output) from None
 
@@ -59,22 +51,23 @@ def _throttled_seconds() -> float:
 
 
 class _Trial:
-    def __init__(self, setup: Setup, arm: Arm, logs: Path) -> None:
-        self._setup, self._arm, self._logs = setup, arm, logs
+    def __init__(self, setup: Setup, arm: Arm, asked: Asked, folder: Path) -> None:
+        self._setup = setup
+        self._arm = arm
+        self._folder = folder
+        self._grace = asked.settings.policy.grace
         self._deadline = time.monotonic() + setup.timeout
         self._peak_memory = 0
         self._throttled_before = _throttled_seconds()
-        ours = "--prefix", "--log-dir", str(logs)
-        launch = sys.executable, "-c", _START_LAUNCHER, *arm.options, *ours, "--", *setup.command
-        self._launcher = Child(launch, keep_stdout=False)
+        self._launcher = Child(trial_launcher.command_for(asked, folder), keep_stdout=False)
 
     def run(self) -> Sample:
         launcher, measure = self._launcher, self._setup.measure
         try:
             wall, outputs = self._serve_client() if measure.client else self._run_to_end()
         finally:
-            launcher.stop(self._setup.grace + 5)
-        if launcher.status not in (_STOPPED_BY_US if measure.client else (0,)):
+            launcher.stop(self._grace + 5)
+        if launcher.status and not (measure.client and launcher.status in _STOPPED_BY_US):
             raise self._launch_failed()
         value, latency = read_outputs(measure, outputs)
         assert launcher.usage is not None
@@ -100,8 +93,9 @@ class _Trial:
     def _run_to_end(self) -> tuple[float, list[tuple[str, str]]]:
         launcher = self._launcher
         self._wait_for(lambda: launcher.wait(_LOOK_INTERVAL), "the workers to end")
-        # The launcher's first line comes just before its first worker, so its own start-up is left out.
-        return launcher.ended - (launcher.first_output or launcher.began), self._worker_outputs()
+        began = trial_launcher.read_record(self._folder).began or launcher.began
+        outputs = [(f"worker {rank}", output) for rank, output in self._worker_outputs().items()]
+        return launcher.ended - began, outputs
 
     def _serve_client(self) -> tuple[float, list[tuple[str, str]]]:
         self._wait_for(lambda: self._still_up(_LOOK_INTERVAL) and self._all_serve(), "every worker to serve")
@@ -110,8 +104,7 @@ class _Trial:
         argv = [word.replace("{port}", str(port)) for word in argv]
         client = Child(argv, keep_stdout=True, cpus=self._setup.client_cpus)
         try:
-            # A worker that logs each request must not stall on a full pipe, so the launcher is read often.
-            self._wait_for(lambda: any(self._still_up(0) and client.wait(0.01) for _ in range(10)), "the client to end")
+            self._wait_for(lambda: self._has_ended(client), "the client to end")
         finally:
             client.stop(1.0)
         self._still_up(0)
@@ -120,6 +113,14 @@ class _Trial:
                 f"the client exited with status {client.status}", "run it by hand to see why", client.output
             )
         return client.ended - client.began, [("the client", client.output)]
+
+    def _has_ended(self, client: Child) -> bool:
+        # A worker that logs each request must not stall on a full pipe, so the launcher is read often.
+        for _ in range(10):
+            self._still_up(0)
+            if client.wait(_LOOK_INTERVAL / 10):
+                return True
+        return False
 
     def _still_up(self, seconds: float) -> bool:
         if self._launcher.wait(seconds):
@@ -140,20 +141,21 @@ class _Trial:
         message = f"the launch failed with status {status}" if status else "the workers ended before the client did"
         return TrialError(message, "a failed trial has no speed, so fix the command first", self._last_output())
 
-    def _worker_outputs(self) -> list[tuple[str, str]]:
-        outputs = []
-        for rank in (worker["rank"] for worker in self._arm.plan["workers"] if worker["start"]):
-            with contextlib.suppress(FileNotFoundError), (self._logs / f"worker-{rank}.log").open("rb") as log:
+    def _worker_outputs(self) -> dict[int, str]:
+        outputs = {}
+        for worker in self._arm.plan["workers"]:
+            rank = int(worker["env"][RANK])
+            with contextlib.suppress(FileNotFoundError), (self._folder / f"worker-{rank}.log").open("rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - OUTPUT_LIMIT))
-                outputs.append((f"worker {rank}", log.read().decode(errors="replace")))
+                outputs[rank] = log.read().decode(errors="replace")
         return outputs
 
     def _last_output(self) -> str:
-        """Return the end of the output of the worker that the launcher blames, or the first, and its verdict."""
-        verdicts = _VERDICT.findall(self._launcher.output)[-2:]
-        outputs = dict(self._worker_outputs())
-        blamed = [who for who in outputs if any(line.startswith(f"{who} ") for line in verdicts)] or list(outputs)
-        return "\n".join([*(outputs[who].rstrip() for who in blamed[:1]), *verdicts]) or self._launcher.output
+        """Return the end of the output of the worker that the launcher blames, or the first, and its errors."""
+        record, outputs = trial_launcher.read_record(self._folder), self._worker_outputs()
+        suspects = [rank for rank in (*record.blamed_ranks, *outputs) if rank in outputs]
+        lines = [outputs[rank].rstrip() for rank in suspects[:1]] + list(record.errors[:2])
+        return "\n".join(lines) or self._launcher.output
 
 
 def _listens(pid: int) -> bool:

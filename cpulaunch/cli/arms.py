@@ -1,105 +1,96 @@
 """Make arms from launch options, checking each as a launch would before anything is measured."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import click
 
 from cpulaunch.bench.results import Arm
 from cpulaunch.cli import compat, launch, options
-from cpulaunch.cli.base import Option, invocation
-from cpulaunch.cli.request import given_options, read_launch
+from cpulaunch.cli.base import Option, Values, flag_of, invocation
+from cpulaunch.cli.request import Given, interpret, read_given
 from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.runtime.recipe import Recipe, prepare
+from cpulaunch.jobs.job import Asked, Prepared
+from cpulaunch.jobs.prepare import prepare
 
 # A trial reads the workers' output itself, and a restart would hide a failure.
-_NOT_IN_TRIALS = "--restart", "--max-restarts", "--log-dir", "--log-path", "--log-file-prefix", "--prefix"
-_ABOUT_THE_REPORT = "--quiet", "--verbose"
-# What plain copies go without. They keep the count, the ports, and the CPUs that the workers may use.
-_TUNING = {
-    *("--threads", "--confine", "--memory-allocator", "--omp-runtime", "--backend", "--multi-task-manager"),
-    *("--enable-tcmalloc", "--enable-jemalloc", "--benchmark", "--plain"),
-}
+_NOT_IN_TRIALS = "restart", "max_restarts", "log_dir", "log_path", "log_file_prefix", "prefix"
+_ABOUT_THE_REPORT = "quiet", "verbose"
+_NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
+# Plain copies keep the count, the ports, and the CPUs that the workers may use.
+_NOT_IN_PLAIN_COPIES = (
+    *("threads", "confine", "backend", "multi_task_manager"),
+    *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
+)
 
 
 def launch_parameters() -> list[Option]:
     return [*options.launch_options(hidden=True), *compat.compat_options()]
 
 
+def parse_options(words: Sequence[str]) -> Values:
+    """Read launch options that were written out, as in `--arm`."""
+    if "-h" in words or "--help" in words:
+        raise UsageError("an arm cannot use --help", "see cpulaunch --help for the launch options")
+    with launch.command.make_context("cpulaunch", list(words), obj=invocation()) as context:
+        given = read_given(context)
+        if given.command or context.params["version"]:
+            raise UsageError("an arm holds something other than launch options", "write it like fast='--threads 2'")
+    for name in _NOT_IN_ARMS:
+        if name in given.flags:
+            raise UsageError(f"an arm cannot use {flag_of(name)}", "leave it out")
+    return given.flags
+
+
+def as_words(given: Given) -> tuple[str, ...]:
+    """Write options as a user would, for reports and for the command that `tune` prints."""
+    words = []
+    for name, value in given.values.items():
+        if value is True:
+            words.append(flag_of(name))
+        elif name == "env":
+            for variable, text in value:
+                words += ["--env", f"{variable}={text}"]
+        else:
+            words += [flag_of(name), str(value)]
+    return tuple(words)
+
+
 class ArmMaker:
-    """Holds the launch options that were given, as flags, whether they came as flags or as variables."""
+    """Holds the launch options that were given, and what each arm that it has made launches."""
 
     def __init__(self, context: click.Context) -> None:
-        self._command: tuple[str, ...] = context.params["command"]
-        if not self._command:
+        given = read_given(context)
+        if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
-        self.asked = read_launch(context)
-        self._given = {
-            option.flag: _words(option, context.params[option.name or ""]) for option in given_options(context)
-        }
-        for parameter in launch.command.params:
-            if isinstance(parameter, Option) and parameter.variable:
-                os.environ.pop(parameter.variable, None)
-        # The trials' launcher has to choose the same Python for a script as this one would.
-        python = invocation().python
-        self._python = ("--python", python) if python else ()
-        self.base = self.recipe(self.shared)
-        executables.require(
-            self.base.job(min(self.base.ranks)).command[0], {**os.environ, **dict(self.base.settings.env)}
-        )
-
-    def words(self, flags: Iterable[str]) -> tuple[str, ...]:
-        return tuple(word for flag in flags for word in self._given.get(flag, ()))
-
-    @property
-    def as_given(self) -> tuple[str, ...]:
-        return self.words(flag for flag in self._given if flag not in _ABOUT_THE_REPORT)
-
-    @property
-    def shared(self) -> tuple[str, ...]:
-        return self.words(flag for flag in self._given if flag not in _NOT_IN_TRIALS + _ABOUT_THE_REPORT)
-
-    @property
-    def plain(self) -> tuple[str, ...]:
-        unwanted = {*_TUNING, *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT}
-        return *self.words(flag for flag in self._given if flag not in unwanted), "--plain"
+        self.asked = interpret(given)
+        self.as_given = given.without(_ABOUT_THE_REPORT)
+        self.common = self.as_given.without(_NOT_IN_TRIALS)
+        self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
+        self.launches: dict[str, Asked] = {}
+        self.base = self.prepared(self.common)
+        first_job = next(iter(self.base.started.values()))
+        executables.require(first_job.command[0], first_job.environ)
 
     @property
     def notes(self) -> list[Note]:
-        unused = ", ".join(flag for flag in _NOT_IN_TRIALS if flag in self._given)
-        return [*self.base.notes, *([Note("not-in-trials", f"trials run without {unused}")] if unused else [])]
+        notes = list(self.base.notes)
+        if unused := [flag_of(name) for name in _NOT_IN_TRIALS if name in self.as_given.values]:
+            notes.append(Note("not-in-trials", f"trials run without {', '.join(unused)}"))
+        return notes
 
-    def recipe(self, words: Sequence[str]) -> Recipe:
-        if not {"-h", "--help"}.isdisjoint(words):
-            raise UsageError("an arm cannot use --help", "see cpulaunch --help for the launch options")
-        arguments = [*self._python, *words, "--", *self._command]
-        with launch.command.make_context("cpulaunch", arguments, obj=invocation()) as context:
-            unfit = (*_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "--dry-run", "--json", "--sysroot")
-            if refused := [option.flag for option in given_options(context) if option.flag in unfit]:
-                raise UsageError(f"an arm cannot use {refused[0]}", "leave it out")
-            if context.params["command"] != self._command or context.params["version"]:
-                raise UsageError("an arm holds something other than launch options", "write it like fast='--threads 2'")
-            return prepare(Sysroot(), *read_launch(context))
+    def prepared(self, given: Given) -> Prepared:
+        return prepare(Sysroot(), interpret(given))
 
-    def arm(self, name: str, words: Sequence[str]) -> tuple[Arm, object]:
+    def arm(self, name: str, given: Given) -> tuple[Arm, object]:
         """Return an arm, and a value that is equal for arms that would run the same."""
-        recipe = self.recipe(words)
-        pinned, settings = recipe.binding.backend != "none", recipe.settings
-        jobs = [recipe.job(rank) for rank in sorted(recipe.ranks)]
-        effect = [(job.argv, job.changes.apply(recipe.inherited), pinned and job.worker.cpus) for job in jobs]
-        return Arm(name, (*self._python, *words), recipe.document()), (
-            effect,
-            settings.confine or "watch",
-            settings.listen,
-        )
-
-
-def _words(option: Option, value: object) -> list[str]:
-    if value is True:
-        return [option.flag]
-    if isinstance(value, tuple) and option.multiple:
-        return [word for name, text in value for word in (option.flag, f"{name}={text}")]
-    return [option.flag, str(value)]
+        prepared = self.prepared(given)
+        self.launches[name] = interpret(given)
+        workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
+        effect = workers, prepared.settings.pinning.confine or "watch", prepared.settings.serving
+        python = invocation().python
+        if python and "python" not in given.values:
+            given = given.plus({"python": python})
+        return Arm(name, as_words(given), prepared.document()), effect

@@ -1,16 +1,17 @@
 """What every command shares: grouped options that read variables, and how a command line is parsed."""
 
+import json
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import click
+from click.core import ParameterSource
 
-from cpulaunch.core import outer
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.runtime import signals
+from cpulaunch.linux import signals
+from cpulaunch.planning import outer_launcher
 
 Values = dict[str, Any]
 
@@ -18,7 +19,7 @@ Values = dict[str, Any]
 class Invocation(NamedTuple):
     """What the entry point knows and a command may need."""
 
-    inherited: signals.Inherited
+    caller: signals.CallerSignals
     python: str | None
 
 
@@ -27,18 +28,26 @@ class Option(click.Option):
 
     def __init__(self, *flags: str, heading: str = "Options", from_environment: bool = False, **details: Any) -> None:
         self.heading = heading
-        self.flag = next(flag for flag in flags if flag.startswith("--"))
-        self.variable = "CPULAUNCH_" + self.flag[2:].upper().replace("-", "_") if from_environment else None
+        self.flag = max(flags, key=len)
+        self.variable: str | None = None
+        if from_environment:
+            self.variable = "CPULAUNCH_" + self.flag.removeprefix("--").upper().replace("-", "_")
         super().__init__(flags, envvar=self.variable, **details)
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        if self.variable is None or outer.is_spent(self.variable, os.environ):
+        if self.variable is None or outer_launcher.is_spent(self.variable, os.environ):
             return None
         return os.environ.get(self.variable) or None
 
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        """Leave out the range of a number. Its refusal names it."""
+        record = super().get_help_record(ctx)
+        return record and (record[0], self.help or "")
+
     def get_error_hint(self, ctx: click.Context | None) -> str:
-        source = ctx.get_parameter_source(self.name or "") if ctx else None
-        return self.variable if self.variable and source is click.core.ParameterSource.ENVIRONMENT else self.flag
+        if ctx and self.variable and ctx.get_parameter_source(self.name or "") is ParameterSource.ENVIRONMENT:
+            return self.variable
+        return self.flag
 
 
 class Command(click.Command):
@@ -50,14 +59,12 @@ class Command(click.Command):
         takes_command = any(param.name == "command" for param in params)
         context = {
             "allow_interspersed_args": not takes_command,
-            "help_option_names": [],  # click's own would load its translations on every launch
+            "help_option_names": ["--help"] if name == "cpulaunch" else ["-h", "--help"],
             "token_normalize_func": lambda token: token.replace("_", "-"),
             "max_content_width": 110,
         }
         details.setdefault("help", run.__doc__)
-        shown: Values = {"is_flag": True, "is_eager": True, "expose_value": False, "callback": _show_help}
-        params = [*params, Option("-h", "--help", help="Show this help.", **shown)]
-        super().__init__(name, context, lambda **values: run(values), params, **details)
+        super().__init__(name, context, lambda **values: run(values), list(params), **details)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = defaultdict(list)
@@ -73,10 +80,8 @@ class Command(click.Command):
             formatter.write(f"\n{self.epilog}")
 
 
-def _show_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted and not context.resilient_parsing:
-        show(context.get_help())
-        context.exit()
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def command_argument() -> click.Argument:
@@ -95,18 +100,17 @@ def invocation() -> Invocation:
 def open_root(sysroot: str | None) -> Sysroot:
     if not sysroot:
         return Sysroot()
-    from cpulaunch.host.dump import open_dump  # tarfile is too slow to load on every launch
+    from cpulaunch.host.dump import open_dump  # It brings tarfile and three compressors, which a launch never needs.
 
     return open_dump(sysroot)
 
 
 def show(text: str) -> None:
     """Print to stdout, without colour unless it is a terminal. Bytes that are not UTF-8 pass through."""
-    plain = not (sys.stdout and sys.stdout.isatty()) or os.environ.get("NO_COLOR")
-    click.echo(os.fsencode(click.unstyle(text) if plain else text))
+    if not os.isatty(1) or os.environ.get("NO_COLOR"):
+        text = click.unstyle(text)
+    click.echo(os.fsencode(text))
 
 
 def show_json(document: object) -> None:
-    import json
-
     show(json.dumps(document))

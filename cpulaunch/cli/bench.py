@@ -1,6 +1,7 @@
 """`cpulaunch bench`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import click
 
@@ -8,7 +9,7 @@ from cpulaunch.bench import baseline
 from cpulaunch.bench.results import Results
 from cpulaunch.bench.rounds import run_round
 from cpulaunch.cli import types
-from cpulaunch.cli.arms import ArmMaker, launch_parameters
+from cpulaunch.cli.arms import ArmMaker, launch_parameters, parse_options
 from cpulaunch.cli.base import Command, Option, Values, command_argument
 from cpulaunch.cli.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
@@ -67,28 +68,38 @@ def run(values: Values) -> int:
 def _choose_arms(results: Results, maker: ArmMaker, picked: str | None, own: Sequence[tuple[str, str]]) -> None:
     known = {
         "default": maker.plain,
-        "omp1": (*maker.plain, "--env", "OMP_NUM_THREADS=1"),
-        "pinned": maker.shared,
-        "pinned-logical": (*maker.shared, "--use-logical-cores"),
+        "omp1": maker.plain.plus({"env": [("OMP_NUM_THREADS", "1")]}),
+        "pinned": maker.common,
+        "pinned-logical": maker.common.plus({"use_logical_cores": True}),
     }
     for name, text in own:
         if name in known:
             raise UsageError(f"--arm: there is already an arm named {name!r}", "choose another name")
-        known[name] = (*maker.shared, *types.words(text))
+        with _naming_the_arm(name):
+            known[name] = maker.common.plus(parse_options(types.words(text)))
     names = list(known) if picked is None else [name.strip() for name in picked.split(",")]
     if unknown := [name for name in names if name not in known]:
         raise UsageError(f"--arms: there is no arm named {unknown[0]!r}", f"choose among {', '.join(known)}")
     effects: dict[str, object] = {}
     for name in dict.fromkeys([*names, *(name for name, _ in own)]):
-        try:
+        with _naming_the_arm(name):
             arm, effect = maker.arm(name, known[name])
-        except UsageError as error:
-            raise UsageError(f"arm {name!r}: {error.message}", error.hint) from None
-        if twin := next((other for other in effects if effects[other] == effect), None):
-            why = ", because there are no SMT siblings to add" if (name, twin) == ("pinned-logical", "pinned") else ""
-            results.left_out[name] = f"the same as {twin}{why}"
+        twins = [other for other in effects if effects[other] == effect]
+        if not twins:
+            results.arms[name] = arm
+            effects[name] = effect
+        elif (name, twins[0]) == ("pinned-logical", "pinned"):
+            results.left_out[name] = "the same as pinned, because there are no SMT siblings to add"
         else:
-            results.arms[name], effects[name] = arm, effect
+            results.left_out[name] = f"the same as {twins[0]}"
+
+
+@contextmanager
+def _naming_the_arm(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"arm {name!r}: {error.message}", error.hint) from None
 
 
 command = Command(
@@ -110,7 +121,7 @@ command = Command(
         ),
         Option(
             "--max-regression",
-            type=types.number("percent", most=100),
+            type=types.Number("percent", most=100),
             heading="Reports",
             help=f"Exit 1 on a loss above this and beyond noise. Default: {_DEFAULT_MAX_REGRESSION:g}.",
         ),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cpulaunch.cli import options, types
-from cpulaunch.cli.base import Option, Values
+from cpulaunch.cli.base import Option, Values, flag_of
 from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
 from cpulaunch.core.model import STRATEGIES, Note
 from cpulaunch.errors import UsageError
@@ -72,10 +72,6 @@ def _name(flag: str) -> str:
     return flag.removeprefix("--").replace("-", "_")
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def translate(flags: Values, variables: Values) -> tuple[Values, list[Note]]:
     """Rewrite the options in cpulaunch's own terms. A flag beats a variable, under whichever name."""
     from_flags, flag_notes = _translate(flags)
@@ -98,7 +94,7 @@ def _translate(given: Values) -> tuple[Values, list[Note]]:
     for flag in (*_RENAMED, *_SWITCHES, *_MODES):
         if _name(flag) in values:
             foreign[flag] = values.pop(_name(flag))
-    set_by = {name: f"{_flag(name)} {value}" for name, value in values.items()}
+    set_by = {name: f"{flag_of(name)} {value}" for name, value in values.items()}
     if "rank" in values:
         values["ranks"] = RankSet({values.pop("rank")})
         set_by["ranks"] = set_by["rank"]
@@ -145,7 +141,7 @@ def _apply_mode(values: Values, foreign: Values) -> list[Note]:
     overridden = []
     for name in "ninstances", "ncores_per_instance", "use_logical_cores":
         if values.pop(name, None):
-            overridden.append(_flag(name))
+            overridden.append(flag_of(name))
     values.pop("siblings_count_as_cores", None)
     if mode == "--latency-mode":
         values["ncores_per_instance"] = LATENCY_MODE_CORES

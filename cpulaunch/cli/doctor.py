@@ -8,20 +8,21 @@ import click
 
 from cpulaunch.cli import maps, options, topology
 from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
-from cpulaunch.core import environment
-from cpulaunch.core.allocator import allocate
 from cpulaunch.core.model import Machine, Note, Request, Worker
 from cpulaunch.host import executables, libraries
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.runtime import binding, fence
-from cpulaunch.runtime.settings import BACKENDS
+from cpulaunch.jobs import backends
+from cpulaunch.jobs.settings import BACKENDS
+from cpulaunch.linux import fence
+from cpulaunch.planning import variables
+from cpulaunch.planning.allocator import allocate
 
 SCHEMA = 1
 _BACKEND_REMEDIES = {
-    "numactl": binding.MEMORY_REMEDY,
+    "numactl": backends.MEMORY_REMEDY,
     "taskset": "install util-linux, or let the launcher make the system call itself",
     "syscall": "allow sched_setaffinity in the sandbox",
 }
@@ -66,7 +67,7 @@ def run(values: Values) -> int:
 
 def _backend_faults(machine: Machine, environ: Mapping[str, str]) -> dict[str, str | None]:
     workers = allocate(machine, Request(ninstances=2)).workers
-    faults = {name: binding.probe(binding.Binding(name, "preferred"), workers, environ) for name in BACKENDS}
+    faults = {name: backends.probe(backends.Backend(name, "preferred"), workers, environ) for name in BACKENDS}
     return faults | {"fence": fence.fault()}
 
 
@@ -85,11 +86,11 @@ def _backend_findings(machine: Machine, faults: Mapping[str, str | None]) -> Ite
 
 
 def _variable_findings(environ: Mapping[str, str], worker: Worker) -> Iterator[Note]:
-    for name in environment.harmful(environ, worker.threads):
-        message = f"{name}={environ[name]} {environment.HARMFUL_VARIABLES[name]}"
+    for name in variables.harmful(environ, worker.threads):
+        message = f"{name}={environ[name]} {variables.HARMFUL_VARIABLES[name]}"
         hint = "unset it; cpulaunch removes it unless --keep-env is given"
         yield Note("harmful-variable", message, hint, warning=True)
-    for name, readers in environment.THREAD_VARIABLES.items():
+    for name, readers in variables.THREAD_VARIABLES.items():
         if name in environ and environ[name] != str(worker.threads):
             message = f"{name}={environ[name]} fixes the thread count of {readers}, whatever the CPUs"
             yield Note("preset-threads", message, "unset it; cpulaunch replaces it unless --keep-env is given")

@@ -4,18 +4,16 @@ import shlex
 from collections.abc import Iterator
 
 from cpulaunch.cli import maps
-from cpulaunch.core import environment
-from cpulaunch.runtime.console import printable
-from cpulaunch.runtime.recipe import Recipe
+from cpulaunch.console import printable
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.planning import variables
 
 
-def lines(recipe: Recipe) -> Iterator[str]:
-    jobs = [recipe.job(worker.rank) for worker in recipe.plan.workers]
-    started = recipe.ranks
+def lines(prepared: Prepared) -> Iterator[str]:
     rows = [("worker", "CPUs", "memory", "threads", "command")]
-    for job in jobs:
+    for job in prepared.jobs:
         worker = job.worker
-        if worker.rank not in started:
+        if not job.start:
             command = "(not started here)"
         elif job.command:
             command = shlex.join(job.argv)
@@ -25,14 +23,14 @@ def lines(recipe: Recipe) -> Iterator[str]:
         rows.append((str(worker.rank), str(worker.cpus), memory, str(worker.threads), command))
     yield from maps.table(rows)
     yield ""
-    yield from maps.plan_map(recipe.machine, recipe.plan)
-    caveat = " (not tried: this is a dump)" if recipe.settings.sysroot else ""
-    yield f"backend: {recipe.binding.backend}{caveat}"
-    if recipe.settings.verbose:
-        for job in jobs:
+    yield from maps.plan_map(prepared.machine, prepared.plan)
+    caveat = " (not tried: this is a dump)" if prepared.settings.sysroot else ""
+    yield f"backend: {prepared.backend.name}{caveat}"
+    if prepared.settings.logging.verbose:
+        for job in prepared.jobs:
             yield f"\nvariables of worker {job.worker.rank}:"
             for name, value in job.changes.assign.items():
                 yield printable(f"  {name}={shlex.quote(value)}")
-    elif not recipe.settings.plain:
-        yield f"variables: OMP_NUM_THREADS and {len(environment.THREAD_VARIABLES) - 1} more like it (-v lists all)"
-    yield from maps.note_lines(recipe.notes)
+    elif not prepared.settings.plain:
+        yield f"variables: OMP_NUM_THREADS and {len(variables.THREAD_VARIABLES) - 1} more like it (-v lists all)"
+    yield from maps.note_lines(prepared.notes)

@@ -3,13 +3,24 @@
 import click
 
 from cpulaunch import __version__
-from cpulaunch.cli import compat, options
+from cpulaunch.cli import compat, dry_run, options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, open_root, show, show_json
-from cpulaunch.cli.request import read_launch
+from cpulaunch.cli.request import interpret, read_given
 from cpulaunch.errors import UsageError
-from cpulaunch.runtime.launch import launch
-from cpulaunch.runtime.recipe import prepare
+from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs.prepare import prepare
+from cpulaunch.launch import launch
 
+# What `-h` shows.
+_COMMON_OPTIONS = (
+    *("--ninstances", "--ncores-per-instance", "--core-list", "--threads", "--env", "--dry-run"),
+    *("--listen", "--base-port", "--restart", "--grace", "--prefix", "--quiet"),
+)
+_SHORT_EPILOG = """\
+Example:  cpulaunch --ninstances 4 -- python serve.py
+Verbs:    topology, doctor, ps, scale, bench, tune, redirect
+--help shows every option.
+"""
 _EPILOG = """\
 Verbs, in first position only (each has its own --help):
   topology  Show the machine and what limits it.
@@ -26,7 +37,7 @@ Examples:
   cpulaunch -n 4 --listen :8000 --restart on-failure -- uvicorn app:app
 
 Every option also reads CPULAUNCH_<OPTION>, such as CPULAUNCH_NINSTANCES=8.
-The flags of torch's run_cpu and of ipexrun work too.
+The flags of torch's run_cpu work too, and most of ipexrun's.
 Completion: eval "$(_CPULAUNCH_COMPLETE=bash_source cpulaunch)", or zsh_source, or fish_source.
 """
 
@@ -36,23 +47,35 @@ def run(values: Values) -> int:
     if values["version"]:
         show(f"cpulaunch {__version__}")
         return 0
-    request, settings, notes = read_launch(click.get_current_context())
+    asked = interpret(read_given(click.get_current_context()))
     if values["dry_run"]:
-        from cpulaunch.cli import dry_run
-
-        invocation().inherited.release()
-        recipe = prepare(open_root(settings.sysroot), request, settings, notes)
+        invocation().caller.release()
+        prepared = prepare(open_root(asked.settings.sysroot), asked)
         if values["json"]:
-            show_json(recipe.document())
+            show_json(prepared.document())
         else:
-            show("\n".join(dry_run.lines(recipe)))
+            show("\n".join(dry_run.lines(prepared)))
         return 0
-    for flag, used in ("--json", values["json"]), ("--sysroot", settings.sysroot):
+    for flag, used in ("--json", values["json"]), ("--sysroot", asked.settings.sysroot):
         if used:
             raise UsageError(f"{flag} is for showing a plan, not for launching", "add --dry-run")
-    if not settings.command:
-        raise UsageError("no command to launch", "try `cpulaunch -n 2 -- python serve.py`, or --help")
-    return launch(prepare(open_root(None), request, settings, notes), request, invocation().inherited)
+    if not asked.settings.program.command:
+        raise UsageError("no command to launch", "try `cpulaunch -n 2 -- python serve.py`, or -h")
+    return launch(prepare(Sysroot(), asked, to_start=True), invocation().caller).status
+
+
+def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted or context.resilient_parsing:
+        return
+    by_flag = {param.flag: param for param in command.params if isinstance(param, Option)}
+    common = [by_flag[flag].get_help_record(context) for flag in _COMMON_OPTIONS]
+    formatter = context.make_formatter()
+    command.format_usage(context, formatter)
+    command.format_help_text(context, formatter)
+    with formatter.section("Common options"):
+        formatter.write_dl([record for record in common if record])
+    show(f"{formatter.getvalue()}\n{_SHORT_EPILOG}".rstrip())
+    context.exit()
 
 
 command = Command(
@@ -65,6 +88,14 @@ command = Command(
         options.build(("--json", None, "With --dry-run, print JSON.")),
         options.sysroot_option(),
         Option("--version", is_flag=True, help="Show the version."),
+        click.Option(
+            ["-h"],
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=_show_short_help,
+            help="Show the common options only.",
+        ),
         command_argument(),
     ],
     epilog=_EPILOG,

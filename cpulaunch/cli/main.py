@@ -1,17 +1,20 @@
 """Pick the verb, run it, and turn every failure into one line and an exit status."""
 
-import contextlib
 import os
 import signal
 import sys
+from difflib import get_close_matches
 from importlib import import_module
+from itertools import takewhile
 
 import click
+from click.shell_completion import shell_complete
 
+from cpulaunch.cli import compat
 from cpulaunch.cli.base import Invocation
+from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, NotFoundError, TrialError, UsageError
-from cpulaunch.runtime import signals
-from cpulaunch.runtime.console import Console
+from cpulaunch.linux import signals
 
 VERBS = "topology", "doctor", "ps", "scale", "bench", "tune", "redirect"
 _COMPLETE = "_CPULAUNCH_COMPLETE"
@@ -19,23 +22,24 @@ _LAST_LINES = 20
 
 
 def load(verb: str) -> click.Command:
+    """Import one verb alone, since `ps` and `bench` bring psutil, which a launch does without."""
     command: click.Command = import_module(f"cpulaunch.cli.{verb}").command
     return command
 
 
-def run(arguments: list[str], inherited: signals.Inherited, python: str | None) -> int:
+def run(arguments: list[str], caller: signals.CallerSignals, python: str | None) -> int:
     """Return the exit status. Only the first word can be a verb, which is why this is no click group."""
-    verb = arguments[0] if arguments and arguments[0] in VERBS else None
-    name = f"cpulaunch {verb}" if verb else "cpulaunch"
+    verb, name, rest = "launch", "cpulaunch", arguments[:]
+    if arguments and arguments[0] in VERBS:
+        verb = rest.pop(0)
+        name = f"cpulaunch {verb}"
     try:
-        if verb or _COMPLETE in os.environ:
-            inherited.release()
+        if verb != "launch" or _COMPLETE in os.environ:
+            caller.release()
         if _COMPLETE in os.environ:
             return _complete()
-        if arguments[:1] == ["-n"]:  # click loads difflib for any short option, which adds 5% to a launch
-            arguments = ["--ninstances", *arguments[1:]]
-        command = load(verb or "launch")
-        with command.make_context(name, arguments[bool(verb) :], obj=Invocation(inherited, python)) as context:
+        command = load(verb)
+        with command.make_context(name, rest, obj=Invocation(caller, python)) as context:
             return int(command.invoke(context))
     except click.exceptions.Exit as request:
         return request.exit_code
@@ -50,46 +54,49 @@ def run(arguments: list[str], inherited: signals.Inherited, python: str | None) 
     except OSError as error:
         return _report(CpulaunchError(str(error), "check the limits on processes, open files and disk space"))
     finally:
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            with contextlib.suppress(OSError):
-                stream.flush()
+        _drop_unwritten_output()
+
+
+def _drop_unwritten_output() -> None:
+    """The failure has been reported. At its exit, Python would try again and print a traceback."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _report(error: CpulaunchError) -> int:
     console = Console()
     console.error(str(error))
-    for line in error.output.strip().splitlines()[-_LAST_LINES:] if isinstance(error, TrialError) else ():
-        console.error(f"| {line[:300]}")
+    if isinstance(error, TrialError):
+        for line in error.output.strip().splitlines()[-_LAST_LINES:]:
+            console.error(f"| {line[:300]}")
     return error.exit_code
 
 
 def _from_click(error: click.ClickException, name: str) -> UsageError:
-    from cpulaunch.cli import compat
-
+    hint = f"see {name} --help"
     if isinstance(error, click.NoSuchOption):
-        if refusal := compat.refusal(error.option_name):
-            return refusal
-        close = " or ".join(error.possibilities or ())
-        return UsageError(
-            f"no such option: {error.option_name}", f"did you mean {close}?" if close else f"see {name} --help"
-        )
+        if error.possibilities:
+            hint = f"did you mean {' or '.join(error.possibilities)}?"
+        return compat.refusal(error.option_name) or UsageError(f"no such option: {error.option_name}", hint)
     message = " ".join(error.format_message().split()).rstrip(".")
-    return UsageError(message[:1].lower() + message[1:], "" if "; " in message else f"see {name} --help")
+    has_remedy = "; " in message
+    return UsageError(message[:1].lower() + message[1:], "" if has_remedy else hint)
 
 
 def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchError:
-    if isinstance(error, NotFoundError):
-        from difflib import get_close_matches
-
-        for word in arguments[: [*arguments, "--"].index("--")]:
-            if error.message.endswith(repr(word)) and (close := get_close_matches(word, VERBS, 1, 0.8)):
-                return NotFoundError(error.message, f"for the verb, begin with `cpulaunch {close[0]}`")
+    if not isinstance(error, NotFoundError):
+        return error
+    for word in takewhile(lambda word: word != "--", arguments):
+        close = get_close_matches(word, VERBS, n=1, cutoff=0.8)
+        if close and error.message.endswith(repr(word)):
+            return NotFoundError(error.message, f"for the verb, begin with `cpulaunch {close[0]}`")
     return error
 
 
 def _complete() -> int:
-    from click.shell_completion import shell_complete
-
     options = [param for param in load("launch").params if isinstance(param, click.Option)]
     group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options, add_help_option=False)
     return shell_complete(group, {}, "cpulaunch", _COMPLETE, os.environ[_COMPLETE])

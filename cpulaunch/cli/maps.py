@@ -6,9 +6,9 @@ from itertools import groupby
 
 import click
 
+from cpulaunch.console import labelled, printable
 from cpulaunch.core.model import Machine, Note, Plan, counted
-from cpulaunch.core.pool import NO_NODE, Core, cores_within
-from cpulaunch.runtime.console import labelled, printable
+from cpulaunch.planning.cores import NO_NODE, Core, cores_within
 
 _ROW_WIDTH = 72
 _COLOURS = "green", "cyan", "yellow", "magenta", "blue", "red"

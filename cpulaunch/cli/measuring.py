@@ -15,16 +15,15 @@ from cpulaunch.bench import markdown, summary, svg
 from cpulaunch.bench.measure import Measure, Sample, check_pattern
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.trial import Setup, run_trial
-from cpulaunch.cli import maps, topology, types
+from cpulaunch.cli import files, maps, topology, types
 from cpulaunch.cli.arms import ArmMaker
 from cpulaunch.cli.base import Option, Values, invocation, show
-from cpulaunch.core.pool import cores_within
+from cpulaunch.console import Console, printable
 from cpulaunch.errors import TrialError, UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.processor import read_processor
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.runtime import files
-from cpulaunch.runtime.console import Console, printable
+from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
@@ -42,15 +41,15 @@ def measuring_options() -> list[Option]:
     def report(flag: str, text: str) -> Option:
         return Option(flag, help=text, heading="Reports", type=types.PATH, metavar="FILE")
 
-    pattern, seconds = types.Parsed("regex", check_pattern), types.number("seconds", zero=False)
+    pattern, seconds = types.Parsed("regex", check_pattern), types.Number("seconds", zero=False)
     return [
         measure("--metric", "Read a number from each worker's output, and sum.", type=pattern),
         measure("--lower-is-better", "The metric is a time or a cost.", is_flag=True),
         measure("--latency", "Read a latency too; the worst worker's counts.", type=pattern),
         measure("--client", "Start the workers as a server, and measure this command.", metavar="'COMMAND'"),
         measure("--split-work", "The workers divide one job, rather than each doing all of it.", is_flag=True),
-        measure("--rounds", "Trials of each arm. Default: 6.", type=types.whole("n", 1, 10_000), default=6),
-        measure("--warmup", "Rounds to discard first. Default: 1.", type=types.whole("n", 0, 10_000), default=1),
+        measure("--rounds", "Trials of each arm. Default: 6.", type=types.Whole("n", 1, 10_000), default=6),
+        measure("--warmup", "Rounds to discard first. Default: 1.", type=types.Whole("n", 0, 10_000), default=1),
         measure("--timeout", "Fail a trial that takes longer. Default: 600.", type=seconds, default=600.0),
         report("--json", "Write every sample, each plan and the machine."),
         report("--markdown", "Write a summary, as for $GITHUB_STEP_SUMMARY."),
@@ -81,7 +80,7 @@ class Session:
     """One run of `bench` or `tune`."""
 
     def __init__(self, verb: str, values: Values, maker: ArmMaker) -> None:
-        recipe, machine = maker.base, maker.base.machine
+        base, machine = maker.base, maker.base.machine
         settings = maker.asked.settings
         self._paths = {kind: values[kind] for kind in _RENDERERS if values[kind] is not None}
         for path in self._paths.values():
@@ -89,11 +88,12 @@ class Session:
         regular = [os.path.realpath(path) for path in self._paths.values() if not files.is_stream(path)]
         if len(set(regular)) < len(regular):
             raise UsageError("two reports would be written to the same file", "give each its own")
-        self.measure = _read_measure(values, settings.listen is not None or settings.base_port is not None)
-        reserved = recipe.plan.idle_reasons.get("reserved") if recipe.binding.backend != "none" else None
-        self._setup = Setup(settings.command, self.measure, values["timeout"], settings.policy.grace, reserved)
-        self._console = Console(settings.quiet)
-        self._shows_bar = not settings.quiet and os.isatty(2)
+        self.measure = _read_measure(values, base.jobs[0].port is not None)
+        reserved = base.plan.idle_reasons.get("reserved") if base.jobs[0].pinned else None
+        self._setup = Setup(self.measure, values["timeout"], reserved)
+        self._launches = maker.launches
+        self._console = Console(settings.logging.quiet)
+        self._shows_bar = not settings.logging.quiet and os.isatty(2)
         self._advance: Callable[[str], None] = self._console.say
         self._precious: str | None = None
         facts = read_processor(Sysroot())._asdict() | {
@@ -102,14 +102,14 @@ class Session:
             "quota": machine.quota,
             "topology": topology.document(machine),
         }
-        self.results = Results(verb, settings.command, self.measure, facts, notes=maker.notes)
+        self.results = Results(verb, settings.program.command, self.measure, facts, notes=maker.notes)
 
     def protect(self, path: str) -> None:
         """Let no unfinished run replace this file."""
         self._precious = os.path.realpath(path)
 
     def trial(self, arm: Arm) -> Sample:
-        sample = run_trial(self._setup, arm)
+        sample = run_trial(self._setup, arm, self._launches[arm.name])
         self._advance(f"{arm.name}: {summary.figure(sample.value)}{'' if self.measure.metric else ' s'}")
         return sample
 
@@ -144,7 +144,7 @@ class Session:
         position: Callable[[], int] | None = None,
     ) -> int:
         """Do the trials, then report whatever was measured. Return 0, or the status of an interruption."""
-        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().inherited.ignored:
+        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
             signal.signal(number, _interrupt)
         status = 0
         try:
@@ -165,8 +165,9 @@ class Session:
         return status
 
     def _write_reports(self) -> None:
-        for kind in self._paths if self.results.scores or self.results.explored else ():
-            self._write(kind)
+        if self.results.scores or self.results.explored:
+            for kind in self._paths:
+                self._write(kind)
 
 
 def _lines(results: Results) -> Iterator[str]:
@@ -174,9 +175,13 @@ def _lines(results: Results) -> Iterator[str]:
     if search := summary.search_table(results):
         yield from (*maps.table(search), "")
     if comparison := summary.comparison_table(results):
-        ratios = results.ratios()
-        top, bar = max(ratio.value for ratio in ratios.values()), "█" if "utf" in sys.getfilesystemencoding() else "#"
-        bars = ["", *(bar * max(1, round(_BAR_WIDTH * ratio.value / top)) for ratio in ratios.values())]
-        yield from (*maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)]), "")
+        bars = ["", *_bars([ratio.value for ratio in results.ratios().values()])]
+        yield from maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)])
+        yield ""
     yield click.style(printable(summary.verdict(results)), bold=True)
     yield from map(printable, summary.remarks(results))
+
+
+def _bars(speeds: list[float]) -> list[str]:
+    block = "█" if "utf" in sys.getfilesystemencoding() else "#"
+    return [block * max(1, round(_BAR_WIDTH * speed / max(speeds))) for speed in speeds]

@@ -7,27 +7,35 @@ import click
 from cpulaunch.cli import types
 from cpulaunch.cli.base import Option
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
-from cpulaunch.core.lifecycle import DEFAULT_MAX_RESTARTS, RESTART_POLICIES, Policy
-from cpulaunch.core.model import MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
-from cpulaunch.runtime.recipe import MAX_PORT
-from cpulaunch.runtime.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES
+from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
+from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, RESTART_POLICIES, Policy
+from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
 Row = tuple[str, Any, str]
 
-_SECONDS = types.number("seconds", most=86400)
+_SECONDS = types.Number("seconds", most=86400)
+_UNSET_COUNT = "-1", "0"
 _POLICY = Policy()
 
 _TABLE: dict[str, list[Row]] = {
     "Placement": [
-        ("-n --ninstances", types.whole("n", 1, MAX_WORKERS, (-1, 0)), "Workers. Default: 1, or as many as fit K."),
-        ("--ncores-per-instance", types.whole("k", 1, ID_LIMIT, (-1, 0)), "Exactly K cores for each worker."),
-        ("--rank", types.whole("r", 0, MAX_WORKERS - 1, (-1,)), "Plan all N workers, start only worker R."),
+        (
+            "-n --ninstances",
+            types.Whole("n", 1, MAX_WORKERS, _UNSET_COUNT),
+            "How many workers. Default: 1, or all that fit.",
+        ),
+        (
+            "--ncores-per-instance",
+            types.Whole("k", 1, ID_LIMIT, _UNSET_COUNT),
+            "Give each worker exactly K cores.",
+        ),
+        ("--rank", types.Whole("r", 0, MAX_WORKERS - 1, ["-1"]), "Plan all N workers, start only worker R."),
         ("--core-list", types.id_list(CpuSet), "Use these CPUs, siblings too if listed: 0-3,8."),
         ("--node-id", types.id_list(NodeSet), "Use these NUMA nodes."),
         ("--use-logical-cores", None, "Add each core's SMT siblings to its worker."),
         ("--use-e-cores", None, "Add efficiency cores."),
-        ("--reserve-cores", types.whole("k", 0, ID_LIMIT), "Keep K cores free of workers."),
+        ("--reserve-cores", types.Whole("k", 0, ID_LIMIT), "Keep K cores free of workers."),
         ("--remainder", REMAINDERS, "Use leftover cores (default), or keep workers equal."),
         ("--memory-policy", MEMORY_POLICIES, "How memory follows the cores. Default: preferred."),
         ("--backend", ("auto", *BACKENDS, "none"), "What pins. auto takes the first that works."),
@@ -35,11 +43,11 @@ _TABLE: dict[str, list[Row]] = {
         ("--strict", None, "Refuse what would otherwise degrade with a warning."),
     ],
     "Threads and variables": [
-        ("--threads", types.whole("t", 1, ID_LIMIT), "Threads for each worker. Default: one a core."),
+        ("--threads", types.Whole("t", 1, ID_LIMIT), "Threads for each worker. Default: one a core."),
         ("--env", types.ASSIGNMENT, "Set a variable in the workers. Repeatable."),
         ("--keep-env", None, "Keep inherited thread and affinity variables."),
         ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
-        ("--no-python-hook", None, "Do not size the pools that no variable reaches."),
+        ("--no-python-hook", None, "Load nothing into a Python worker."),
         ("--memory-allocator", ALLOCATORS, "auto tunes glibc's; default leaves it alone."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
         ("--plain", None, "Start plain copies that share the CPUs, untuned."),
@@ -48,14 +56,14 @@ _TABLE: dict[str, list[Row]] = {
         ("--supervise", None, "Stay alive even for a single worker."),
         ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),
-        ("--max-restarts", types.whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
+        ("--max-restarts", types.Whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
         ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),
         ("--ready-timeout", _SECONDS, f"Wait for a new worker to serve. Default: {_POLICY.ready_timeout:g}."),
     ],
     "Ports and output": [
         ("--expand", None, "Replace {rank} {ninstances} {threads} {cpus} {port}."),
-        ("--base-port", types.whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
-        ("--listen", types.ADDRESS, "Give each worker a socket on this port, as fd 3."),
+        ("--base-port", types.Whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
+        ("--listen", types.ADDRESS, "Hold this port, and give each worker a socket on it."),
         ("--prefix", None, "Tag each line of output with the rank."),
         ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
     ],
@@ -77,9 +85,10 @@ def build(row: Row, **details: Any) -> Option:
     flags, takes, text = row
     if takes is None:
         details["is_flag"] = True
+    elif isinstance(takes, tuple):
+        details["type"] = click.Choice(takes)
     else:
-        details["type"] = click.Choice(takes) if isinstance(takes, tuple) else takes
-        details |= {"multiple": takes is types.ASSIGNMENT, "metavar": _METAVARS.get(flags)}
+        details |= {"type": takes, "multiple": takes is types.ASSIGNMENT, "metavar": _METAVARS.get(flags)}
     return Option(*flags.split(), from_environment=True, help=text, **details)
 
 

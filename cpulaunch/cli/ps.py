@@ -6,9 +6,9 @@ import click
 
 from cpulaunch.cli import maps, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
-from cpulaunch.core.diagnosis import Usage, diagnose
-from cpulaunch.host.usage import sample
-from cpulaunch.runtime.discovery import find_subjects
+from cpulaunch.diagnosis.discovery import find_subjects
+from cpulaunch.diagnosis.findings import Usage, diagnose
+from cpulaunch.diagnosis.usage import sample
 
 SCHEMA = 1
 

@@ -6,8 +6,8 @@ import sys
 from cpulaunch.cli.base import Command, Values, command_argument, invocation
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
-from cpulaunch.runtime import tuning
-from cpulaunch.runtime.recipe import caller_environment
+from cpulaunch.jobs import python_hook
+from cpulaunch.jobs.prepare import caller_environment
 
 
 def run(values: Values) -> int:
@@ -18,9 +18,9 @@ def run(values: Values) -> int:
     if not values["command"]:
         raise UsageError("no command to run", "try `cpulaunch redirect -- torchserve --start`")
     environ = caller_environment()
-    environ |= {"PYTHONPATH": tuning.with_hook(environ), "CPULAUNCH_REDIRECT_PYTHON": sys.executable}
+    environ |= {"PYTHONPATH": python_hook.path_with_hook(environ), "CPULAUNCH_REDIRECT_PYTHON": sys.executable}
     program = executables.require(values["command"][0], environ)
-    invocation().inherited.restore_for_exec()
+    invocation().caller.restore_for_exec()
     os.execve(program, values["command"], environ)
 
 

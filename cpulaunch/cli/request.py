@@ -1,75 +1,108 @@
 """Turn parsed launch options into a Request and Settings."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
 
 from cpulaunch.cli import compat
-from cpulaunch.cli.base import Option, Values, invocation
-from cpulaunch.core.lifecycle import Policy
+from cpulaunch.cli.base import Option, Values, flag_of, invocation
 from cpulaunch.core.model import Note, Request
+from cpulaunch.core.supervision import Policy
 from cpulaunch.errors import UsageError
-from cpulaunch.runtime.settings import Settings
+from cpulaunch.jobs.job import Asked
+from cpulaunch.jobs.settings import Environment, Logging, Pinning, Program, Serving, Settings
 
 _EXCLUSIVE = (
     ("quiet", "verbose"),
     ("module", "no_python"),
-    *(("plain", other) for other in ("backend", "threads", "confine", "memory_allocator", "omp_runtime")),
+    ("plain", "backend"),
+    ("plain", "threads"),
+    ("plain", "confine"),
+    ("plain", "memory_allocator"),
+    ("plain", "omp_runtime"),
 )
 
 
-class Asked(NamedTuple):
-    """A launch as the user asked for it."""
+class Given(NamedTuple):
+    """The launch options that were set, by name, and the command."""
 
-    request: Request
-    settings: Settings
-    notes: tuple[Note, ...]
+    flags: Values
+    variables: Values
+    command: tuple[str, ...]
+    option_variables: tuple[str, ...]  # all that could have been set
+
+    @property
+    def values(self) -> Values:
+        return self.variables | self.flags
+
+    def without(self, names: Iterable[str]) -> "Given":
+        unwanted = set(names)
+        return self._replace(
+            flags={name: value for name, value in self.flags.items() if name not in unwanted},
+            variables={name: value for name, value in self.variables.items() if name not in unwanted},
+        )
+
+    def plus(self, flags: Values) -> "Given":
+        """Add flags, as if they came last on the command line."""
+        if "env" in flags:
+            flags = flags | {"env": (*self.values.get("env", ()), *flags["env"])}
+        return self._replace(flags=self.flags | flags, variables=self.without(flags).variables)
 
 
-def given_options(context: click.Context) -> list[Option]:
-    """List the launch options that a flag or a variable has set."""
-    options = (param for param in context.command.params if isinstance(param, Option) and param.variable)
-    return [option for option in options if _is_set(context.params[option.name or ""])]
+def read_given(context: click.Context) -> Given:
+    flags, variables, option_variables = {}, {}, []
+    for option in context.command.params:
+        if not (isinstance(option, Option) and option.variable and option.name):
+            continue
+        option_variables.append(option.variable)
+        value = context.params[option.name]
+        if value is None or value is False or value in ("", ()):
+            continue
+        if context.get_parameter_source(option.name) is ParameterSource.ENVIRONMENT:
+            variables[option.name] = value
+        else:
+            flags[option.name] = value
+    return Given(flags, variables, tuple(context.params["command"]), tuple(option_variables))
 
 
-def _is_set(value: object) -> bool:
-    return value is not None and value is not False and value not in ("", ())
-
-
-def read_launch(context: click.Context) -> Asked:
-    given: Values = {option.name or "": context.params[option.name or ""] for option in given_options(context)}
-    from_variables = {name for name in given if context.get_parameter_source(name) is ParameterSource.ENVIRONMENT}
-    _settle_conflicts(given, from_variables)
-    flags = {name: value for name, value in given.items() if name not in from_variables}
-    values, notes = compat.translate(flags, {name: value for name, value in given.items() if name in from_variables})
-    if "node_id" in values:
-        values["node_ids"] = values.pop("node_id")
+def interpret(given: Given) -> Asked:
+    given = _without_conflicts(given)
+    values, notes = compat.translate(given.flags, given.variables)
     if "max_restarts" in values and values.get("restart", "no") == "no":
         notes.append(Note("no-restarts", "--max-restarts has no effect without --restart", "add --restart on-failure"))
     if values.get("keep_memory") and values.get("memory_allocator") != "jemalloc":
         notes.append(Note("no-jemalloc", "--benchmark affects jemalloc only", "add --memory-allocator jemalloc"))
+    values |= {
+        "node_ids": values.get("node_id"),
+        "command": given.command,
+        "python": values.get("python", invocation().python),
+        "expand": "expand" in values or "base_port" in values,
+        "option_variables": given.option_variables,
+    }
 
-    def fields(names: tuple[str, ...]) -> Values:
+    def among(names: Iterable[str]) -> Values:
         return {name: values[name] for name in names if name in values}
 
-    variables = (param.variable for param in context.command.params if isinstance(param, Option))
-    settings = Settings(**fields(Settings._fields))._replace(
-        command=tuple(context.params.get("command", ())),
-        python=values.get("python", invocation().python),
-        expand="expand" in values or "base_port" in values,
-        policy=Policy(**fields(Policy._fields)),
-        option_variables=tuple(filter(None, variables)),
+    settings = Settings(
+        program=Program(**among(Program._fields)),
+        pinning=Pinning(**among(Pinning._fields)),
+        environment=Environment(**among(Environment._fields)),
+        serving=Serving(**among(Serving._fields)),
+        logging=Logging(**among(Logging._fields)),
+        policy=Policy(**among(Policy._fields)),
+        **among(["plain", "sysroot"]),
     )
-    return Asked(Request(**fields(Request._fields)), settings, tuple(notes))
+    return Asked(Request(**among(Request._fields)), settings, tuple(notes))
 
 
-def _settle_conflicts(given: Values, from_variables: set[str]) -> None:
+def _without_conflicts(given: Given) -> Given:
     """Of two options that exclude each other, a flag beats a variable. Two of a kind are an error."""
-    for pair in _EXCLUSIVE:
-        if given.keys() >= set(pair):
-            weaker = from_variables.intersection(pair)
+    for first, second in _EXCLUSIVE:
+        if first in given.values and second in given.values:
+            weaker = given.variables.keys() & {first, second}
             if len(weaker) != 1:
-                first, second = (f"--{name.replace('_', '-')}" for name in pair)
-                raise UsageError(f"{first} conflicts with {second}", "give one of the two")
-            del given[weaker.pop()]
+                raise UsageError(f"{flag_of(first)} conflicts with {flag_of(second)}", "give one of the two")
+            given = given.without(weaker)
+    return given

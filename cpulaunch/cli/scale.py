@@ -10,9 +10,9 @@ from cpulaunch.cli.base import Command, Option, Values, show
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import MAX_WORKERS, Note
 from cpulaunch.errors import UsageError
-from cpulaunch.runtime import control
+from cpulaunch.supervisor import control
 
-# A launch opens its control socket a moment after its workers start.
+# A script may start a launch and scale it on the next line.
 _PATIENCE = 0.5
 
 
@@ -33,7 +33,10 @@ def run(values: Values) -> int:
 
 def _launch(pid: int | None) -> int:
     deadline = time.monotonic() + _PATIENCE
-    while not (found := [one for one in control.launches() if pid in (None, one)]) and time.monotonic() < deadline:
+    while True:
+        found = [one for one in control.launches() if pid in (None, one)]
+        if found or time.monotonic() >= deadline:
+            break
         time.sleep(0.02)
     if not found:
         missing = "no supervised launch is running" if pid is None else f"process {pid} is not a supervised launch"
@@ -56,6 +59,6 @@ command = Command(
     run,
     [
         Option("--pid", type=types.PID, help="The launcher's pid, if several are running."),
-        click.Argument(["count"], type=types.whole("n", 1, MAX_WORKERS), metavar="N"),
+        click.Argument(["count"], type=types.Whole("n", 1, MAX_WORKERS), metavar="N"),
     ],
 )

@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cpulaunch.cli import maps, options, types
+from cpulaunch.cli import files, maps, options, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
+from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
 from cpulaunch.host.dump import make_dump
 from cpulaunch.host.machine import read_machine
-from cpulaunch.runtime import files
-from cpulaunch.runtime.console import Console
 
 SCHEMA = 1
 

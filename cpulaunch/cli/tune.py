@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from contextlib import suppress
 
 import click
 
@@ -9,7 +10,7 @@ from cpulaunch.bench import space
 from cpulaunch.bench.results import Arm
 from cpulaunch.bench.search import Search, recommended
 from cpulaunch.cli import types
-from cpulaunch.cli.arms import ArmMaker, launch_parameters
+from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, show
 from cpulaunch.cli.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
@@ -42,7 +43,7 @@ def run(values: Values) -> int:
 
     def make_arm(choice: space.Choice) -> Arm:
         chosen[choice.name] = choice
-        return maker.arm(choice.name, (*maker.shared, *choice.options))[0]
+        return maker.arm(choice.name, maker.common.plus(parse_options(choice.options)))[0]
 
     def work() -> None:
         left = values["budget"] - (time.monotonic() - began)
@@ -51,7 +52,7 @@ def run(values: Values) -> int:
 
     def conclude() -> None:
         if best := recommended(results):
-            words = "cpulaunch", *maker.as_given, *chosen[best.name].options, "--", *results.command
+            words = "cpulaunch", *as_words(maker.as_given), *chosen[best.name].options, "--", *results.command
             results.launch_command = " ".join(map(_quoted, words))
         elif results.explored:
             message = f"no candidate has a latency of {results.max_latency:g} or less"
@@ -66,29 +67,29 @@ def run(values: Values) -> int:
 def _libraries(maker: ArmMaker) -> list[space.Choice]:
     """Offer what is installed and what the user has not fixed."""
 
-    def usable(flag: str, fixed: str, names: tuple[str, ...]) -> list[str]:
+    def installed(option: str, names: tuple[str, ...]) -> list[str]:
+        if getattr(maker.asked.settings.environment, option) != "auto":
+            return []
         found = []
-        for name in names if fixed == "auto" else ():
-            try:
-                maker.recipe((*maker.shared, flag, name))
-            except UsageError:
-                continue
-            found.append(name)
+        for name in names:
+            with suppress(UsageError):  # That is how a missing library shows.
+                maker.prepared(maker.common.plus({option: name}))
+                found.append(name)
         return found
 
-    settings = maker.asked.settings
-    return space.library_choices(
-        usable("--memory-allocator", settings.memory_allocator, ("default", "tcmalloc", "jemalloc")),
-        usable("--omp-runtime", settings.omp_runtime, ("intel",)),
-    )
+    allocators = installed("memory_allocator", ("default", "tcmalloc", "jemalloc"))
+    return space.library_choices(allocators, installed("omp_runtime", ("intel",)))
 
 
 def _quoted(word: str) -> str:
     """Quote a word for a shell, on one line even if it holds a newline."""
     if word.isprintable():
         return shlex.quote(word)
-    encoded = word.encode(errors="surrogateescape")
-    return "$'" + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "\\'" else f"\\x{b:02x}" for b in encoded) + "'"
+    escaped = ""
+    for byte in word.encode(errors="surrogateescape"):
+        is_plain = 32 <= byte < 127 and chr(byte) not in "\\'"
+        escaped += chr(byte) if is_plain else f"\\x{byte:02x}"
+    return f"$'{escaped}'"
 
 
 command = Command(
@@ -97,14 +98,14 @@ command = Command(
     [
         Option(
             "--budget",
-            type=types.number("seconds", zero=False),
+            type=types.Number("seconds", zero=False),
             default=300.0,
             heading="Search",
             help="Start no trial that would end later than this. Default: 300.",
         ),
         Option(
             "--max-latency",
-            type=types.number("value", zero=False),
+            type=types.Number("value", zero=False),
             heading="Search",
             help="Choose only among candidates whose --latency is at most this.",
         ),

@@ -3,14 +3,14 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from math import isnan
 from typing import Any
 
 import click
 
 from cpulaunch.core.cpuset import IdSet
-from cpulaunch.core.model import Address
+from cpulaunch.core.model import MAX_PORT, Address
 from cpulaunch.errors import ParseError, UsageError
-from cpulaunch.runtime.recipe import MAX_PORT
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -30,11 +30,35 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return words(rv)
 
 
-class _Path(Parsed):
-    """Any text, completed as a file name. click's own path type would load its translations on every launch."""
+class Whole(click.IntRange):
+    """A whole number. Those in `unset` are how other launchers spell "not given"."""
 
-    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
-        return click.Path().shell_complete(ctx, param, incomplete)
+    def __init__(self, name: str, least: int, most: int, unset: Sequence[str] = ()) -> None:
+        super().__init__(least, most)
+        self.name = name
+        self._unset = unset
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value).strip() in self._unset:
+            return None
+        try:
+            return super().convert(value, param, ctx)
+        except click.BadParameter:
+            self.fail(f"{value[:40]!r} is not a whole number in range; give one from {self.min} to {self.max:,}")
+
+
+class Number(click.FloatRange):
+    """A number that is not negative."""
+
+    def __init__(self, name: str, *, zero: bool = True, most: int = 10**9) -> None:
+        super().__init__(0, most, min_open=not zero)
+        self.name = name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if isnan(number):  # It passes every comparison.
+            self.fail(f"{value!r} is not a number")
+        return number
 
 
 def words(text: str) -> list[str]:
@@ -42,38 +66,6 @@ def words(text: str) -> list[str]:
         return shlex.split(text)
     except ValueError as error:
         raise ParseError(f"cannot split {text[:60]!r} into words: {error}", "balance its quotes") from None
-
-
-def whole(name: str, least: int, most: int, unset: Sequence[int] = ()) -> Parsed:
-    """A whole number. Those in `unset` are how other launchers spell "not given"."""
-
-    def parse(text: str) -> int | None:
-        hint = f"give a whole number from {least} to {most:,}"
-        if not re.fullmatch(r"[+-]?[0-9]{1,30}", text.strip()):
-            raise ParseError(f"{text[:40]!r} is not a whole number", hint)
-        if int(text) in unset:
-            return None
-        if not least <= int(text) <= most:
-            raise ParseError(f"{int(text)} is {'past the limit' if int(text) > most else 'too low'}", hint)
-        return int(text)
-
-    return Parsed(name, parse)
-
-
-def number(name: str, *, zero: bool = True, most: float = 1e9) -> Parsed:
-    """A finite number that is not negative."""
-
-    def parse(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = -1.0
-        if not 0 <= value <= most or not (value or zero):
-            hint = f"give a number {'from 0' if zero else 'above 0'} up to {most:,.0f}"
-            raise ParseError(f"{text[:40]!r} is not a number in range", hint)
-        return value
-
-    return Parsed(name, parse)
 
 
 def id_list(kind: type[IdSet], name: str = "list") -> Parsed:
@@ -104,5 +96,5 @@ def _file_name(text: str) -> str:
 ASSIGNMENT = Parsed("name=value", _assignment)
 ADDRESS = Parsed("host:port", _address)
 FILE_NAME = Parsed("name", _file_name)
-PID = whole("pid", 1, 1 << 22)
-PATH = _Path("path", str)
+PID = Whole("pid", 1, 1 << 22)
+PATH = click.Path(readable=False)

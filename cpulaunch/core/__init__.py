@@ -1,1 +1,1 @@
-"""Pure decisions: no files, clock or processes."""
+"""The values that everything shares."""

@@ -1,7 +1,4 @@
-"""The frozen values that pass between the layers.
-
-They are named tuples because a dataclass costs several times as much to define, on every launch.
-"""
+"""The frozen values that pass between the layers."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +7,7 @@ from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
 from cpulaunch.errors import UsageError
 
 MAX_WORKERS = 4096
+MAX_PORT = 65535
 MEMORY_POLICIES = ("preferred", "bind", "local", "interleave", "none")
 REMAINDERS = ("spread", "idle")
 STRATEGIES = ("close", "scatter")
@@ -82,7 +80,9 @@ class Request(NamedTuple):
     one_per_node: bool = False
     cross_nodes: bool = True
     strategy: str = "close"
-    share: tuple[int, int] = (0, 1)  # which of how many launches on this machine, each planning its own part
+    # Which of how many launches this is, where an outer launcher starts several that each plan their own part.
+    outer_rank: int = 0
+    outer_ranks: int = 1
 
 
 class Worker(NamedTuple):

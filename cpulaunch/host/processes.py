@@ -42,7 +42,9 @@ def is_asleep(pid: int) -> bool:
 
 def process(pid: int) -> Process | None:
     words = _stat(pid)
-    return Process(pid, int(words[1]), int(words[3]), int(words[19]), words[0] == b"Z") if len(words) > 19 else None
+    if len(words) < 20:
+        return None
+    return Process(pid, parent=int(words[1]), session=int(words[3]), started=int(words[19]), zombie=words[0] == b"Z")
 
 
 def pids() -> set[int]:
@@ -84,7 +86,10 @@ def with_descendants(roots: Iterable[int], everyone: Iterable[Process]) -> list[
     found: list[Process] = []
     wanted = set(roots)
     for candidate in everyone:
-        (found if candidate.pid in wanted else below[candidate.parent]).append(candidate)
+        if candidate.pid in wanted:
+            found.append(candidate)
+        else:
+            below[candidate.parent].append(candidate)
     for parent in found:  # grows as it is walked
         found.extend(below.pop(parent.pid, ()))
     return found

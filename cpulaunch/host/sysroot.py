@@ -39,6 +39,9 @@ class Sysroot:
         """List a folder, or nothing if it is absent."""
         try:
             return os.listdir(self._prefix + path)
+        except PermissionError as error:
+            self.blame(path, f"is unreadable ({error.strerror})")
+            return []
         except (OSError, ValueError):
             return []
 

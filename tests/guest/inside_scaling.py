@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cpulaunch.errors import UsageError
-from cpulaunch.runtime import control
+from cpulaunch.supervisor import control
 from tests.guest.cgroups import Cgroup
 from tests.support.running import WORKER, parse_reports, reports, run, thread_masks, until
 

@@ -59,7 +59,7 @@ def torch():
 def duckdb():
     import duckdb
 
-    connections = duckdb, duckdb.connect(), duckdb.connect(config={"threads": 5})
+    connections = duckdb.connect(), duckdb.connect(config={"threads": 5})
     return {"duckdb": [one.sql("SELECT current_setting('threads')").fetchall()[0][0] for one in connections]}
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.hook.test_hook import OLD_ONNX
 from tests.peers.old_onnx import old_onnx_folder
 from tests.support.running import reports, run
-from tests.test_hook import OLD_ONNX
 
 pytestmark = pytest.mark.peers
 
@@ -20,7 +20,7 @@ POOLS = sys.executable, Path(__file__).with_name("pools.py")
 
 def test_pools_have_the_planned_size(two_cpus):
     (worker,) = reports("--threads", 3, command=(*POOLS, "onnxruntime", "torch", "duckdb"))
-    assert (worker["onnxruntime"], worker["torch inter-op"], worker["duckdb"]) == (3, 3, [3, 3, 5])
+    assert (worker["onnxruntime"], worker["torch inter-op"], worker["duckdb"]) == (3, 3, [3, 5])
 
 
 def test_two_workers_keep_every_pool_at_home(two_cpus):

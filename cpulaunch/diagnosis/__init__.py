@@ -1,0 +1,1 @@
+"""What `ps` and `doctor` find."""

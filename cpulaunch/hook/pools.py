@@ -1,0 +1,102 @@
+"""Size the thread pools that no variable reaches. Only what the program leaves unset is filled in."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Callable
+
+warn: Callable[[str], None] = globals()["warn"]  # from sitecustomize.py
+
+
+def _threads(variable: str = "") -> int:
+    """Return the count in the library's own variable, or else the worker's; 0 if neither holds one."""
+    for name in variable, "CPULAUNCH_WORKER_THREADS":
+        text = os.environ.get(name, "")
+        if text.isdecimal() and len(text) < 6:
+            return int(text)
+    return 0
+
+
+def _patch_onnxruntime(module: Any) -> None:
+    if tuple(map(int, module.__version__.split(".")[:2])) >= (1, 29):
+        return  # It reads the variables itself.
+    original, options_type = module.InferenceSession.__init__, module.SessionOptions
+
+    @functools.wraps(original)
+    def sized(self: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
+        if sess_options is None:
+            sess_options = options_type()
+        if isinstance(sess_options, options_type):
+            for field in "intra_op_num_threads", "inter_op_num_threads":
+                if not getattr(sess_options, field):
+                    setattr(sess_options, field, _threads(f"ORT_{field.upper()}"))
+        original(self, path_or_bytes, sess_options, *args, **kwargs)
+
+    module.InferenceSession.__init__ = sized
+
+
+def _patch_duckdb(module: Any) -> None:
+    """The default connection, behind `duckdb.sql`, stays as it is: opening it here would break a later fork."""
+    original, threads = module.connect, _threads()
+    if not threads:
+        return
+
+    @functools.wraps(original)
+    def sized(*args: Any, **kwargs: Any) -> Any:
+        config = args[2] if len(args) > 2 else kwargs.get("config", {})
+        if isinstance(config, dict) and not {"threads", "worker_threads"} & {str(key).lower() for key in config}:
+            try:
+                return original(*args[:2], **{**kwargs, "config": {**config, "threads": threads}})
+            except module.Error:
+                pass  # Such as a database that is already open with other settings. The program's own call decides.
+        return original(*args, **kwargs)
+
+    module.connect = sized
+
+
+def _patch_torch(module: Any) -> None:
+    """torch takes an inter-op count only once, so ours is given as late as possible: when the pool may start."""
+    native, threads = module._C, _threads()
+    if not threads:
+        return
+    real_get, real_set = module.get_num_interop_threads, module.set_num_interop_threads
+    starters = [(native, "fork"), (native.ScriptFunction, "__call__"), (native.ScriptMethod, "__call__")]
+    originals = [(owner, name, vars(owner)[name]) for owner, name in starters]
+    decided_by: list[str] = []
+
+    def step_aside(who: str) -> None:
+        decided_by.append(who)
+        for owner, name, original in originals:
+            setattr(owner, name, original)
+
+    def starter(original: Callable[..., Any]) -> Callable[..., Any]:
+        def first_use(*args: Any, **kwargs: Any) -> Any:
+            if not decided_by:
+                step_aside("hook")
+                try:
+                    real_set(threads)
+                except RuntimeError:
+                    decided_by[0] = "native code"
+            return original(*args, **kwargs)
+
+        return first_use
+
+    @functools.wraps(real_get)
+    def get_num_interop_threads() -> Any:
+        return real_get() if decided_by else threads
+
+    @functools.wraps(real_set)
+    def set_num_interop_threads(count: int) -> None:
+        if decided_by[:1] != ["hook"]:
+            real_set(count)
+            step_aside("program")
+        elif count != threads:
+            warn(f"torch's inter-op pool already has {threads} threads; set it before the first TorchScript call")
+
+    for owner, name in starters:
+        setattr(owner, name, starter(getattr(owner, name)))
+    module.get_num_interop_threads, module.set_num_interop_threads = get_num_interop_threads, set_num_interop_threads
+
+
+PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch}

@@ -1,0 +1,102 @@
+"""What `prepare` decides: each worker's job, and the launch that they make up."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from cpulaunch.core.model import Machine, Note, Plan, Request, Worker, counted
+from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.settings import Settings
+from cpulaunch.planning.variables import Changes
+
+PLAN_SCHEMA = 1
+LISTEN_FD = 3
+
+
+class Job(NamedTuple):
+    """All that it takes to start one worker. Nothing changes or derives any of it later."""
+
+    rank: int  # counted across an outer launcher's ranks, unlike `worker.rank`, which is its place in this plan
+    worker: Worker
+    start: bool  # false for the workers that --rank leaves to other launches
+    port: int | None
+    backend: str
+    fenced: bool
+    command: tuple[str, ...]  # the user's part of argv
+    argv: tuple[str, ...]
+    changes: Changes
+    inherited: Mapping[str, str]
+
+    @property
+    def environ(self) -> dict[str, str]:
+        return self.changes.apply(self.inherited)
+
+    @property
+    def pinned(self) -> bool:
+        return self.backend != "none"
+
+
+class Asked(NamedTuple):
+    """A launch as the user asked for it, with what there is to say about the options themselves."""
+
+    request: Request
+    settings: Settings
+    notes: tuple[Note, ...] = ()
+
+
+class Prepared(NamedTuple):
+    """A launch that is ready to run."""
+
+    asked: Request
+    request: Request  # `asked`, cut down to what an outer launcher leaves to this one
+    settings: Settings
+    inherited: Mapping[str, str]
+    machine: Machine
+    plan: Plan
+    backend: Backend
+    jobs: tuple[Job, ...]
+    notes: tuple[Note, ...]
+
+    @property
+    def started(self) -> dict[int, Job]:
+        """The jobs that this launcher starts, by rank."""
+        return {job.rank: job for job in self.jobs if job.start}
+
+    @property
+    def has_outer_launcher(self) -> bool:
+        return self.request.outer_ranks > 1 or self.request.ranks != self.asked.ranks
+
+    def document(self) -> dict[str, Any]:
+        """Return the plan as `--dry-run --json` prints it. `env` holds only what the launcher sets."""
+        workers = [
+            {
+                "rank": job.worker.rank,
+                "cpus": list(job.worker.cpus),
+                "memory_nodes": list(job.worker.memory_nodes),
+                "threads": job.worker.threads,
+                "argv": list(job.argv),
+                "env": job.changes.assign,
+                "unset": list(job.changes.remove),
+                "start": job.start,
+            }
+            for job in self.jobs
+        ]
+        return {
+            "schema": PLAN_SCHEMA,
+            "backend": self.backend.name,
+            "idle": list(self.plan.idle),
+            "idle_reasons": {reason: list(cpus) for reason, cpus in self.plan.idle_reasons.items()},
+            "notes": [note._asdict() for note in self.notes],
+            "workers": workers,
+        }
+
+    def summary(self, job: Job) -> str:
+        """Describe one worker in a line."""
+        worker = job.worker
+        if self.settings.plain:
+            return f"worker {job.rank}: a plain copy on CPUs {worker.cpus}"
+        parts = [f"CPUs {worker.cpus}" if job.pinned else "not pinned", counted(worker.threads, "thread")]
+        if job.backend == "numactl" and worker.memory_nodes:
+            parts.append(f"memory node {worker.memory_nodes}")
+        if self.settings.serving.base_port is not None:
+            parts.append(f"port {job.port}")
+        return f"worker {job.rank}: {', '.join(parts)} ({job.backend})"

@@ -1,0 +1,68 @@
+"""The variables that choose a worker's memory allocator and OpenMP runtime."""
+
+from collections.abc import Mapping
+
+from cpulaunch.errors import UsageError
+from cpulaunch.host import libraries
+from cpulaunch.jobs.settings import Environment
+
+# glibc hands large freed blocks back to the kernel, and inference then faults them in again on every request.
+# docs/performance.md has the measurements behind these values.
+GLIBC_TUNABLES = {
+    "glibc.malloc.mmap_threshold": str(32 << 20),
+    "glibc.malloc.trim_threshold": str(256 << 20),
+    "glibc.malloc.hugetlb": "1",
+}
+# glibc reads these older names too, and a tunable would override them.
+_TUNABLE_ALIASES = {
+    "glibc.malloc.mmap_threshold": "MALLOC_MMAP_THRESHOLD_",
+    "glibc.malloc.trim_threshold": "MALLOC_TRIM_THRESHOLD_",
+}
+_JEMALLOC_CONF = "oversize_threshold:1,background_thread:true,metadata_thp:auto"
+_JEMALLOC_KEEP_MEMORY = ",dirty_decay_ms:-1,muzzy_decay_ms:-1"
+_ALLOCATOR_NAMES = "tcmalloc", "jemalloc", "mimalloc"
+
+
+def variables(settings: Environment, environ: Mapping[str, str], program: str | None) -> dict[str, str]:
+    """Return what to set on top of `environ`. Whatever the user has set there stays in force."""
+    found: dict[str, str] = {}
+    preloaded = environ.get("LD_PRELOAD", "")
+    own_allocator = any(name in preloaded for name in _ALLOCATOR_NAMES)
+    preload = []
+    if settings.memory_allocator in ("tcmalloc", "jemalloc"):
+        if own_allocator and settings.memory_allocator not in preloaded:
+            message = f"--memory-allocator {settings.memory_allocator} conflicts with the allocator in LD_PRELOAD"
+            raise UsageError(message, "drop one of the two")
+        preload.append(_required(settings.memory_allocator, "--memory-allocator", environ, program))
+    if settings.memory_allocator == "jemalloc" and "MALLOC_CONF" not in environ:
+        found["MALLOC_CONF"] = _JEMALLOC_CONF
+        if settings.keep_memory:
+            found["MALLOC_CONF"] += _JEMALLOC_KEEP_MEMORY
+    if settings.memory_allocator == "auto" and not own_allocator:
+        found["GLIBC_TUNABLES"] = _tunables(environ)
+    if settings.omp_runtime == "intel":
+        preload.append(_required("intel-openmp", "--omp-runtime", environ, program))
+        found["KMP_BLOCKTIME"] = environ.get("KMP_BLOCKTIME", "1")
+    if preload:
+        # The user's come first: a sanitizer, for one, must.
+        ours = [path for path in preload if path not in preloaded]
+        found["LD_PRELOAD"] = ":".join([preloaded, *ours] if preloaded else ours)
+    return found
+
+
+def _tunables(environ: Mapping[str, str]) -> str:
+    theirs = [entry for entry in environ.get("GLIBC_TUNABLES", "").split(":") if entry]
+    taken = {entry.partition("=")[0] for entry in theirs}
+    taken |= {name for name, alias in _TUNABLE_ALIASES.items() if alias in environ}
+    return ":".join([*(f"{name}={value}" for name, value in GLIBC_TUNABLES.items() if name not in taken), *theirs])
+
+
+def _required(name: str, flag: str, environ: Mapping[str, str], program: str | None) -> str:
+    path = libraries.find(name, environ, program)
+    if path is None:
+        hint = f"{libraries.LIBRARIES[name].install}, or add its folder to LD_LIBRARY_PATH"
+        raise UsageError(f"{flag}: {name} is not installed", hint)
+    if " " in path or ":" in path:
+        hint = "link it into a plainer folder, and put that in LD_LIBRARY_PATH"
+        raise UsageError(f"{flag}: LD_PRELOAD cannot name {path!r}, which holds a space or a colon", hint)
+    return path

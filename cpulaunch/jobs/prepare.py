@@ -1,0 +1,181 @@
+"""Turn a request into each worker's exact command and variables. Nothing here starts a worker."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from cpulaunch.core.cpuset import NodeSet
+from cpulaunch.core.model import MAX_PORT, Machine, Plan, Request, Worker, refuse_warnings
+from cpulaunch.errors import NotFoundError, UsageError
+from cpulaunch.host import executables, processes
+from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import backends, malloc_and_openmp, placeholders, python_hook
+from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
+from cpulaunch.jobs.outer_rank import read_own_part
+from cpulaunch.jobs.settings import Settings
+from cpulaunch.linux import endpoints
+from cpulaunch.planning import outer_launcher, variables
+from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.variables import Changes
+
+
+def caller_environment() -> dict[str, str]:
+    """Return the environment as the caller passed it, without the LC_CTYPE that Python may have added."""
+    environ = dict(os.environ)
+    original = processes.environment(os.getpid())
+    if original and "LC_CTYPE" in environ:
+        del environ["LC_CTYPE"]
+        if "LC_CTYPE" in original:
+            environ["LC_CTYPE"] = original["LC_CTYPE"]
+    return environ
+
+
+def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
+    """Read the machine, plan, choose the backend and write the jobs. `to_start` also picks the port for port 0."""
+    settings, inherited = asked.settings, caller_environment()
+    environ = inherited | dict(settings.environment.env)
+    machine, request = read_own_part(root, asked.request, inherited, settings)
+    plan = _plan(machine, request, settings)
+    settings = settings._replace(program=settings.program._replace(command=_under_python(settings, environ)))
+    listen = settings.serving.listen
+    if to_start and listen and listen.port == 0:
+        listen = listen._replace(port=endpoints.free_endpoints(listen)[0].port)
+        settings = settings._replace(serving=settings.serving._replace(listen=listen))
+
+    started = [worker for worker in plan.workers if _is_started(worker, request)]
+    programs = {word for worker in started for word in _command(worker, plan, request, settings)[:1]}
+    backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ)
+    notes = asked.notes + plan.notes + backend.notes
+    if not settings.plain:
+        explicit = [name for name, _ in settings.environment.env]
+        notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, explicit))
+    jobs = _jobs(plan, request, settings, inherited, backend)
+    if request.strict:
+        refuse_warnings(notes)
+    return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes)
+
+
+def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:
+    """Plan a running launch anew, with the backend that is already known to work."""
+    plan = _plan(machine, request, before.settings)
+    jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
+    return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
+
+
+def _plan(machine: Machine, request: Request, settings: Settings) -> Plan:
+    plan = allocate(machine, request)
+    base_port, count = settings.serving.base_port, _rank(plan.workers[-1], plan, request) + 1
+    if base_port is not None and base_port + count - 1 > MAX_PORT:
+        message = f"--base-port {base_port} leaves no port for the last of {count} workers"
+        raise UsageError(message, f"use {MAX_PORT + 1 - count} or lower")
+    if not settings.plain:
+        return plan
+    # Plain copies all run on whatever the user has left to the workers.
+    idle = {reason: cpus for reason, cpus in plan.idle_reasons.items() if reason in ("not-selected", "reserved")}
+    cpus = machine.allowed - plan._replace(idle_reasons=idle).idle
+    workers = tuple(worker._replace(cpus=cpus, memory_nodes=NodeSet()) for worker in plan.workers)
+    return Plan(workers, idle, machine.notes)
+
+
+def _under_python(settings: Settings, environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Put Python in front of a script or a module."""
+    program, command = settings.program, settings.program.command
+    if not command or program.no_python:
+        return command
+    if program.module:
+        command = ("-m", *command)
+    if command[0] != "-m":
+        if not command[0].endswith(".py"):
+            return command
+        if not (os.path.exists(command[0]) or program.expand or settings.sysroot):
+            raise NotFoundError(f"script not found: {command[0]!r}", "check its spelling and the current folder")
+    if program.python:
+        return (program.python, "-u", *command)
+    for python in "python", "python3":
+        if executables.which(python, environ):
+            return (python, "-u", *command)
+    raise NotFoundError(f"there is no python on PATH to run {command[0]!r}", "name one with --python")
+
+
+def _is_started(worker: Worker, request: Request) -> bool:
+    return request.ranks is None or worker.rank in request.ranks
+
+
+def _rank(worker: Worker, plan: Plan, request: Request) -> int:
+    """Number workers across an outer launcher's ranks, so that their names, logs and ports stay distinct."""
+    return request.outer_rank * len(plan.workers) + worker.rank
+
+
+def _port(rank: int, settings: Settings) -> int | None:
+    if settings.serving.base_port is not None:
+        return settings.serving.base_port + rank
+    return settings.serving.listen.port if settings.serving.listen else None
+
+
+def _filled(texts: Sequence[str], worker: Worker, plan: Plan, request: Request, settings: Settings) -> tuple[str, ...]:
+    if not settings.program.expand:
+        return tuple(texts)
+    rank, count = _rank(worker, plan, request), request.outer_ranks * len(plan.workers)
+    return tuple(placeholders.expand(text, worker._replace(rank=rank), count, _port(rank, settings)) for text in texts)
+
+
+def _command(worker: Worker, plan: Plan, request: Request, settings: Settings) -> tuple[str, ...]:
+    return _filled(settings.program.command, worker, plan, request, settings)
+
+
+def _jobs(
+    plan: Plan, request: Request, settings: Settings, inherited: Mapping[str, str], backend: Backend
+) -> tuple[Job, ...]:
+    common = dict(settings.environment.env) | _common_variables(settings, inherited)
+    count = request.outer_ranks * len(plan.workers)
+    jobs = []
+    for worker in plan.workers:
+        rank = _rank(worker, plan, request)
+        changes = _own_variables(worker._replace(rank=rank), count, settings, inherited)
+        values = _filled(list(common.values()), worker, plan, request, settings)
+        assign = changes.assign | dict(zip(common, values, strict=True))
+        remove = tuple(name for name in changes.remove if name not in assign)
+        command = _command(worker, plan, request, settings)
+        job = Job(
+            rank=rank,
+            worker=worker,
+            start=_is_started(worker, request),
+            port=_port(rank, settings),
+            backend=backend.name,
+            fenced=settings.pinning.confine == "fence",
+            command=command,
+            argv=(*backend.wrapper(worker.cpus, worker.memory_nodes), *command),
+            changes=Changes(assign, remove),
+            inherited=inherited,
+        )
+        jobs.append(job)
+    return tuple(jobs)
+
+
+def _own_variables(worker: Worker, count: int, settings: Settings, inherited: Mapping[str, str]) -> Changes:
+    if settings.plain:
+        assign, remove = {variables.RANK: str(worker.rank), variables.COUNT: str(count)}, []
+    else:
+        changes = variables.changes_for(worker, count, inherited, settings.environment.keep_env)
+        assign, remove = changes.assign, list(changes.remove)
+    if settings.serving.listen:
+        assign |= {"LISTEN_FDS": "1", "UVICORN_FD": str(LISTEN_FD)}
+        if "LISTEN_FDNAMES" in inherited:
+            remove.append("LISTEN_FDNAMES")
+    if settings.serving.base_port is not None:
+        assign["PORT"] = str(_port(worker.rank, settings))
+    return Changes(assign, tuple(remove))
+
+
+def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that are the same for all workers. They build on `--env`, and so come after it."""
+    wanted, command = settings.environment, settings.program.command
+    environ = {**inherited, **dict(wanted.env)}
+    found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
+    if not settings.plain:
+        program = executables.which(command[0], environ) if command else None
+        found |= malloc_and_openmp.variables(wanted, environ, program)
+    sizes_pools = not settings.plain and not wanted.no_python_hook
+    if sizes_pools or settings.lends_sockets:
+        found["PYTHONPATH"] = python_hook.path_with_hook(environ)
+    return found

@@ -1,0 +1,96 @@
+"""Everything about a launch that is not placement. Most fields are the option of the same name."""
+
+from typing import NamedTuple
+
+from cpulaunch.core.model import Address
+from cpulaunch.core.supervision import Policy
+
+BACKENDS = ("numactl", "taskset", "syscall")
+CONFINEMENTS = ("off", "watch", "fence")
+ALLOCATORS = ("auto", "default", "tcmalloc", "jemalloc")
+OMP_RUNTIMES = ("auto", "default", "intel")
+
+
+class Program(NamedTuple):
+    """What the workers run."""
+
+    command: tuple[str, ...] = ()
+    module: bool = False
+    no_python: bool = False
+    python: str | None = None
+    expand: bool = False
+
+
+class Pinning(NamedTuple):
+    """How workers get onto their CPUs, and stay there."""
+
+    backend: str = "auto"
+    disabled_backends: tuple[str, ...] = ()
+    confine: str | None = None
+    no_outer_launcher: bool = False
+
+
+class Environment(NamedTuple):
+    """The workers' variables, and the libraries that those load."""
+
+    env: tuple[tuple[str, str], ...] = ()
+    keep_env: bool = False
+    no_python_hook: bool = False
+    memory_allocator: str = "auto"
+    keep_memory: bool = False  # jemalloc never returns memory to the kernel
+    omp_runtime: str = "auto"
+    option_variables: tuple[str, ...] = ()  # the CPULAUNCH_* variables that were read
+
+
+class Serving(NamedTuple):
+    """The workers' ports."""
+
+    base_port: int | None = None
+    listen: Address | None = None
+
+
+class Logging(NamedTuple):
+    """What is printed, and where."""
+
+    prefix: bool = False
+    log_dir: str | None = None
+    log_file_prefix: str = "worker"
+    quiet: bool = False
+    verbose: bool = False
+
+    @property
+    def captures_output(self) -> bool:
+        return self.prefix or self.log_dir is not None
+
+
+class Settings(NamedTuple):
+    """How the workers are started and supervised."""
+
+    program: Program = Program()
+    pinning: Pinning = Pinning()
+    environment: Environment = Environment()
+    serving: Serving = Serving()
+    logging: Logging = Logging()
+    policy: Policy = Policy()
+    plain: bool = False
+    sysroot: str | None = None
+
+    @property
+    def lends_sockets(self) -> bool:
+        """Whether the worker hook asks the launcher for the port that a server binds."""
+        if self.environment.no_python_hook:
+            return False
+        if self.serving.listen:
+            return True
+        return self.serving.base_port is None and not self.plain
+
+    @property
+    def needs_supervisor(self) -> bool:
+        """Whether even a single worker needs the launcher to stay."""
+        return (
+            self.policy.supervise
+            or self.policy.restart != "no"
+            or self.logging.captures_output
+            or self.serving.listen is not None
+            or self.pinning.confine == "watch"
+        )

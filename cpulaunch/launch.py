@@ -1,0 +1,39 @@
+"""Run a prepared launch: in place of this process where that is enough, and otherwise under a supervisor."""
+
+import os
+import shlex
+
+from cpulaunch.console import Console
+from cpulaunch.host import executables
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.jobs.spawn import exec_in_place
+from cpulaunch.linux import fence
+from cpulaunch.linux.signals import CallerSignals
+from cpulaunch.supervisor.supervisor import Outcome, Supervisor
+
+
+def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
+    """Start the workers, and return once they have ended. After an exec in place it does not return."""
+    settings, jobs = prepared.settings, list(prepared.started.values())
+    for program, job in {job.command[0]: job for job in jobs}.items():
+        executables.require(program, job.environ)
+    if jobs[0].fenced:
+        fence.require()
+    if len(jobs) == 1 and not settings.needs_supervisor and os.getpid() != 1:
+        _announce(prepared, Console(settings.logging.quiet))
+        exec_in_place(jobs[0], caller)
+    supervisor = Supervisor(prepared, caller)
+    _announce(prepared, supervisor.console)
+    return supervisor.run()
+
+
+def _announce(prepared: Prepared, console: Console) -> None:
+    console.notes(prepared.notes)
+    if prepared.settings.serving.listen:
+        console.say(f"listening on {prepared.settings.serving.listen}")
+    for job in prepared.started.values():
+        console.say(prepared.summary(job))
+        if prepared.settings.logging.verbose:
+            for name, value in job.changes.assign.items():
+                console.say(f"  {name}={shlex.quote(value)}")
+            console.say(f"  {shlex.join(job.argv)}")

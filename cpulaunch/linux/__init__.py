@@ -1,0 +1,1 @@
+"""System calls, with no policy."""

@@ -1,0 +1,69 @@
+"""The addresses that sockets bind."""
+
+import errno
+import socket
+from typing import Any, NamedTuple
+
+from cpulaunch.core.model import Address
+from cpulaunch.errors import UsageError
+
+FREE_PORT_HINT = "choose a free port on an address of this machine"
+
+
+class Endpoint(NamedTuple):
+    """All that decides whether two listening sockets can form one group."""
+
+    family: int
+    address: tuple[Any, ...]  # as `bind` takes it
+    v6_only: bool
+
+    def __str__(self) -> str:
+        return str(Address(*self.address[:2]))
+
+    @property
+    def port(self) -> int:
+        return int(self.address[1])
+
+    @property
+    def nearby(self) -> tuple[int, tuple[Any, ...]]:
+        """The family and address by which this machine reaches the endpoint."""
+        host = self.address[0]
+        if host == "::" and self.v6_only:
+            return socket.AF_INET6, ("::1", self.port)
+        if host in ("0.0.0.0", "::"):  # Many containers have no ::1.
+            return socket.AF_INET, ("127.0.0.1", self.port)
+        if host.startswith("::ffff:"):
+            return socket.AF_INET, (host.removeprefix("::ffff:"), self.port)
+        return self.family, self.address
+
+
+def endpoint_of(unbound: socket.socket, address: tuple[Any, ...]) -> Endpoint:
+    v6_only = unbound.family == socket.AF_INET6 and unbound.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
+    return Endpoint(unbound.family, address, bool(v6_only))
+
+
+def free_endpoints(wanted: Address, hint: str = FREE_PORT_HINT) -> list[Endpoint]:
+    """Resolve `--listen` to its name's usable addresses, on one port. Refuse a port that is taken."""
+    endpoints: list[Endpoint] = []
+    reason: str | None = "not a host name"
+    try:
+        candidates = socket.getaddrinfo(wanted.host, wanted.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        candidates, reason = [], error.strerror
+    except UnicodeError:
+        candidates = []
+    for family, _, _, _, (host, port, *scope) in dict.fromkeys(candidates):
+        try:
+            # A second SO_REUSEPORT bind would succeed silently and steal connections. A plain one fails.
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((host, endpoints[0].port if endpoints else port, *scope))
+                endpoints.append(endpoint_of(probe, probe.getsockname()))
+        except OSError as error:
+            reason = error.strerror
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):  # localhost may name a ::1 that is off
+                endpoints = []
+                break
+    if not endpoints:
+        raise UsageError(f"--listen: cannot use {wanted}: {reason}", hint)
+    return endpoints

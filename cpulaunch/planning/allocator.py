@@ -1,0 +1,299 @@
+"""The allocator: a pure function from a machine and a request to a plan. docs/placement.md has its rules.
+
+A worker's share is the cores that it gets, and its mask is the CPUs of those that it may run on.
+The examples number the cores from 0, and write a share as `0-3`.
+"""
+
+from collections.abc import Sequence
+from math import floor
+
+from cpulaunch.core.cpuset import CpuSet, NodeSet
+from cpulaunch.core.model import (
+    MAX_WORKERS,
+    MEMORY_POLICIES,
+    REMAINDERS,
+    STRATEGIES,
+    Machine,
+    Plan,
+    Request,
+    Worker,
+    counted,
+    refuse_warnings,
+)
+from cpulaunch.errors import LimitError, UsageError
+from cpulaunch.planning import division, packing
+from cpulaunch.planning.cores import Core, by_node, cores_within, cpus_of, kept_and_reserved, selected_cpus
+from cpulaunch.planning.division import Share
+from cpulaunch.planning.notes import explain
+
+
+def allocate(machine: Machine, request: Request) -> Plan:
+    """Plan all workers, or raise a UsageError that names what does fit."""
+    _validate(request)
+    selected = selected_cpus(machine, request)
+    available, reserved = kept_and_reserved(cores_within(machine, selected), request.reserve_cores or 0)
+    cores = _cores_of_needed_kinds(available, request)
+
+    budget = _thread_budget(machine.quota, _thread_capacity(cores, request))
+    shares = _worker_shares(cores, request, budget)
+    _check_ranks(request, len(shares))
+
+    thread_counts = _thread_counts(shares, request, budget)
+    workers = tuple(
+        Worker(rank, _mask(share, request, budget), _memory_nodes(machine, request, share), thread_counts[rank])
+        for rank, share in enumerate(shares)
+    )
+    idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), workers)
+    notes = machine.notes + tuple(explain(machine, request, cores, shares, workers, idle, budget))
+    if request.strict:
+        refuse_warnings(notes)
+    return Plan(workers, idle, notes)
+
+
+def _validate(request: Request) -> None:
+    for flag, value, least in (
+        ("--ninstances", request.ninstances, 1),
+        ("--ncores-per-instance", request.ncores_per_instance, 1),
+        ("--threads", request.threads, 1),
+        ("--reserve-cores", request.reserve_cores or 0, 0),
+    ):
+        if value is not None and (not isinstance(value, int) or value < least):
+            raise UsageError(f"{flag} cannot be {value!r}", f"give a whole number from {least} up")
+    for flag, word, choices in (
+        ("--remainder", request.remainder, REMAINDERS),
+        ("--memory-policy", request.memory_policy, MEMORY_POLICIES),
+        ("--strategy", request.strategy, STRATEGIES),
+    ):
+        if word not in choices:
+            raise UsageError(f"{flag} cannot be {word!r}", f"choose among {', '.join(choices)}")
+    for flag, ids in (
+        ("--core-list", request.core_list),
+        ("--node-id", request.node_ids),
+        ("--rank", request.ranks),
+    ):
+        if ids is not None and not ids:
+            raise UsageError(f"{flag} is empty", "list at least one, or leave it out")
+    _check_count(request.ninstances or 1)
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_WORKERS:
+        raise LimitError(f"{count:,} workers is past the limit", f"ask for at most {MAX_WORKERS:,} with --ninstances")
+
+
+def _check_ranks(request: Request, count: int) -> None:
+    _check_count(count)
+    for rank in request.ranks or ():
+        if not isinstance(rank, int) or not 0 <= rank < count:
+            raise UsageError(
+                f"there is no rank {rank!r} among {counted(count, 'worker')}",
+                f"ranks run from 0 to {count - 1}; set --ninstances to plan more",
+            )
+
+
+def _node_count(cores: Sequence[Core]) -> int:
+    return len({core.node for core in cores})
+
+
+def _uses_siblings(request: Request) -> bool:
+    return request.use_logical_cores or request.core_list is not None
+
+
+def _cores_of_needed_kinds(cores: list[Core], request: Request) -> list[Core]:
+    """Leave the efficiency cores out unless they are asked for or the workers need them.
+
+    With fast cores 0-3 and efficiency cores 4-7, up to 4 workers get 0-3 to divide, and 5 get 0-7.
+    """
+    fast = [core for core in cores if not core.efficient]
+    if not fast or len(fast) == len(cores):
+        return cores
+    if request.one_per_node:
+        return fast
+    size = request.ncores_per_instance
+    fit_on_fast = len(_shares_of_asked_size(fast, request, size)) if size else len(fast)
+    if (request.ninstances or 1) > fit_on_fast:
+        return cores
+    asked = request.use_e_cores or request.core_list is not None
+    # No worker mixes the kinds, so a single one has no use for the slower.
+    single = request.ninstances == 1 or (request.ninstances is None and size is None)
+    return cores if asked and not single else fast
+
+
+def _thread_capacity(cores: Sequence[Core], request: Request) -> int:
+    """Count the threads that these cores hold: one a core, or one a CPU if siblings are used."""
+    return len(cpus_of(cores)) if _uses_siblings(request) else len(cores)
+
+
+def _thread_budget(quota: float | None, capacity: int) -> int | None:
+    """Return the threads that the quota allows all workers together, or None if it does not limit them.
+
+    With room for 8 threads, a quota of 2.5 allows 2, and a quota of 8 is no limit.
+    """
+    if quota is None or quota >= capacity:
+        return None
+    return max(1, floor(quota))
+
+
+def _worker_shares(cores: list[Core], request: Request, budget: int | None) -> list[Share]:
+    """Return each worker's share, in the order of their ranks.
+
+    Cores 0-6 give 2 workers 0-3 and 4-6, or 0-2 and 4-6 with `--remainder idle`.
+    """
+    count = request.ninstances or 1
+    size = request.ncores_per_instance
+    if size is not None:
+        shares = _shares_of_asked_size(cores, request, size)
+        fit = len(shares)
+        if budget is not None:
+            fit = min(fit, budget // size)
+        if fit < count:
+            raise _does_not_fit(cores, request, size, fit, budget)
+        count = request.ninstances or fit
+        if budget is None:
+            return shares[:count]
+        # Under a quota the size counts threads, and the workers still divide all the cores.
+
+    if count > len(cores):
+        return division.oversubscribed_shares(cores, count)
+    if request.one_per_node:
+        shares = by_node(cores)
+    else:
+        cross = request.cross_nodes and count < _node_count(cores)
+        shares = division.balanced_shares(cores, count, cross)
+    if request.remainder == "idle":
+        smallest = min(len(share) for share in shares)
+        return [share[:smallest] for share in shares]
+    return shares
+
+
+def _shares_of_asked_size(cores: Sequence[Core], request: Request, size: int) -> list[Share]:
+    """List all the shares of `--ncores-per-instance` that there is room for.
+
+    With `--core-list` the size counts CPUs. Three cores with CPUs 0-1, 2-3 and 4-5 then give one worker of size 3
+    the CPUs 0-2, and two such workers 0-2 and 3-5. A core is split only if the workers do not fit otherwise.
+    """
+    size_counts_cpus = request.siblings_count_as_cores or request.core_list is not None
+    if not size_counts_cpus:
+        return _shares_crossing_if_needed(cores, request, size)
+
+    cpus_per_core = min(len(core.cpus) for core in cores)
+    cores_per_worker = packing.divide_rounding_up(size, cpus_per_core)
+    on_whole_cores = [
+        division.siblings_as_cores(share)[:size]
+        for share in _shares_crossing_if_needed(cores, request, cores_per_worker)
+    ]
+    on_split_cores = _shares_crossing_if_needed(division.siblings_as_cores(cores), request, size)
+    wanted = request.ninstances or len(on_split_cores)
+    return on_whole_cores if len(on_whole_cores) >= wanted else on_split_cores
+
+
+def _shares_crossing_if_needed(cores: Sequence[Core], request: Request, size: int) -> list[Share]:
+    """List the shares of `size` cores, joining nodes only if too few fit inside them.
+
+    Nodes 0-3 and 4-7 give 0-2 and 4-6 for size 3, and 0-5 for size 6.
+    """
+    scatter = request.strategy == "scatter"
+    nodes = _node_count(cores)
+    within = division.fixed_size_shares(cores, size, cross=False, scatter=scatter)
+    wanted = request.ninstances or nodes
+    if not request.cross_nodes or len(within) >= wanted:
+        return within
+    # A worker may cross nodes only while there are fewer workers than nodes.
+    across = division.fixed_size_shares(cores, size, cross=True, scatter=scatter)[: nodes - 1]
+    return across if len(across) > len(within) else within
+
+
+def _does_not_fit(cores: list[Core], request: Request, size: int, fit: int, budget: int | None) -> UsageError:
+    """Return the refusal that names a count and a size that do fit.
+
+    For 3 workers of 4 cores on 8 cores, those are 2 workers, or 2 cores each.
+    """
+    count = request.ninstances or 1
+    room = counted(len(cores), "core")
+    if _node_count(cores) > 1:
+        room += f" on {_node_count(cores)} nodes"
+    ceiling = size - 1
+    if budget is not None:
+        room += f" under a quota that allows {counted(budget, 'thread')}"
+        ceiling = min(ceiling, budget // count)
+
+    def fits(smaller: int) -> bool:
+        return len(_shares_of_asked_size(cores, request, smaller)) >= count
+
+    remedies = []
+    if fit:
+        remedies.append(f"--ninstances {fit}")
+    if smaller_size := packing.largest_fitting(ceiling, fits):
+        remedies.append(f"--ncores-per-instance {smaller_size}")
+    hint = f"{' or '.join(remedies)} fits" if remedies else "drop --ncores-per-instance to let workers share cores"
+    return UsageError(f"{counted(count, 'worker')} of {counted(size, 'core')} cannot fit in {room}", hint)
+
+
+def _mask(share: Share, request: Request, budget: int | None) -> CpuSet:
+    """Return the CPUs that a worker may run on.
+
+    Cores with CPUs 0,2 and 1,3 give 0-1, or 0-3 with siblings or under a quota.
+    """
+    # Under a quota the masks stay wide, or every container on a host would crowd onto the same CPUs.
+    if _uses_siblings(request) or budget is not None:
+        return cpus_of(share)
+    return CpuSet(core.cpus[0] for core in share)
+
+
+def _thread_counts(shares: Sequence[Share], request: Request, budget: int | None) -> list[int]:
+    """Return each worker's number of threads.
+
+    Two shares of 4 cores get 4 each. On a budget of 5 they get 3 and 2, or 2 each with `--remainder idle`.
+    """
+    if request.threads is not None:
+        return [request.threads] * len(shares)
+    capacities = [_thread_capacity(share, request) for share in shares]
+    if budget is None:
+        return capacities
+    if request.ncores_per_instance is not None:
+        return [min(request.ncores_per_instance, capacity) for capacity in capacities]
+    counts = packing.even_sizes_within(budget, capacities)
+    if request.remainder == "idle":
+        return [min(counts)] * len(shares)
+    return counts
+
+
+def _memory_nodes(machine: Machine, request: Request, share: Share) -> NodeSet:
+    """Return the nodes of a share's cores, with the nearest usable ones in place of any that has no memory."""
+    usable = machine.memory_nodes
+    if not usable or request.memory_policy == "none":
+        return NodeSet()
+    nearest = machine.nearest_memory or {}
+    chosen: set[int] = set()
+    for node in {core.node for core in share}:
+        if node in usable:
+            chosen.add(node)
+        else:
+            chosen.update(nearest.get(node, usable))
+    return NodeSet(chosen)
+
+
+def _idle_cpus_by_reason(
+    machine: Machine, selected: CpuSet, reserved: CpuSet, workers: Sequence[Worker]
+) -> dict[str, CpuSet]:
+    """Give each allowed CPU that no worker has the first reason that applies to it.
+
+    If cores have CPUs 0,2 and 1,3 and the only worker has CPU 0, then 2 is a "sibling" and 1,3 are "spare".
+    """
+    used = CpuSet(cpu for worker in workers for cpu in worker.cpus)
+    used_cores = [core for core in machine.cores if not used.isdisjoint(core)]
+    siblings = CpuSet(cpu for core in used_cores for cpu in core)
+    unneeded_kind = machine.efficiency if used.isdisjoint(machine.efficiency) else CpuSet()
+    idle = {}
+    left = machine.allowed - used
+    for reason, cpus in (
+        ("not-selected", machine.allowed - selected),
+        ("reserved", reserved),
+        ("sibling", siblings),
+        ("efficiency", unneeded_kind),
+        ("spare", machine.allowed),
+    ):
+        if found := left & cpus:
+            idle[reason] = found
+            left -= found
+    return idle

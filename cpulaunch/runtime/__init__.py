@@ -1,1 +1,0 @@
-"""Effects: binding, spawning and supervising workers."""

@@ -1,0 +1,1 @@
+"""The workers' ports: who serves, and who gets a connection."""

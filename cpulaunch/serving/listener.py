@@ -1,0 +1,236 @@
+"""One address, a listening socket for each worker behind it, and the steering of new connections among them.
+
+The launcher keeps each socket open across a restart, so that the successor serves what waits in it.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+from socket import socket as Socket
+
+from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.linux.libc import Instruction
+from cpulaunch.linux.loop import EVENT_READ, is_ready
+from cpulaunch.serving import steering
+
+_QUEUE_LENGTH = slice(24, 28)  # of tcp_info: on a listener, tcpi_unacked is the length of the accept queue
+_BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
+_VISIT_TIMEOUT = 0.05
+
+
+def copy_of(original: socket.socket) -> socket.socket:
+    """Unlike `dup`, leave alone whether the socket blocks, which all its copies have in common."""
+    return socket.socket(fileno=os.dup(original.fileno()))
+
+
+def inode(member: socket.socket) -> int:
+    return os.fstat(member.fileno()).st_ino
+
+
+@dataclass
+class Seat:
+    """One rank's socket, and what is known of the worker on it."""
+
+    socket: Socket
+    taken: bool = False  # the present worker has been given it
+    accepts: bool = False  # and has accepted a connection on it
+    proven: bool = False  # some worker has, so connections may wait here for its successor
+    abandoned: bool = False  # the worker has closed it
+    visitor: Socket | None = None
+    longest_queue: int = 0
+    busy_at: float = 0.0  # when a connection was last seen waiting
+
+    @property
+    def is_idle(self) -> bool:
+        return not is_ready(self.socket.fileno(), EVENT_READ)
+
+    @property
+    def listens(self) -> bool:
+        """False once a worker has shut the socket down, which it does for every copy."""
+        return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+    def waiting(self) -> int:
+        """Count the connections in the queue, or return 0 where the kernel does not tell."""
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.stop)
+        except OSError:
+            return 0
+        return int.from_bytes(info[_QUEUE_LENGTH], sys.byteorder)
+
+    def dismiss_visitor(self) -> None:
+        if self.visitor:
+            self.visitor.close()
+        self.visitor = None
+
+    def vacate(self) -> None:
+        """Forget the present worker."""
+        self.dismiss_visitor()
+        self.taken = self.accepts = self.abandoned = False
+        self.longest_queue = 0
+
+
+class Listener:
+    """An SO_REUSEPORT group: a seat for each rank, and a gate.
+
+    The gate is a socket whose queue is always full. The kernel drops a connection attempt that is steered to it, and
+    the client tries again a second or more later. So a client can wait without being tied to any worker.
+    """
+
+    def __init__(self, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
+        self.endpoint = endpoint
+        self.seats: dict[int, Seat] = {}
+        self._warn = warn
+        self._group: list[socket.socket] = []  # in the kernel's order
+        self._gate: socket.socket | None = None
+        self._targets: AbstractSet[int] = frozenset()
+        self._attached: list[Instruction] = []
+        self._can_steer = True
+
+    @property
+    def inodes(self) -> set[int]:
+        return {inode(member) for member in self._group}
+
+    def adopt(self, rank: int, bound: socket.socket) -> None:
+        """Begin the group with the socket that its first worker already has."""
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        seat = Seat(bound, taken=True, proven=True)
+        if not seat.listens:
+            bound.listen(_BACKLOG)
+        self.seats[rank] = seat
+        self._group.append(bound)
+        self._targets = {rank}
+
+    def seat_for(self, rank: int, offered: socket.socket | None = None) -> Seat:
+        """Return a rank's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""
+        if rank in self.seats and not self.seats[rank].listens:
+            self.discard(rank)
+        if rank not in self.seats:
+            self.seats[rank] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
+            if self._gate:
+                self.steer(self._targets)
+            else:
+                self._open_gate()
+        return self.seats[rank]
+
+    def _new_socket(self) -> socket.socket:
+        member = socket.socket(self.endpoint.family)
+        member.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn relies on the listener for it
+        if self.endpoint.family == socket.AF_INET6:
+            member.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, self.endpoint.v6_only)
+        return member
+
+    def _join(self, member: socket.socket, backlog: int) -> socket.socket:
+        # A group has one owner, and under a launcher that is root the workers may have become another user.
+        owner = os.fstat((self._group[0] if self._group else member).fileno()).st_uid
+        if os.fstat(member.fileno()).st_uid != owner:
+            os.fchown(member.fileno(), owner, -1)
+        member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if self._group:
+            member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            member.bind(self.endpoint.address)
+        else:
+            # Listen alone at first: with SO_REUSEPORT, two launches that start together would join one group.
+            member.bind(self.endpoint.address)
+            member.listen(backlog)
+            member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            member.shutdown(socket.SHUT_RD)
+        member.listen(backlog)
+        self._group.append(member)
+        return member
+
+    def _open_gate(self) -> None:
+        """Steer everyone else away until our own connection has filled the gate, since a client's would be lost."""
+        targets = self._targets
+        self.steer(targets or self.seats.keys())
+        if self._can_steer:
+            self._gate = self._join(self._new_socket(), backlog=0)
+            try:
+                self._visit(self._gate).close()  # A queue of length 0 is full with one connection.
+            except OSError as error:
+                self._give_up_steering(error)
+        self.steer(targets)
+
+    def _give_up_steering(self, error: OSError) -> None:
+        self._can_steer = False
+        if self._gate:
+            self._leave(self._gate)
+            self._gate = None
+        if self._attached:
+            with contextlib.suppress(OSError):  # The warning covers this too.
+                steering.attach(self._group[0], steering.among(set()))
+        self._warn(
+            f"cannot steer the connections to {self.endpoint} ({error.strerror or error}), so some will wait for a "
+            "worker that is loading, and a stop can lose some; --base-port behind a proxy avoids that"
+        )
+
+    def _leave(self, member: socket.socket) -> None:
+        with member, contextlib.suppress(OSError):  # It fails if the worker has done it already.
+            member.shutdown(socket.SHUT_RD)  # Leaves the group now, even if another process holds a copy.
+        position, last = self._group.index(member), self._group.pop()
+        if last is not member:
+            self._group[position] = last
+
+    def discard(self, rank: int) -> None:
+        seat = self.seats.pop(rank)
+        seat.dismiss_visitor()
+        self._leave(seat.socket)
+        self.steer(self._targets)
+
+    def close(self) -> None:
+        """Leave the port to whoever else listens on it."""
+        if self._gate:
+            steering.attach(self._gate, steering.among(set()))
+            self._leave(self._gate)
+        self._gate, self._can_steer = None, False
+        for rank in list(self.seats):
+            self.discard(rank)
+
+    def steer(self, ranks: AbstractSet[int]) -> None:
+        """Send new connections to these ranks, or with none, to the gate."""
+        self._targets = ranks
+        if not (self._can_steer and self._group):
+            return
+        chosen = {self.seats[rank].socket for rank in ranks if rank in self.seats}
+        if not chosen and self._gate:
+            chosen = {self._gate}
+        program = steering.among({position for position, member in enumerate(self._group) if member in chosen})
+        if program != self._attached:
+            try:
+                steering.attach(self._group[0], program)
+                self._attached = program
+            except OSError as error:
+                self._give_up_steering(error)
+
+    def _visit(self, member: socket.socket) -> socket.socket:
+        """Connect to one socket of the group, and return the connection."""
+        family, address = self.endpoint.nearby
+        visitor = socket.socket(family)
+        try:
+            visitor.bind((address[0], 0, *address[2:]))
+            steering.attach(member, steering.except_for(visitor, self._group.index(member), self._attached))
+            visitor.settimeout(_VISIT_TIMEOUT)
+            visitor.connect(address)
+            visitor.shutdown(socket.SHUT_WR)
+        except OSError:
+            visitor.close()
+            raise
+        finally:
+            steering.attach(member, self._attached)
+        return visitor
+
+    def look(self, seat: Seat) -> None:
+        """Find out whether a seat's worker accepts connections yet, by whether its queue gets shorter."""
+        if not self._can_steer:
+            seat.accepts = seat.is_idle
+        elif seat.visitor or seat.longest_queue or not seat.is_idle:
+            waiting = seat.waiting()
+            seat.longest_queue = max(seat.longest_queue, waiting)
+            seat.accepts = 0 < waiting < seat.longest_queue or seat.is_idle
+        else:
+            with contextlib.suppress(OSError):  # The next look tries again, and --ready-timeout reports the end of it.
+                seat.visitor = self._visit(seat.socket)
+        seat.proven |= seat.accepts

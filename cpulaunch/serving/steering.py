@@ -1,0 +1,59 @@
+"""The classic BPF programs that choose a socket of an SO_REUSEPORT group for each new connection.
+
+A program returns a position in the group. Attaching one needs no privilege.
+"""
+
+import socket
+from collections.abc import Set as AbstractSet
+
+from cpulaunch.linux import libc
+from cpulaunch.linux.libc import (
+    ADD,
+    IF_AT_LEAST,
+    IF_EQUAL,
+    LOAD_HALF_WORD,
+    LOAD_WORD,
+    MODULO,
+    RETURN,
+    RETURN_RESULT,
+    Instruction,
+)
+
+_SO_ATTACH_REUSEPORT_CBPF = 51
+_RANDOM_NUMBER = 0xFFFFF000 + 56  # SKF_AD_OFF + SKF_AD_RANDOM
+_IP_HEADER = 0xFFF00000  # SKF_NET_OFF
+_IP_HEADER_SIZES = {socket.AF_INET: 20, socket.AF_INET6: 40}
+_OUT_OF_RANGE = 0xFFFFFFFF  # makes the kernel choose by its own hash
+
+
+def among(positions: AbstractSet[int]) -> list[Instruction]:
+    """Pick evenly among `positions`. With none, leave the choice to the kernel.
+
+    For {1, 4}: draw 0 or 1, add 1 to skip position 0, and add 2 more to what is then at least 2.
+    """
+    if not positions:
+        return [(RETURN, 0, 0, _OUT_OF_RANGE)]
+    program = [(LOAD_WORD, 0, 0, _RANDOM_NUMBER), (MODULO, 0, 0, len(positions))]
+    expected = 0
+    for position in sorted(positions):
+        if position > expected:
+            program += [(IF_AT_LEAST, 0, 1, expected), (ADD, 0, 0, position - expected)]
+        expected = position + 1
+    return [*program, (RETURN_RESULT, 0, 0, 0)]
+
+
+def except_for(visitor: socket.socket, position: int, program: list[Instruction]) -> list[Instruction]:
+    """Send a bound socket of our own to `position`, by its port, and everyone else through `program`."""
+    source_port = _IP_HEADER + _IP_HEADER_SIZES[visitor.family]
+    return [
+        (LOAD_HALF_WORD, 0, 0, source_port),
+        (IF_EQUAL, 0, 1, visitor.getsockname()[1]),
+        (RETURN, 0, 0, position),
+        *program,
+    ]
+
+
+def attach(member: socket.socket, program: list[Instruction]) -> None:
+    """Give the program to the group that `member` belongs to."""
+    compiled = libc.Filter(program)
+    member.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, compiled.header)

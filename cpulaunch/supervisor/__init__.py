@@ -1,0 +1,1 @@
+"""Keep workers running, and end them with all that they started."""

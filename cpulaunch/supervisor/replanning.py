@@ -1,0 +1,120 @@
+"""The one current plan of a running launch, and how it follows `scale` and the cgroup."""
+
+from cpulaunch.console import Console
+from cpulaunch.core.model import Machine, Request
+from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.machine import read_affinity
+from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs.job import Job, Prepared
+from cpulaunch.jobs.outer_rank import read_own_part
+from cpulaunch.jobs.prepare import prepare_again
+from cpulaunch.linux import affinity
+from cpulaunch.supervisor.descendants import Descendants
+
+
+class CurrentPlan:
+    """Everything in the supervisor reads the plan from here."""
+
+    def __init__(self, prepared: Prepared, descendants: Descendants, console: Console) -> None:
+        self.prepared = prepared
+        self.jobs = prepared.started
+        self._descendants = descendants
+        self._console = console
+        self._mounts = Cgroups(Sysroot()).mounts
+        self._limits: object = None
+        narrowed = any(limit.name == "affinity" for limit in prepared.machine.limits)
+        self._callers_affinity = prepared.machine.allowed if narrowed else None
+
+    def cgroups(self) -> Cgroups:
+        return Cgroups(Sysroot(), mounts=self._mounts)
+
+    def _read_limits(self) -> object:
+        cgroups = self.cgroups()
+        return read_affinity(Sysroot()), cgroups.cpus(), cgroups.mems(), cgroups.quota()
+
+    def limits_have_changed(self) -> bool:
+        return self._read_limits() != self._limits
+
+    def _prepared_for(self, asked: Request) -> Prepared:
+        machine, request = read_own_part(Sysroot(), asked, self.prepared.inherited, self.prepared.settings)
+        # Kernels before 6.2 widen the launcher's own mask when the cpuset changes.
+        if self._callers_affinity and not machine.allowed.isdisjoint(self._callers_affinity):
+            machine = machine._replace(allowed=machine.allowed & self._callers_affinity)
+        return prepare_again(self.prepared, machine, request)
+
+    def scaled(self, count: int) -> Prepared:
+        """Plan for `count` workers without changing anything."""
+        if self.prepared.request.ranks is not None or self.prepared.has_outer_launcher:
+            raise UsageError("that launch starts only some ranks of its plan", "scale the launcher that started it")
+        return self._prepared_for(self.prepared.asked._replace(ninstances=count, one_per_node=False))
+
+    def adopt(self, prepared: Prepared, *, move_everyone: bool = False) -> None:
+        """Switch to a new plan, and move the running workers to their CPUs in it."""
+        self._console.notes(note for note in prepared.notes if note not in self.prepared.notes)
+        earlier, self.prepared, self.jobs = self.jobs, prepared, prepared.started
+        refused = set()
+        for pid, rank in self._descendants.refresh().items():
+            job = self.jobs.get(rank)
+            if job is None or not job.pinned or rank not in earlier:
+                continue
+            moves = move_everyone or job.worker.cpus != earlier[rank].worker.cpus
+            if moves and not affinity.pin_process(pid, job.worker.cpus):
+                refused.add(rank)
+        if refused:
+            self._console.warn(f"the kernel refused to move part of worker {min(refused)}; restart the launch")
+
+    def outdated(self, running: dict[int, Job], *, threads_only: bool) -> frozenset[int]:
+        """Name the workers that were started with other threads or CPUs than they now should have."""
+        if self.prepared.settings.plain:
+            return frozenset()
+        ranks = set()
+        for rank in running.keys() & self.jobs.keys():
+            old, new = running[rank].worker, self.jobs[rank].worker
+            if old.threads != new.threads or (old.cpus != new.cpus and not threads_only):
+                ranks.add(rank)
+        return frozenset(ranks)
+
+    def follow_limits(self) -> bool:
+        """Plan again if the cpuset or the quota has changed, and return whether one has."""
+        known = self._limits
+        try:
+            self._limits = self._read_limits()
+            if known == self._limits:
+                return False
+            prepared, misfit = self._fitted()
+        except CpulaunchError as error:
+            self._console.warn(f"cannot follow the new limits: {error}")
+            return False
+        before, after = _facts(self.prepared.machine), _facts(prepared.machine)
+        changes = [
+            f"{name} changed from {before[name]} to {after[name]}" for name in after if before[name] != after[name]
+        ]
+        if changes:
+            self._console.say("; ".join(changes))
+            if misfit:
+                self._console.warn(f"{misfit}, so the workers divide what there is")
+        # A cpuset that was rewritten to the same effect has still reset the masks on older kernels.
+        if changes or known is not None:
+            self.adopt(prepared, move_everyone=True)
+        return bool(changes)
+
+    def _fitted(self) -> tuple[Prepared, str | None]:
+        """Plan the same workers under the present limits. What no longer fits is dropped, and named."""
+        asked = self.prepared.asked._replace(strict=False)
+        outer_launcher_sets_count = self.prepared.request.ranks != asked.ranks
+        if not outer_launcher_sets_count:
+            asked = asked._replace(ninstances=len(self.prepared.jobs), one_per_node=False)
+        try:
+            return self._prepared_for(asked), None
+        except UsageError as error:
+            loose = asked._replace(ncores_per_instance=None, core_list=None, node_ids=None, reserve_cores=0)
+            return self._prepared_for(loose), error.message
+
+
+def _facts(machine: Machine) -> dict[str, str]:
+    return {
+        "the allowed CPUs": str(machine.allowed),
+        "the memory nodes": str(machine.memory_nodes),
+        "the CPU quota": f"{machine.quota:g}" if machine.quota else "none",
+    }

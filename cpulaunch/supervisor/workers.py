@@ -1,0 +1,165 @@
+"""The worker processes: start them, signal them, and be their one reaper."""
+
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator, Mapping
+from collections.abc import Set as AbstractSet
+from typing import NamedTuple
+
+from cpulaunch.core.model import counted
+from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.jobs.job import LISTEN_FD, Job
+from cpulaunch.jobs.settings import Settings
+from cpulaunch.jobs.spawn import Start, spawn
+from cpulaunch.linux import signals
+from cpulaunch.supervisor.descendants import Descendants
+from cpulaunch.supervisor.lifecycle import Exit, Exited, describe
+from cpulaunch.supervisor.output import Output
+
+_SPARE_DESCRIPTORS = 64
+
+
+class _Child(NamedTuple):
+    pid: int
+    job: Job
+    # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
+    # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
+    on_terminal: bool
+
+
+class Workers:
+    """The running worker of each rank."""
+
+    def __init__(self, descendants: Descendants, output: Output, caller: signals.CallerSignals) -> None:
+        self._descendants = descendants
+        self._output = output
+        self._caller = caller
+        self._children: dict[int, _Child] = {}
+        self._rank_of: dict[int, int] = {}
+        self._lingering: dict[int, Exit] = {}
+        self._last_signal: dict[int, int] = {}
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    @property
+    def pids(self) -> dict[int, int]:
+        return {rank: pid for pid, rank in self._rank_of.items()}
+
+    @property
+    def jobs(self) -> dict[int, Job]:
+        """What each running worker was started with."""
+        return {rank: child.job for rank, child in self._children.items()}
+
+    @property
+    def on_terminal(self) -> frozenset[int]:
+        return frozenset(rank for rank, child in self._children.items() if child.on_terminal)
+
+    def make_room(self, settings: Settings, count: int) -> None:
+        """Raise the launcher's limit on open files as far as it goes. Refuse if `count` workers need more."""
+        each = 0
+        if settings.logging.captures_output:
+            each += 2
+        if settings.logging.log_dir is not None:
+            each += 1
+        if settings.serving.listen:
+            each += 2
+        needed = each * count + _SPARE_DESCRIPTORS
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if each and needed > hard != resource.RLIM_INFINITY:
+            raise UsageError(
+                f"{counted(count, 'worker')} need {needed} open files with these options, and the limit is {hard}",
+                f"raise `ulimit -n`, or start at most {max(0, hard - _SPARE_DESCRIPTORS) // each}",
+            )
+        if soft != hard != resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    def start(self, job: Job, listener: socket.socket | None, variables: Mapping[str, str], alone: bool) -> None:
+        """Start a worker. `listener` is the worker's from here on."""
+        on_terminal = alone and os.isatty(0)
+        descriptors = {LISTEN_FD: listener.detach()} if listener else {}
+        try:
+            if not alone:
+                descriptors[0] = os.open(os.devnull, os.O_RDONLY)
+            self._output.connect(job.rank, on_terminal, descriptors)
+            pid = spawn(job, self._caller, Start(descriptors, variables, not on_terminal, self._file_limit))
+        finally:
+            for descriptor in descriptors.values():
+                os.close(descriptor)
+        self._children[job.rank] = _Child(pid, job, on_terminal)
+        self._rank_of[pid] = job.rank
+        self._descendants.born(pid, job.rank, own_session=not on_terminal)
+
+    def stop(self, rank: int, number: int) -> list[Exited]:
+        """Signal a worker's whole group. One that cannot even be killed is given up, and returned as ended."""
+        child = self._children.get(rank)
+        if child is None:
+            return []
+        self._last_signal[rank] = number
+        # A worker that was forked a moment ago has no group yet.
+        if (child.on_terminal or not signals.send(-child.pid, number)) and child.pid in self._rank_of:
+            signals.send(child.pid, number)
+        if child.pid not in self._rank_of or not signals.is_out_of_reach(child.pid):
+            return []
+        if number != signal.SIGKILL:
+            self._output.console.error(
+                f"worker {rank} runs as another user, so it cannot be signalled; "
+                "start cpulaunch as that user, or give it CAP_KILL"
+            )
+            return []
+        del self._children[rank], self._rank_of[child.pid], self._last_signal[rank]
+        return [Exited((Exit(rank, CpulaunchError.exit_code, "cannot be killed, and is left running"),))]
+
+    def relay(self, number: int, from_terminal: bool) -> None:
+        """Pass a signal to the workers alone: their helpers would die of a USR1."""
+        for pid, rank in self._rank_of.items():
+            if not (from_terminal and self._children[rank].on_terminal):
+                signals.send(pid, number)
+
+    def suspend(self, from_terminal: bool) -> None:
+        """Stop the workers and the launcher, and continue the workers when the launcher is continued."""
+        children = [child for child in self._children.values() if not (from_terminal and child.on_terminal)]
+        targets = [child.pid if child.on_terminal else -child.pid for child in children]
+        for target in targets:
+            signals.send(target, signal.SIGSTOP)  # TSTP does nothing to a session without a shell.
+        signals.suspend_self(from_terminal)
+        for target in targets:
+            signals.send(target, signal.SIGCONT)
+
+    def reap(self, stopping: AbstractSet[int]) -> list[Exit]:
+        """Reap all that has ended. A worker that was told to stop counts as ended once its whole group has."""
+        exits = []
+        for pid, status in _ended_children():
+            self._descendants.reaped(pid)
+            if (rank := self._rank_of.pop(pid, None)) is None:
+                continue
+            ending = _exit(rank, status)
+            self._output.collect(rank)
+            if rank in stopping and not self._children[rank].on_terminal:
+                self._lingering[rank] = ending
+                if self._last_signal.get(rank) in (signal.SIGINT, signal.SIGQUIT):
+                    signals.send(-pid, signal.SIGTERM)  # A shell's background jobs ignore INT and QUIT.
+            else:
+                exits.append(ending)
+        for rank in list(self._lingering):
+            if self._last_signal.get(rank) == signal.SIGKILL or not signals.send(-self._children[rank].pid, 0):
+                exits.append(self._lingering.pop(rank))
+        for ending in exits:
+            del self._children[ending.rank]
+            self._last_signal.pop(ending.rank, None)
+        return exits
+
+
+def _ended_children() -> Iterator[tuple[int, int]]:
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended
+    except ChildProcessError:
+        return
+
+
+def _exit(rank: int, wait_status: int) -> Exit:
+    code = os.waitstatus_to_exitcode(wait_status)
+    if code < 0:
+        return Exit(rank, 128 - code, f"was killed by {describe(-code)}")
+    return Exit(rank, code, f"exited with status {code}")
