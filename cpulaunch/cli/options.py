@@ -36,6 +36,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--use-logical-cores", None, "Add each core's SMT siblings to its worker."),
         ("--use-e-cores", None, "Add efficiency cores."),
         ("--reserve-cores", types.Whole("k", 0, ID_LIMIT), "Keep K cores free of workers."),
+        ("--quota", types.Number("cpus", zero=False, most=ID_LIMIT), "A CPU budget that the cgroups do not show."),
         ("--remainder", REMAINDERS, "Use leftover cores (default), or keep workers equal."),
         ("--memory-policy", MEMORY_POLICIES, "How memory follows the cores. Default: preferred."),
         ("--backend", ("auto", *BACKENDS, "none"), "What pins. auto takes the first that works."),
@@ -55,6 +56,7 @@ _TABLE: dict[str, list[Row]] = {
     "Supervision": [
         ("--supervise", None, "Stay alive even for a single worker."),
         ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
+        ("--signal-group", None, "Send a stop to all of a worker's process group at once."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),
         ("--max-restarts", types.Whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
         ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),

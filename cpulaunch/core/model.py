@@ -76,6 +76,7 @@ class Request(NamedTuple):
     threads: int | None = None
     memory_policy: str = "preferred"
     strict: bool = False
+    quota: float | None = None  # a budget that the cgroups do not show
     siblings_count_as_cores: bool = False
     one_per_node: bool = False
     cross_nodes: bool = True

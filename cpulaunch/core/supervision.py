@@ -27,6 +27,7 @@ class Policy(NamedTuple):
 
     supervise: bool = False
     grace: float = 8.0
+    signal_group: bool = False
     restart: str = "no"
     max_restarts: int | None = None
     restart_delay: float = 0.1
