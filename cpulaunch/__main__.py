@@ -1,7 +1,12 @@
 """The entry point of `cpulaunch` and of `python -m cpulaunch`."""
 
+import _signal  # type: ignore[import-not-found]
 import os
 import sys
+
+# Before anything that takes time, `signal` included: no signal may be lost now, or end in a traceback.
+if sys.platform.startswith("linux"):
+    _CALLERS_MASK = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
 
 
 def main(python: str | None = None) -> None:
@@ -9,15 +14,11 @@ def main(python: str | None = None) -> None:
     if not sys.platform.startswith("linux"):
         sys.stderr.write(f"cpulaunch: this is {sys.platform}, and only Linux is supported; use a Linux container\n")
         sys.exit(125)
-    # Signals are blocked before anything slow is imported, so that none is lost or ends in a traceback.
+    _fill_closed_streams()
+    from cpulaunch.cli.main import run
     from cpulaunch.linux import signals
 
-    caller = signals.hold()
-    _fill_closed_streams()
-
-    from cpulaunch.cli.main import run
-
-    sys.exit(run(sys.argv[1:], caller, python))
+    sys.exit(run(sys.argv[1:], signals.hold(_CALLERS_MASK), python))
 
 
 def _fill_closed_streams() -> None:

@@ -23,7 +23,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Install
         run: |
-          sudo apt-get update && sudo apt-get install --yes numactl
+          sudo apt-get update && sudo apt-get install --yes numactl tini
           # The PID 1 tests need a user namespace, which Ubuntu restricts.
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           pip install --editable '.[test,lint]'

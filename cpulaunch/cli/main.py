@@ -87,6 +87,10 @@ def _from_click(error: click.ClickException, name: str) -> UsageError:
 
 
 def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchError:
+    if isinstance(error, UsageError) and "add --dry-run" in error.hint:
+        for verb in "topology", "doctor":
+            if verb in arguments:
+                return UsageError(f"the verb {verb} must come first", f"write `cpulaunch {verb}` and then its options")
     if not isinstance(error, NotFoundError):
         return error
     for word in takewhile(lambda word: word != "--", arguments):

@@ -1,5 +1,6 @@
 """`cpulaunch ps`."""
 
+import os
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from cpulaunch.diagnosis.findings import Usage, diagnose
 from cpulaunch.diagnosis.usage import sample
 
 SCHEMA = 1
+_COMMAND_WIDTH = 48  # on a terminal
 
 
 def run(values: Values) -> int:
@@ -62,7 +64,7 @@ def _row(usage: Usage) -> list[str]:
         f"{usage.cpu_percent:.0f}",
         f"{usage.memory / 2**20:.0f} MiB",
         _memory_percentages(usage) or "-",
-        usage.command[:48],
+        usage.command[:_COMMAND_WIDTH] if os.isatty(1) else usage.command,
     ]
 
 

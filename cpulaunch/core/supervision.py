@@ -58,6 +58,7 @@ class State(NamedTuple):
     stop_deadline: float | None = None
     stop_requested: bool = False
     interrupted: bool = False
+    hung_up: bool = False
     status: int = 0
     drains: bool = False  # workers share a port, so each empties its queue before it is signalled
 

@@ -75,11 +75,21 @@ def _mark(pid: int) -> tuple[int, int, str] | None:
         return None
 
 
+def _worker_children(pid: int) -> list[psutil.Process]:
+    """Leave out the helper that Python's multiprocessing starts beside the workers, as under uvicorn."""
+    children = _children(pid)
+    return [
+        child for child in children if b"multiprocessing.resource_tracker" not in processes.read(child.pid, "cmdline")
+    ]
+
+
 def _foreign(pid: int) -> list[Subject]:
     """Take a server's workers to be the children at the first place where its tree branches."""
     masters = [pid]
-    while len(children := _children(masters[-1])) == 1:
+    children = _worker_children(pid)
+    while len(children) == 1:
         masters.append(children[0].pid)
+        children = _worker_children(masters[-1])
     if not children:
         return [Subject(master, with_descendants=master == masters[-1]) for master in masters]
     return [Subject(master, with_descendants=False) for master in masters] + [Subject(child.pid) for child in children]

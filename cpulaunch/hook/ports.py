@@ -35,6 +35,7 @@ _LAUNCHER, _SECRET, _LISTEN_PORT = os.environ["CPULAUNCH_WORKER_SOCKETS"].split(
 # A program that has bound a port by hand, and then gives it to a server, was trying whether it is free.
 _tried_ports: set[int] = set()
 _lent_ports: set[int] = set()
+_lent_descriptors: set[int] = set()
 
 
 def _package(frame: FrameType) -> str:
@@ -48,7 +49,7 @@ def _would_die_of_a_taken_port(sock: Any, port: int, frame: FrameType) -> bool:
         return False
     if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT):
         return False
-    return not helper("retries.py")["tries_again"](frame, SERVERS)
+    return not helper("retries.py")["survives_a_taken_port"](frame, SERVERS)
 
 
 def _ask(words: list[object], offered: int | None = None) -> int | None:
@@ -63,7 +64,8 @@ def _ask(words: list[object], offered: int | None = None) -> int | None:
         channel.sendmsg([" ".join(map(str, [_SECRET, *words])).encode()], rights)
         answer = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)[1]
     except OSError as error:
-        warn(f"cannot reach the launcher for a socket ({error}); the worker binds its port by itself")
+        if offered is not None:
+            warn(f"cannot reach the launcher for a socket ({error}); the worker binds its port by itself")
         return None
     finally:
         channel.close()
@@ -83,7 +85,13 @@ def _borrow(sock: Any, address: tuple[Any, ...]) -> bool:
         return False
     os.dup2(lent, descriptor, os.get_inheritable(descriptor))
     os.close(lent)
+    family = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_DOMAIN)
+    if family != sock.family:  # Under --listen it may be IPv6, whose addresses an IPv4 object would cut short.
+        timeout = sock.gettimeout()
+        _socket.socket.__init__(sock, family, sock.type, sock.proto, descriptor)
+        sock.settimeout(timeout)
     os.set_blocking(descriptor, blocking)
+    _lent_descriptors.add(descriptor)
     _lent_ports.add(address[1])
     return True
 
@@ -96,7 +104,14 @@ def _tcp_port(sock: Any, address: Any) -> int | None:
 
 
 def _patch(socket_class: Any) -> None:
-    real_bind = socket_class.bind
+    real_bind, real_close = socket_class.bind, socket_class.close
+
+    def close(self: Any) -> None:
+        descriptor = self.fileno()
+        real_close(self)
+        if descriptor in _lent_descriptors:
+            _lent_descriptors.discard(descriptor)
+            _ask([])  # The launcher's copy would keep the port open.
 
     def bind(self: Any, address: Any, /) -> None:
         port = _tcp_port(self, address)
@@ -108,13 +123,14 @@ def _patch(socket_class: Any) -> None:
         else:
             wanted = port != 0 and _would_die_of_a_taken_port(self, port, sys._getframe(1))
         if wanted and _borrow(self, address):
+            socket_class.close = close
             return
         try:
             real_bind(self, address)
         except OSError as error:
             if error.errno != errno.EADDRINUSE or port not in _lent_ports:
                 raise
-            _ask([])  # The program may have closed its server, of whose socket the launcher still has a copy.
+            _ask([])  # Native code may have closed the socket, of which the launcher still has a copy.
             real_bind(self, address)
         _tried_ports.add(self.getsockname()[1])
 

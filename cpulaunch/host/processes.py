@@ -35,9 +35,35 @@ def cpu_ticks(pid: int) -> int:
     return sum(map(int, _stat(pid)[11:15]))
 
 
-def is_asleep(pid: int) -> bool:
-    """Tell whether a process's main thread waits for an event, rather than running or waiting for a disk."""
-    return _stat(pid)[:1] == [b"S"]
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] in ([b"T"], [b"t"])
+
+
+def waits(pid: int) -> list[bytes | None]:
+    """Return where in the kernel each thread sleeps, or None for one that runs or waits for a disk."""
+    places: list[bytes | None] = []
+    for thread in threads(pid):
+        asleep = read(pid, f"task/{thread}/stat").rpartition(b")")[2].startswith(b" S")
+        places.append(read(pid, f"task/{thread}/wchan") if asleep else None)
+    return places
+
+
+def arguments(pid: int) -> list[str]:
+    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
+
+
+def ignored_signals(pid: int) -> set[int]:
+    _, found, rest = read(pid, "status").partition(b"SigIgn:")
+    bits = int(rest.split()[0], 16) if found else 0
+    return {number for number in range(1, bits.bit_length() + 1) if bits >> (number - 1) & 1}
+
+
+def stdin(pid: int) -> tuple[str, bytes]:
+    """Return what a process's stdin is, and the flags with which that was opened."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/0"), read(pid, "fdinfo/0").partition(b"flags:")[2].partition(b"\n")[0]
+    except OSError:
+        return "", b""
 
 
 def process(pid: int) -> Process | None:
@@ -47,14 +73,18 @@ def process(pid: int) -> Process | None:
     return Process(pid, parent=int(words[1]), session=int(words[3]), started=int(words[19]), zombie=words[0] == b"Z")
 
 
-def pids() -> set[int]:
-    """List the visible processes. A /proc from another PID namespace would mislead, so it counts as empty."""
+def can_be_listed() -> bool:
+    """A /proc from another PID namespace would mislead, so it counts as none."""
     try:
-        if os.readlink("/proc/self") == str(os.getpid()):
-            return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+        return os.readlink("/proc/self") == str(os.getpid())
     except OSError:
-        pass
-    return set()
+        return False
+
+
+def pids() -> set[int]:
+    if not can_be_listed():
+        return set()
+    return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
 
 
 def table() -> list[Process]:
@@ -75,7 +105,7 @@ def thread_name(pid: int, thread: int) -> str:
 def children() -> set[int]:
     """List the children of this single-threaded process."""
     me = os.getpid()
-    if os.path.exists(f"/proc/{me}/task/{me}/children") and os.readlink("/proc/self") == str(me):
+    if os.path.exists(f"/proc/{me}/task/{me}/children") and can_be_listed():
         return {int(word) for word in read(me, f"task/{me}/children").split()}
     return {found.pid for found in table() if found.parent == me}
 

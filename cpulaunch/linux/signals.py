@@ -2,17 +2,20 @@
 
 import os
 import signal
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT})
-RELAYED = frozenset({signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH})
-HANDLED = STOPPING | RELAYED | {signal.SIGCHLD, signal.SIGTSTP}
+STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
+SUSPENDING = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+# A real fault still ends the launcher: the kernel does not let its signal be blocked.
+HANDLED = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 
 # Python ignores these before any of our code runs, so what the caller had is unknown. The default is the norm.
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
+_SENT_BY_A_TERMINAL = SUSPENDING | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
 _SI_KERNEL = 0x80
-_RECORD_SIZE = 128
+_RECORD = struct.Struct("IiiI112x")  # of a signalfd: the signal, an errno, who made it, and the sender's pid
 
 
 class CallerSignals(NamedTuple):
@@ -26,32 +29,39 @@ class CallerSignals(NamedTuple):
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
     def restore_for_exec(self) -> None:
-        for number in (*_IGNORED_BY_PYTHON, signal.SIGINT, signal.SIGCHLD):
+        for number in _IGNORED_BY_PYTHON:
+            signal.signal(number, signal.SIG_IGN)  # Discards one that a write of the launcher's own has left pending.
+            signal.signal(number, signal.SIG_DFL)
+        for number in signal.SIGINT, signal.SIGCHLD:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
         self.release()
 
 
-def hold() -> CallerSignals:
-    """Block every signal that the supervisor consumes. PID 1 would lose one that is neither blocked nor handled."""
+def hold(callers_mask: Iterable[int] | None = None) -> CallerSignals:
+    """Block every signal. PID 1 would lose one that is neither blocked nor handled.
+
+    `callers_mask` is for an entry point that has blocked them already.
+    """
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
     ignored = frozenset(number for number in HANDLED if signal.getsignal(number) == signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would discard the workers' statuses.
-    return CallerSignals(frozenset(blocked), ignored)
+    return CallerSignals(frozenset(blocked if callers_mask is None else callers_mask), ignored)
 
 
 def received(descriptor: int) -> Iterator[tuple[int, bool]]:
     """Read a signalfd. Yield each signal, and whether the terminal sent it to the whole foreground group."""
-    records = memoryview(os.read(descriptor, _RECORD_SIZE * len(HANDLED))).cast("i")
-    for start in range(0, len(records), _RECORD_SIZE // records.itemsize):
-        number, _, code = records[start : start + 3]
-        yield number, code == _SI_KERNEL and number != signal.SIGHUP
+    for number, _, code, sender in _RECORD.iter_unpack(os.read(descriptor, _RECORD.size * len(HANDLED))):
+        from_own_write = number in _IGNORED_BY_PYTHON and sender == os.getpid()
+        if not from_own_write:
+            yield number, code == _SI_KERNEL and number in _SENT_BY_A_TERMINAL
 
 
-def suspend_self(from_terminal: bool) -> None:
+def suspend_self(number: int, from_terminal: bool) -> None:
     """Stop until continued. The kernel drops a terminal's TSTP where no shell could continue us, and so do we."""
-    signal.raise_signal(signal.SIGTSTP if from_terminal else signal.SIGSTOP)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTSTP})
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTSTP})
+    signal.raise_signal(number if from_terminal else signal.SIGSTOP)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
+    signal.pthread_sigmask(signal.SIG_BLOCK, {number})
+    signal.sigtimedwait({signal.SIGCONT}, 0)  # The caller continues the workers, so this one is not to be relayed.
 
 
 def is_out_of_reach(pid: int) -> bool:

@@ -15,7 +15,7 @@ _NOT_ABOUT_A_PORT = 0, 128 + signal.SIGKILL, 128 + signal.SIGTERM, 128 + signal.
 _IDLE_TICKS = 2  # of CPU time between two patrols, in hundredths of a second
 _IDLE_PATROLS = 2
 # Where the kernel keeps a thread that waits for time to pass or for another process, rather than for a client.
-_LOADING_WAITS = re.compile(rb"nanosleep|pipe|partner|^do_wait$")
+_LOADING_WAITS = re.compile(rb"nanosleep|pipe|partner")
 
 
 class PortFaults:
@@ -125,4 +125,4 @@ class PortFaults:
 
 
 def _seems_to_load(pid: int) -> bool:
-    return not processes.is_asleep(pid) or bool(_LOADING_WAITS.search(processes.read(pid, "wchan")))
+    return any(place is None or _LOADING_WAITS.search(place) for place in processes.waits(pid))

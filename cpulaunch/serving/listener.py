@@ -97,12 +97,11 @@ class Listener:
     def adopt(self, rank: int, bound: socket.socket) -> None:
         """Begin the group with the socket that its first worker already has."""
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        seat = Seat(bound, taken=True, proven=True)
+        seat = Seat(bound, taken=True)
         if not seat.listens:
             bound.listen(_BACKLOG)
         self.seats[rank] = seat
         self._group.append(bound)
-        self._targets = {rank}
 
     def seat_for(self, rank: int, offered: socket.socket | None = None) -> Seat:
         """Return a rank's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""

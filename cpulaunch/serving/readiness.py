@@ -139,7 +139,7 @@ class Ports:
         """Name the draining workers that have accepted all they will, and have had time to read those requests."""
         drained = set()
         for rank in state.ranks(Phase.DRAINING):
-            seats = [seat for seat in self._addresses.seats_of(rank) if seat.proven]
+            seats = self._addresses.seats_of(rank)
             for seat in seats:
                 if not seat.is_idle and (seat.accepts or seat.waiting() > 1):
                     seat.busy_at = now

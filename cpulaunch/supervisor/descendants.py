@@ -1,6 +1,8 @@
 """Keep track of every descendant of the launcher, and of the worker that each belongs to."""
 
 import os
+import signal
+import time
 from collections.abc import Mapping
 
 from cpulaunch.host import processes
@@ -8,6 +10,8 @@ from cpulaunch.host.processes import Process
 from cpulaunch.linux import signals
 from cpulaunch.planning.variables import RANK
 from cpulaunch.supervisor.guard import Guard
+
+_FRESH_FOR = 0.02
 
 
 class Descendants:
@@ -18,6 +22,7 @@ class Descendants:
         self._guard = Guard() if os.getpid() != 1 else None
         # The guard, and what a shell started before it exec'd the launcher, such as the `tee` of `> >(tee log)`.
         self._bystanders = processes.children()
+        self._refreshed = 0.0
         self._strangers: set[int] = set()
         self._sessions: dict[int, int] = {}
         self._ranks_by_variable: dict[str, int] = {}
@@ -27,7 +32,8 @@ class Descendants:
         """Record a new worker."""
         self._ranks_by_variable[str(rank)] = rank
         self._strangers.discard(pid)
-        if found := processes.process(pid):
+        found = processes.process(pid) if processes.can_be_listed() else None
+        if found:
             self._members[pid] = found, rank
         if own_session:
             self._sessions[pid] = rank
@@ -41,18 +47,33 @@ class Descendants:
         if not (pid in self._sessions and signals.send(-pid, 0)):
             self._drop(pid)
 
+    def replace_guard(self, ended: int, was_killed: bool) -> str | None:
+        """If the process that has ended is the guard, start another. Return why there is none now, if so."""
+        if self._guard is None or ended != self._guard.pid:
+            return None
+        if not was_killed:
+            return "it failed"  # So would the next.
+        try:
+            self._guard.restart()
+        except OSError as error:
+            return f"it was killed, and no other can be started ({error.strerror})"
+        self._bystanders.add(self._guard.pid)
+        return None
+
     def _drop(self, pid: int) -> None:
         self._sessions.pop(pid, None)
-        if self._members.pop(pid, None) and self._guard:
+        self._members.pop(pid, None)
+        if self._guard:
             self._guard.forget(pid)
 
     def refresh(self) -> Mapping[int, int]:
         """Return the rank of each descendant, by pid."""
         present = processes.pids()
+        self._refreshed = time.monotonic()
         self._strangers &= present
-        if not present:  # There is no /proc, so only the workers themselves are known.
-            return {pid: rank for pid, (_, rank) in self._members.items()}
-        for pid in self._members.keys() - present:
+        if not present:
+            return {}
+        for pid in (self._members.keys() | self._sessions.keys()) - present:
             self.reaped(pid)
         unseen = (processes.process(pid) for pid in present - self._strangers - self._members.keys())
         for found in sorted(filter(None, unseen), key=lambda found: (found.started, found.pid)):
@@ -63,6 +84,11 @@ class Descendants:
             elif found.parent in (0, os.getpid()) or found.parent in self._strangers:
                 self._strangers.add(found.pid)
         return {pid: rank for pid, (_, rank) in self._members.items() if pid in present}
+
+    def refresh_if_stale(self) -> None:
+        """Refresh, unless that was done a moment ago, as when hundreds of workers are stopped in one go."""
+        if time.monotonic() > self._refreshed + _FRESH_FOR:
+            self.refresh()
 
     def _rank_of(self, found: Process) -> int | None:
         if found.parent in self._members:
@@ -78,14 +104,26 @@ class Descendants:
         """List a worker's processes as of the last refresh."""
         return [pid for pid, (_, owner) in self._members.items() if owner == rank]
 
-    def signal_rank(self, rank: int, number: int) -> None:
-        for pid in [pid for pid, owner in self.refresh().items() if owner == rank]:
+    def members_of(self, rank: int) -> list[Process]:
+        """Return a worker's living processes as they are now, among those known at the last refresh."""
+        members = []
+        for pid in self.pids_of(rank):
             now = processes.process(pid)
-            if now and now.started == self._members[pid][0].started:
-                signals.send(pid, number)
+            if now and not now.zombie and now.started == self._members[pid][0].started:
+                members.append(now)
+        return members
+
+    def kill(self, rank: int) -> None:
+        self.refresh_if_stale()
+        for leader in [leader for leader, owner in self._sessions.items() if owner == rank]:
+            signals.send(-leader, signal.SIGKILL)
+        for member in self.members_of(rank):
+            signals.send(member.pid, signal.SIGKILL)
 
     def survivors(self) -> list[int]:
-        """List all living descendants afresh, whether or not a worker is known for them."""
+        """List all living descendants afresh. Without /proc, list the workers' process groups, as negative ids."""
+        if not processes.can_be_listed():
+            return [-leader for leader in self._sessions if signals.send(-leader, 0)]
         roots = processes.children() - self._bystanders
         if not roots:
             return []

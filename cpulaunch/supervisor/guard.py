@@ -24,6 +24,14 @@ class Guard:
         self._covered: dict[int, int] = {}
         self._lines = 0
         self._ledger = _nameless_file()
+        self._start()
+
+    def restart(self) -> None:
+        """Replace a guard that has been killed. The ledger has outlived it."""
+        os.close(self._writer)
+        self._start()
+
+    def _start(self) -> None:
         reader, self._writer = os.pipe()
         home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         code = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import stand_by; stand_by()"
@@ -38,8 +46,10 @@ class Guard:
             (os.POSIX_SPAWN_DUP2, self._ledger, _LEDGER_FD),
         ]
         libraries = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
-        self.pid = os.posix_spawn(argv[0], argv, libraries, file_actions=descriptors, setpgroup=0)
-        os.close(reader)
+        try:
+            self.pid = os.posix_spawn(argv[0], argv, libraries, file_actions=descriptors, setpgroup=0)
+        finally:
+            os.close(reader)
 
     def protect(self, pid: int, started: int = 0) -> None:
         """Cover the session that `pid` leads, or with its start time, that one process."""
@@ -47,8 +57,8 @@ class Guard:
         self._record(pid, started)
 
     def forget(self, pid: int) -> None:
-        self._covered.pop(pid, None)
-        self._record(-pid, 0)
+        if self._covered.pop(pid, None) is not None:
+            self._record(-pid, 0)
 
     def _record(self, pid: int, started: int) -> None:
         entries = [(pid, started)]

@@ -1,7 +1,7 @@
 """Supervision as a pure function: `step(state, event, now)` returns the next state and what to do."""
 
 from math import inf
-from signal import SIGINT, SIGKILL, SIGPIPE, SIGTERM, Signals
+from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM, Signals
 from typing import NamedTuple
 
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SETTLE, Phase, Policy, Slot, State
@@ -53,6 +53,10 @@ class Drained(NamedTuple):
     ranks: frozenset[int]
 
 
+class HungUp(NamedTuple):
+    """HUP has been relayed. A worker that dies of it ends the launch, whatever the restart policy."""
+
+
 class PortShared(NamedTuple):
     """The launcher has begun to steer the connections to a port."""
 
@@ -73,7 +77,7 @@ class Report(NamedTuple):
     rank: int | None = None  # the worker that is to blame
 
 
-Event = Exited | StopRequested | Replanned | PortShared | Serving | Drained | Tick
+Event = Exited | StopRequested | Replanned | HungUp | PortShared | Serving | Drained | Tick
 Action = Spawn | Send | Report
 
 _ALIVE = Phase.STARTING, Phase.RUNNING, Phase.DRAINING, Phase.STOPPING
@@ -101,6 +105,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
         turn.stop_requested(event)
     elif isinstance(event, Replanned):
         turn.replanned(event)
+    elif isinstance(event, HungUp):
+        turn.state = turn.state._replace(hung_up=True)
     elif isinstance(event, PortShared):
         turn.state = turn.state._replace(drains=True)
     elif isinstance(event, Serving):
@@ -138,12 +144,14 @@ class _Turn:
         self.enter(rank, Phase.DONE)
         if self.state.stop_deadline is not None:
             self.state = self.state._replace(status=self.state.status or ending.status)
-            if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE):
+            if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):
                 self.actions.append(Report(f"worker {rank} {ending.cause}", error=True, rank=rank))
         elif rank not in self.state.wanted:
             del self.slots[rank]
         elif slot.phase in (Phase.DRAINING, Phase.STOPPING):
             self.slots[rank] = Slot(deadline=self.now, late=True)
+        elif self.state.hung_up and ending.status == 128 + SIGHUP:
+            self.fail(ending, "")
         elif self.policy.restart == "always" or (self.policy.restart == "on-failure" and ending.status):
             self.restart(ending, slot)
         elif ending.status:

@@ -21,6 +21,7 @@ from cpulaunch.supervisor.lifecycle import (
     Event,
     Exit,
     Exited,
+    HungUp,
     PortShared,
     Replanned,
     Report,
@@ -64,7 +65,7 @@ class Supervisor:
         self._output = Output(self._loop, settings.logging)
         self.console = self._output.console
         self._descendants = Descendants()
-        self._workers = Workers(self._descendants, self._output, caller)
+        self._workers = Workers(self._descendants, self._output, caller, settings.policy.signal_group)
         try:
             self._workers.make_room(settings, len(ranks))
             self._ports = Ports(prepared, self._loop, self.console, self._descendants)
@@ -88,7 +89,7 @@ class Supervisor:
         began = time.monotonic()
         try:
             self._supervise()
-            sweep.end_leftovers(self._state, self._descendants, self._loop, self._output)
+            sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
             sweep.deliver_output(self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
@@ -158,14 +159,16 @@ class Supervisor:
             ignored = number in self._caller.ignored
             if number == signal.SIGCHLD:
                 self._reap()
-            elif number == signal.SIGTSTP:
+            elif number == signal.SIGTSTP or (number in signals.SUSPENDING and from_terminal):
                 if not ignored:
-                    self._workers.suspend(from_terminal)
+                    self._workers.suspend(number, from_terminal)
             elif number in signals.STOPPING and not ignored:
                 informed = self._workers.on_terminal if from_terminal else frozenset()
                 self._dispatch(StopRequested(number, informed))
             else:
-                self._workers.relay(number, from_terminal)  # Under nohup, a HUP stops nothing.
+                self._workers.relay(number, from_terminal)
+                if number == signal.SIGHUP:
+                    self._dispatch(HungUp())
 
     def _reap(self) -> None:
         exits = tuple(map(self._diagnosed, self._workers.reap(self._state.ranks(Phase.STOPPING))))
@@ -179,7 +182,8 @@ class Supervisor:
             slot = self._state.slots.get(ending.rank)
             if slot is None or slot.phase is Phase.WAITING:
                 # What it left behind would hold its successor's port and cores.
-                self._descendants.signal_rank(ending.rank, signal.SIGKILL)
+                self._descendants.refresh()
+                self._descendants.kill(ending.rank)
 
     def _diagnosed(self, ending: Exit) -> Exit:
         if ending.status == 128 + signal.SIGKILL and self._current.cgroups().oom_kills() > self._oom_kills:

@@ -15,12 +15,11 @@ _STALLED_READER = 2.0
 _FLUSH_INTERVAL = 0.25
 
 
-def end_leftovers(state: State, descendants: Descendants, loop: Loop, output: Output) -> None:
-    """TERM comes first, and KILL for whatever outlasts a short grace."""
+def end_leftovers(state: State, descendants: Descendants, told: set[int], loop: Loop, output: Output) -> None:
+    """TERM comes first, for those not `told` already, and KILL for whatever outlasts a short grace."""
     deadline = time.monotonic() + min(_LEFTOVER_GRACE, state.policy.grace)
     if os.isatty(0):  # The program behind a wrapper on the terminal hears of the stop only now.
         deadline = max(deadline, state.stop_deadline or 0.0)
-    told: set[int] = set()
     while survivors := descendants.survivors():
         if time.monotonic() >= deadline + _LEFTOVER_GRACE:
             break

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from cpulaunch.core.model import counted
 from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.host import processes
 from cpulaunch.jobs.job import LISTEN_FD, Job
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.jobs.spawn import Start, spawn
@@ -17,6 +18,7 @@ from cpulaunch.linux import signals
 from cpulaunch.supervisor.descendants import Descendants
 from cpulaunch.supervisor.lifecycle import Exit, Exited, describe
 from cpulaunch.supervisor.output import Output
+from cpulaunch.supervisor.stopping import Stop, is_shell
 
 _SPARE_DESCRIPTORS = 64
 
@@ -32,14 +34,20 @@ class _Child(NamedTuple):
 class Workers:
     """The running worker of each rank."""
 
-    def __init__(self, descendants: Descendants, output: Output, caller: signals.CallerSignals) -> None:
+    def __init__(
+        self, descendants: Descendants, output: Output, caller: signals.CallerSignals, signal_group: bool
+    ) -> None:
         self._descendants = descendants
         self._output = output
         self._caller = caller
         self._children: dict[int, _Child] = {}
         self._rank_of: dict[int, int] = {}
         self._lingering: dict[int, Exit] = {}
-        self._last_signal: dict[int, int] = {}
+        self._signal_group = signal_group
+        self._stops: dict[int, Stop] = {}
+        self._group_signals: dict[int, int] = {}
+        self._killed: set[int] = set()
+        self.told: set[int] = set()  # what has outlived its worker, and has had its signal
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
 
     @property
@@ -80,7 +88,8 @@ class Workers:
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
         try:
             if not alone:
-                descriptors[0] = os.open(os.devnull, os.O_RDONLY)
+                # Unlike a shell's own /dev/null it is open for writing too, which tells its background jobs apart.
+                descriptors[0] = os.open(os.devnull, os.O_RDWR)
             self._output.connect(job.rank, on_terminal, descriptors)
             pid = spawn(job, self._caller, Start(descriptors, variables, not on_terminal, self._file_limit))
         finally:
@@ -91,14 +100,16 @@ class Workers:
         self._descendants.born(pid, job.rank, own_session=not on_terminal)
 
     def stop(self, rank: int, number: int) -> list[Exited]:
-        """Signal a worker's whole group. One that cannot even be killed is given up, and returned as ended."""
+        """Signal a worker. One that cannot even be killed is given up, and returned as ended."""
         child = self._children.get(rank)
         if child is None:
             return []
-        self._last_signal[rank] = number
-        # A worker that was forked a moment ago has no group yet.
-        if (child.on_terminal or not signals.send(-child.pid, number)) and child.pid in self._rank_of:
-            signals.send(child.pid, number)
+        if number == signal.SIGKILL:
+            self._killed.add(rank)
+            self._descendants.kill(rank)
+            self._signal_own_process(child, number)
+        else:
+            self._ask_to_stop(rank, child, number)
         if child.pid not in self._rank_of or not signals.is_out_of_reach(child.pid):
             return []
         if number != signal.SIGKILL:
@@ -107,8 +118,30 @@ class Workers:
                 "start cpulaunch as that user, or give it CAP_KILL"
             )
             return []
-        del self._children[rank], self._rank_of[child.pid], self._last_signal[rank]
+        del self._rank_of[child.pid]
+        self._forget(rank)
         return [Exited((Exit(rank, CpulaunchError.exit_code, "cannot be killed, and is left running"),))]
+
+    def _signal_own_process(self, child: _Child, number: int) -> None:
+        if child.pid in self._rank_of:
+            signals.send(child.pid, number)
+
+    def _ask_to_stop(self, rank: int, child: _Child, number: int) -> None:
+        blind = not processes.can_be_listed()
+        to_group = self._signal_group or (blind and is_shell(child.job.command))
+        # A worker that was forked a moment ago has no group yet.
+        if to_group and not child.on_terminal and signals.send(-child.pid, number):
+            self._group_signals[rank] = number
+        elif blind:
+            self._signal_own_process(child, number)
+        else:
+            self._descendants.refresh_if_stale()
+            members = self._descendants.members_of(rank)
+            if rank in self._stops:
+                self._stops[rank].tell_again(number, members)
+            else:
+                self._stops[rank] = Stop()
+                self._stops[rank].tell(child.pid, number, members)
 
     def relay(self, number: int, from_terminal: bool) -> None:
         """Pass a signal to the workers alone: their helpers would die of a USR1."""
@@ -116,38 +149,56 @@ class Workers:
             if not (from_terminal and self._children[rank].on_terminal):
                 signals.send(pid, number)
 
-    def suspend(self, from_terminal: bool) -> None:
+    def suspend(self, number: int, from_terminal: bool) -> None:
         """Stop the workers and the launcher, and continue the workers when the launcher is continued."""
         children = [child for child in self._children.values() if not (from_terminal and child.on_terminal)]
         targets = [child.pid if child.on_terminal else -child.pid for child in children]
         for target in targets:
             signals.send(target, signal.SIGSTOP)  # TSTP does nothing to a session without a shell.
-        signals.suspend_self(from_terminal)
+        signals.suspend_self(number, from_terminal)
         for target in targets:
             signals.send(target, signal.SIGCONT)
 
     def reap(self, stopping: AbstractSet[int]) -> list[Exit]:
-        """Reap all that has ended. A worker that was told to stop counts as ended once its whole group has."""
+        """Reap all that has ended. A worker that was told to stop counts as ended once its whole session has."""
         exits = []
         for pid, status in _ended_children():
             self._descendants.reaped(pid)
-            if (rank := self._rank_of.pop(pid, None)) is None:
+            if fault := self._descendants.replace_guard(pid, os.WIFSIGNALED(status)):
+                self._output.console.warn(f"the guard has ended: {fault}; a KILL of the launcher could leave orphans")
+            rank = self._rank_of.pop(pid, None)
+            if rank is None:
                 continue
-            ending = _exit(rank, status)
             self._output.collect(rank)
             if rank in stopping and not self._children[rank].on_terminal:
-                self._lingering[rank] = ending
-                if self._last_signal.get(rank) in (signal.SIGINT, signal.SIGQUIT):
-                    signals.send(-pid, signal.SIGTERM)  # A shell's background jobs ignore INT and QUIT.
+                self._lingering[rank] = _exit(rank, status)
+                # Those left in its group have not heard of the stop, or as background jobs ignore what they heard.
+                if rank not in self._stops and self._group_signals.get(rank) != signal.SIGTERM:
+                    signals.send(-pid, signal.SIGTERM)
             else:
-                exits.append(ending)
+                exits.append(_exit(rank, status))
+        if self._lingering:
+            self._descendants.refresh()
         for rank in list(self._lingering):
-            if self._last_signal.get(rank) == signal.SIGKILL or not signals.send(-self._children[rank].pid, 0):
+            if rank in self._killed or not self._lives_on(rank):
                 exits.append(self._lingering.pop(rank))
         for ending in exits:
-            del self._children[ending.rank]
-            self._last_signal.pop(ending.rank, None)
+            self._forget(ending.rank)
         return exits
+
+    def _lives_on(self, rank: int) -> bool:
+        """Pass the stop on to what a worker has left, and tell whether any of that is still in its session."""
+        leader, members = self._children[rank].pid, self._descendants.members_of(rank)
+        if rank in self._stops:
+            self._stops[rank].go_on(members)
+        return any(member.session == leader for member in members) or signals.send(-leader, 0)
+
+    def _forget(self, rank: int) -> None:
+        del self._children[rank]
+        self._killed.discard(rank)
+        self._group_signals.pop(rank, None)
+        if stop := self._stops.pop(rank, None):
+            self.told = {pid for pid in self.told | stop.told if signals.send(pid, 0)}
 
 
 def _ended_children() -> Iterator[tuple[int, int]]:

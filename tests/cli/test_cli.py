@@ -60,6 +60,10 @@ def test_a_bad_variable_is_named():
     assert_refused(run("true", env={"CPULAUNCH_NINSTANCES": "lots"}), "CPULAUNCH_NINSTANCES")
 
 
+def test_a_verb_after_its_option_is_told_the_order(root):
+    assert_refused(run("--sysroot", root, "topology"), "must come first", "`cpulaunch topology`")
+
+
 def test_a_mistyped_verb():
     assert_refused(run("topolgy"), "cpulaunch topology", status=127)
 

@@ -87,9 +87,12 @@ def test_the_kernel_runs_the_steering_program_evenly_over_the_chosen_sockets(por
         "serve(bound(port))",
         "try:\n serve(bound(port))\nexcept OSError as error:\n sys.exit(str(error))",
         "for one in [port]:\n server = bound(one)\ntry:\n serve(server)\nexcept Exception:\n print('failed')",
+        "try:\n serve(bound(port))\nexcept OSError as error:\n print(error)",
+        "try:\n serve(bound(port))\nexcept Exception:\n serve(None)\n raise",
+        "def main():\n try:\n  serve(bound(port))\n except OSError:\n  return 1\nsys.exit(main())",
         "threading.Thread(target=lambda: serve(bound(port))).start()",
     ],
-    ids=["plainly", "reporting the error", "in a loop", "in a thread"],
+    ids=["plainly", "reporting the error", "in a loop", "printing it", "cleaning up", "returning 1", "in a thread"],
 )
 def test_workers_share_the_port_that_the_second_would_die_of(start, port, code):
     running = start(code)
@@ -116,6 +119,23 @@ def is_free(one):
     with socket.socket() as probe, contextlib.suppress(OSError):
         return not probe.bind(("127.0.0.1", one))
 serve(bound(next(filter(is_free, range(port, port + 4)))))""",
+    "a generator": """
+def is_free(one):
+    try:
+        bound(one).server_close()
+    except OSError:
+        return False
+    return True
+serve(bound(next(one for one in range(port, port + 4) if is_free(one))))""",
+    "a method": """
+class App:
+    def start(self, one):
+        try:
+            serve(bound(one))
+        except Exception:
+            self.start(one + 1)
+App().start(port)""",
+    "a follower": "try:\n serve(bound(port))\nexcept OSError:\n print('following')\nserve(bound(port + 1))",
     "by rank": "serve(bound(port + rank()))",
 }
 
@@ -160,6 +180,42 @@ load(folder)"""
     assert json.loads(get(port))["rank"] == 0
     running.expect("closed")
     until(lambda: is_refused(port))
+
+
+def test_a_port_that_a_worker_has_closed_is_free_at_once_for_another_program(start, port):
+    native = f"import socket; socket.create_server(('127.0.0.1', {port})); print('bound again')"
+    code = f"bound(port).server_close(); os.execv(sys.executable, [sys.executable, '-ISc', {native!r}])"
+    running = start(code, "--supervise", count=1)
+    assert (running.finish(), "bound again" in running.text) == (0, True)
+
+
+def test_an_ipv4_server_on_an_ipv6_socket_sees_its_clients_real_address(start, port):
+    code = "Who.do_GET = lambda self: print('from', self.client_address[0], flush=True)\nserve(bound(port))"
+    running = start(code, "--listen", f"[::1]:{port}", count=1)
+    running.expect("the worker serves")
+    with socket.create_connection(("::1", port), PATIENCE) as connection:
+        connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        assert running.expect(r"^from (.*)\n") == ["::1"]
+
+
+def test_with_no_flag_the_first_to_bind_gets_no_connection_until_it_accepts(start, port, tmp_path):
+    code = "rank() and load(folder); one = bound(port); print('has bound', flush=True); load(folder); serve(one)"
+    running = start(code)
+    running.expect("has bound")
+    (tmp_path / "1").touch()
+    running.expect("listening on")
+    assert {json.loads(get(port))["rank"] for _ in range(20)} == {1}
+
+
+def test_ready_timeout_0_spares_a_server_the_empty_connection(start, port):
+    code = "own = socket.socket(fileno=3)\nwhile True:\n print(int(own.accept()[0].recv(9)), flush=True)"
+    fragile = start(code, "--listen", f"127.0.0.1:{port}", count=1)
+    assert (fragile.finish(), "--ready-timeout 0" in fragile.text) == (1, True)
+    running = start(code, "--listen", f"127.0.0.1:{port}", "--ready-timeout", 0, count=1)
+    running.expect("the worker serves")
+    with socket.create_connection(("127.0.0.1", port), PATIENCE) as connection:
+        connection.sendall(b"4242")
+        running.expect("^4242")
 
 
 def test_a_single_supervised_worker_can_be_scaled_onto_its_port(start, port):
@@ -221,7 +277,11 @@ def test_at_the_first_start_only_workers_that_serve_get_connections(start, port,
 @pytest.mark.slow
 def test_a_slow_model_with_a_metrics_port_is_not_killed_and_a_server_elsewhere_is(start, port, tmp_path):
     options = "--ready-timeout", 0.1, "--listen"
-    code = "threading.Thread(target=serve, args=[bound(port + 1)]).start(); load(folder); serve(bound(port))"
+    code = """
+import asyncio
+threading.Thread(target=serve, args=[bound(port + 1)]).start()
+asyncio.run(asyncio.to_thread(load, folder))
+serve(bound(port))"""
     slow = start(code, *options, f"127.0.0.1:{port}", count=1)
     slow.expect(f"it listens on port {port + 1}")
     elsewhere = start("serve(bound(port + 3))", *options, f"127.0.0.1:{port + 2}", count=1)

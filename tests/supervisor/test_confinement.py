@@ -85,7 +85,8 @@ def test_ps_lists_a_healthy_launch(launch, two_cpus):
         (rank, workers[rank]["pid"], [two_cpus[rank]], 2) for rank in (0, 1)
     ]
     assert all(one["memory_bytes"] > 1 << 20 for one in listed)
-    assert run("ps", "--check", running.pid).returncode == 0
+    piped = run("ps", "--check", running.pid)
+    assert (piped.returncode, piped.stdout.count(f"{WORKER[-1]} thread serve\n")) == (0, 2)
 
 
 def test_ps_explains_a_server_started_without_cpulaunch(launch):

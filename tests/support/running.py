@@ -167,6 +167,12 @@ class Launch(Transcript):
     def scale(self, count):
         return run("scale", count, "--pid", self.pid, timeout=4 * PATIENCE)
 
+    def status(self, *options):
+        return run("status", "--pid", self.pid, *options)
+
+    def reload(self):
+        return run("reload", "--pid", self.pid, timeout=4 * PATIENCE)
+
     def close(self):
         if self.process.poll() is None:
             for member in [psutil.Process(self.pid), *psutil.Process(self.pid).children(recursive=True)]:
