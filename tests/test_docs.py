@@ -27,6 +27,10 @@ def page(name):
     return PAGES[ROOT / "docs" / name]
 
 
+def section(name, heading):
+    return page(name).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
 @pytest.mark.parametrize(("language", "code"), blocks("sh", "python"))
 @pytest.mark.slow
 def test_the_commands_run(language, code, tmp_path):
@@ -59,8 +63,8 @@ def test_the_option_reference_explains_every_option_of_the_help_in_its_own_words
     records = filter(None, (param.get_help_record(context) for param in command.params if isinstance(param, Option)))
     rows = dict(re.findall(r"^\| `(-.*?)` \| (.*) \|$", page("options.md").replace("\\|", "|"), re.M))
     helps = dict(records)
-    assert sorted(rows.keys() - {"-h", "--help"}) == sorted(helps)
-    assert [flags for flags in helps if rows[flags] == helps[flags]] == []
+    assert sorted(rows) == sorted([*helps, "-h", "--help"])
+    assert [flags for flags in helps if helps[flags] in rows[flags]] == []
     listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", run("--help").stdout, re.M)
     assert sorted(listed) == sorted(re.search(r"--[\w-]+", flags)[0] for flags in [*helps, "--help"])
 
@@ -73,10 +77,30 @@ def test_every_other_option_and_variable_is_documented():
     assert [name for name in (*THREAD_VARIABLES, *HARMFUL_VARIABLES) if name not in page("threads.md")] == []
 
 
+def test_contributing_pictures_and_lists_exactly_the_folders_that_exist():
+    folders = sorted({path.parent.name for path in (ROOT / "cpulaunch").glob("*/*.py")})
+    listed = re.findall(r"^\| `(\w+)/` \|", section("CONTRIBUTING.md", "Folders"), re.M)
+    picture = section("CONTRIBUTING.md", "The path of a launch").split("```")[1]
+    assert sorted(listed) == folders
+    assert sorted(re.findall(r"(\w+)/", picture)) == folders
+
+
+def test_contributing_shows_the_layers_that_are_enforced():
+    contract = re.search(r"^layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
+    shown = section("CONTRIBUTING.md", "Import layers").split("```")[1].splitlines()[1:]
+    assert shown == re.findall(r'"(.*?)"', contract)
+
+
+def test_contributing_names_only_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", page("CONTRIBUTING.md"))
+    assert names
+    assert [name for name in names if not (ROOT / "cpulaunch" / name).exists() and not (ROOT / name).exists()] == []
+
+
 def test_links_lead_somewhere():
     for path, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", text):
-            found = (path.parent / target).resolve()
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            found = (path.parent / target).resolve() if target else path
             assert found.exists(), (path.name, target)
             headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
