@@ -5,6 +5,7 @@ Each prints `up` and waits for a line on stdin, so that one run can end by itsel
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -117,7 +118,8 @@ def outcome(command, ending):
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-    return transcript.text, 128 - status if status < 0 else status
+    output = re.sub(r"cpulaunch: worker 0 exited with status \d+\n", "", transcript.text)
+    return output, 128 - status if status < 0 else status
 
 
 @pytest.mark.slow
