@@ -29,12 +29,16 @@ class LimitError(UsageError):
     """A number or a file is past one of the launcher's limits."""
 
 
-class TrialError(CpulaunchError):
-    """A benchmark trial gave no measurement. `output` is what the failing process printed."""
+class ProgramError(CpulaunchError):
+    """The user's program failed at something. `output` is what it printed, or what else is known."""
 
     def __init__(self, message: str, hint: str = "", output: str = "") -> None:
         super().__init__(message, hint)
         self.output = output
+
+
+class TrialError(ProgramError):
+    """A benchmark trial gave no measurement."""
 
 
 class NotExecutableError(CpulaunchError):

@@ -20,8 +20,8 @@ def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
     if jobs[0].fenced:
         fence.require()
     if len(jobs) == 1 and not settings.needs_supervisor and os.getpid() != 1:
-        _announce(prepared, Console(settings.logging.quiet))
-        exec_in_place(jobs[0], caller)
+        _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))
+        exec_in_place(jobs[0], caller, jobs[0].environ)
     supervisor = Supervisor(prepared, caller)
     _announce(prepared, supervisor.console)
     return supervisor.run()
@@ -30,10 +30,10 @@ def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
 def _announce(prepared: Prepared, console: Console) -> None:
     console.notes(prepared.notes)
     if prepared.settings.serving.listen:
-        console.say(f"listening on {prepared.settings.serving.listen}")
+        console.say(f"listening on {prepared.settings.serving.listen}", "listening")
     for job in prepared.started.values():
-        console.say(prepared.summary(job))
+        console.say(prepared.summary(job), "started", job.rank)
         if prepared.settings.logging.verbose:
             for name, value in job.changes.assign.items():
-                console.say(f"  {name}={shlex.quote(value)}")
-            console.say(f"  {shlex.join(job.argv)}")
+                console.say(f"  {name}={shlex.quote(value)}", "variable", job.rank)
+            console.say(f"  {shlex.join(job.argv)}", "command", job.rank)

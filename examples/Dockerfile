@@ -18,7 +18,11 @@ USER 65532:65532
 # Any launch option works as CPULAUNCH_<OPTION>, here or with `docker run -e`.
 ENV CPULAUNCH_NINSTANCES=2 \
     CPULAUNCH_LISTEN=0.0.0.0:8000 \
-    CPULAUNCH_RESTART=on-failure
-EXPOSE 8000
+    CPULAUNCH_RESTART=on-failure \
+    CPULAUNCH_HEALTH=/ \
+    CPULAUNCH_METRICS=0.0.0.0:9100
+EXPOSE 8000 9100
+# Healthy while every worker serves. Give a large model a longer start period.
+HEALTHCHECK --interval=10s --timeout=10s --start-period=60s CMD ["cpulaunch", "status"]
 ENTRYPOINT ["cpulaunch", "--"]
 CMD ["python3", "serve.py"]

@@ -12,6 +12,7 @@ spec:
       labels:
         app: cpulaunch-example
     spec:
+      enableServiceLinks: false # a Service named cpulaunch would set variables that read as options
       terminationGracePeriodSeconds: 35 # longer than the preStop wait and CPULAUNCH_GRACE together
       containers:
         - name: server
@@ -22,18 +23,26 @@ spec:
               value: "2"
             - name: CPULAUNCH_GRACE
               value: "25"
+            # The memory limit below must hold three, because a successor starts before its predecessor stops.
+            - name: CPULAUNCH_MAX_MEMORY
+              value: 300Mi
+            - name: CPULAUNCH_LOG_FORMAT
+              value: json
           ports:
             - name: http
               containerPort: 8000
+            - name: metrics
+              containerPort: 9100
           # Kubernetes sends TERM while traffic is still being routed here. The wait lets that end first.
           lifecycle:
             preStop:
               exec:
                 command: [sleep, "5"]
+          # The launcher replaces a hung worker itself, so there is no liveness probe to restart the whole pod.
           readinessProbe:
             httpGet:
-              path: /
-              port: http
+              path: /ready
+              port: metrics
           # Equal, whole-number requests and limits get exclusive CPUs under the static CPU manager.
           # Without that manager the limit is a quota, and cpulaunch sizes the threads to it.
           resources:

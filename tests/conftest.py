@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import sys
@@ -5,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.running import Launch
+from tests.support.service import Service
 
 for name in [name for name in os.environ if name.startswith(("CPULAUNCH_", "OMP_", "MKL_", "KMP_", "GOMP_"))]:
     del os.environ[name]
@@ -53,3 +55,12 @@ def launch():
     yield start
     for one in started:
         one.close()
+
+
+@pytest.fixture
+def service(tmp_path):
+    """Like `launch`, for a server whose model the test can swap."""
+    with contextlib.ExitStack() as started:
+        yield lambda *options, **details: started.enter_context(
+            contextlib.closing(Service(tmp_path, *options, **details))
+        )

@@ -10,7 +10,12 @@ import pytest
 
 from tests.support.running import ROOT, require
 
-PURE = "core/*.py", "planning/*.py", "supervisor/lifecycle.py", "errors.py"
+PURE = (
+    "core/*.py",
+    "planning/*.py",
+    "errors.py",
+    *(f"supervisor/{name}.py" for name in ("lifecycle", "rollout", "turn", "events")),
+)
 HARMLESS_MODULES = {"__future__", "collections", "enum", "heapq", "itertools", "math", "re", "typing", "zlib"}
 HARMLESS_NAMES = {"signal": {"SIGHUP", "SIGINT", "SIGKILL", "SIGPIPE", "SIGTERM", "Signals"}}
 IMPURE_BUILTINS = {"open", "print", "input", "exec", "eval", "__import__"}

@@ -6,7 +6,8 @@ from cpulaunch import __version__
 from cpulaunch.cli import compat, dry_run, options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, open_root, show, show_json
 from cpulaunch.cli.request import interpret, read_given
-from cpulaunch.errors import UsageError
+from cpulaunch.console import Console
+from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.prepare import prepare
 from cpulaunch.launch import launch
@@ -14,11 +15,11 @@ from cpulaunch.launch import launch
 # What `-h` shows.
 _COMMON_OPTIONS = (
     *("--ninstances", "--ncores-per-instance", "--core-list", "--threads", "--env", "--dry-run"),
-    *("--listen", "--base-port", "--restart", "--grace", "--prefix", "--quiet"),
+    *("--listen", "--base-port", "--restart", "--health", "--prefix", "--quiet"),
 )
 _SHORT_EPILOG = """\
 Example:  cpulaunch --ninstances 4 -- python serve.py
-Verbs:    topology, doctor, ps, scale, bench, tune, redirect
+Verbs:    topology, doctor, ps, scale, reload, status, bench, tune, redirect
 --help shows every option.
 """
 _EPILOG = """\
@@ -27,6 +28,8 @@ Verbs, in first position only (each has its own --help):
   doctor    Check limits, backends, variables and libraries.
   ps        Show running workers and what slows them.
   scale     Change the number of workers of a running launch.
+  reload    Replace every worker of a running launch in turn.
+  status    Exit 0 if every worker of a running launch serves.
   bench     Compare ways to launch a command.
   tune      Find the fastest workers x threads for a command.
   redirect  Run TorchServe so that it launches through cpulaunch.
@@ -61,7 +64,13 @@ def run(values: Values) -> int:
             raise UsageError(f"{flag} is for showing a plan, not for launching", "add --dry-run")
     if not asked.settings.program.command:
         raise UsageError("no command to launch", "try `cpulaunch -n 2 -- python serve.py`, or -h")
-    return launch(prepare(Sysroot(), asked, to_start=True), invocation().caller).status
+    try:
+        return launch(prepare(Sysroot(), asked, to_start=True), invocation().caller).status
+    except CpulaunchError as error:
+        if asked.settings.logging.log_format == "text":
+            raise
+        Console(log_format=asked.settings.logging.log_format).error(str(error))
+        return error.exit_code
 
 
 def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:

@@ -13,10 +13,10 @@ from click.shell_completion import shell_complete
 from cpulaunch.cli import compat
 from cpulaunch.cli.base import Invocation
 from cpulaunch.console import Console
-from cpulaunch.errors import CpulaunchError, NotFoundError, TrialError, UsageError
+from cpulaunch.errors import CpulaunchError, NotFoundError, ProgramError, UsageError
 from cpulaunch.linux import signals
 
-VERBS = "topology", "doctor", "ps", "scale", "bench", "tune", "redirect"
+VERBS = "topology", "doctor", "ps", "scale", "reload", "status", "bench", "tune", "redirect"
 _COMPLETE = "_CPULAUNCH_COMPLETE"
 _LAST_LINES = 20
 
@@ -69,7 +69,7 @@ def _drop_unwritten_output() -> None:
 def _report(error: CpulaunchError) -> int:
     console = Console()
     console.error(str(error))
-    if isinstance(error, TrialError):
+    if isinstance(error, ProgramError):
         for line in error.output.strip().splitlines()[-_LAST_LINES:]:
             console.error(f"| {line[:300]}")
     return error.exit_code

@@ -6,15 +6,17 @@ import click
 
 from cpulaunch.cli import types
 from cpulaunch.cli.base import Option
+from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
-from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, RESTART_POLICIES, Policy
-from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES
+from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, Policy
+from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES, Serving
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
 Row = tuple[str, Any, str]
 
 _SECONDS = types.Number("seconds", most=86400)
+_PATIENCE = types.Number("seconds", zero=False, most=86400)
 _UNSET_COUNT = "-1", "0"
 _POLICY = Policy()
 
@@ -61,6 +63,10 @@ _TABLE: dict[str, list[Row]] = {
         ("--max-restarts", types.Whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
         ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),
         ("--ready-timeout", _SECONDS, f"Wait for a new worker to serve. Default: {_POLICY.ready_timeout:g}."),
+        ("--replace", REPLACEMENTS, "Start a successor before its predecessor stops, or after."),
+        ("--health", types.URL_PATH, "Ask each worker for this path, and kill one that hangs."),
+        ("--health-timeout", _PATIENCE, f"Hung after this long with no 2xx. Default: {Serving().health_timeout:g}."),
+        ("--max-memory", types.SIZE, "Replace a worker that grows past this: 512M, 2G."),
     ],
     "Ports and output": [
         ("--expand", None, "Replace {rank} {ninstances} {threads} {cpus} {port}."),
@@ -68,6 +74,8 @@ _TABLE: dict[str, list[Row]] = {
         ("--listen", types.ADDRESS, "Hold this port, and give each worker a socket on it."),
         ("--prefix", None, "Tag each line of output with the rank."),
         ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
+        ("--log-format", LOG_FORMATS, "The form of the launcher's own lines. Default: text."),
+        ("--metrics", types.ADDRESS, "Serve /metrics and /ready here."),
     ],
     "Command": [
         ("-m --module", None, "COMMAND is a Python module."),

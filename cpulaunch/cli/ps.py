@@ -7,7 +7,7 @@ import click
 
 from cpulaunch.cli import maps, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
-from cpulaunch.diagnosis.discovery import find_subjects
+from cpulaunch.diagnosis.discovery import find_subjects, launchers_findings
 from cpulaunch.diagnosis.findings import Usage, diagnose
 from cpulaunch.diagnosis.usage import sample
 
@@ -21,7 +21,7 @@ def run(values: Values) -> int:
     Without PID it lists every running launch. A PID may be any process tree, started by cpulaunch or not.
     """
     usages = sample(find_subjects(values["pids"]))
-    findings = list(diagnose(usages))
+    findings = [*launchers_findings(usage.subject for usage in usages), *diagnose(usages)]
     if values["json"]:
         workers = [_document(usage) for usage in usages]
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})

@@ -87,6 +87,21 @@ def _address(text: str) -> Address:
     return Address(match[1] or match[2] or "0.0.0.0", int(match[3]))
 
 
+def _size(text: str) -> int:
+    """Read a size as Docker does (512M, 2G) or as Kubernetes does (2Gi). Both are powers of 1,024 here."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", text.strip().lower())
+    size = int(float(match[1]) * 1024 ** (" kmgt".index(match[2] or " "))) if match else 0
+    if size < 1 << 20:
+        raise ParseError(f"{text[:40]!r} is not a size of at least 1M", "write it like 512M, 2G or 2Gi")
+    return size
+
+
+def _url_path(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]{0,2000}", text):
+        raise ParseError(f"{text[:40]!r} is not the path of a URL", "write it like /health, with %20 for a space")
+    return text
+
+
 def _file_name(text: str) -> str:
     if "/" in text:
         raise ParseError(f"{text[:40]!r} holds a slash", "put the folder in --log-dir")
@@ -96,5 +111,7 @@ def _file_name(text: str) -> str:
 ASSIGNMENT = Parsed("name=value", _assignment)
 ADDRESS = Parsed("host:port", _address)
 FILE_NAME = Parsed("name", _file_name)
+SIZE = Parsed("size", _size)
+URL_PATH = Parsed("path", _url_path)
 PID = Whole("pid", 1, 1 << 22)
 PATH = click.Path(readable=False)

@@ -1,4 +1,4 @@
-"""The state of a supervised launch. supervisor/lifecycle.py alone changes it; the rest only read it."""
+"""The state of a supervised launch. The lifecycle alone changes it; the rest only read it."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -6,20 +6,28 @@ from signal import SIGTERM
 from typing import NamedTuple
 
 RESTART_POLICIES = ("no", "on-failure", "always")
+REPLACEMENTS = ("overlap", "stop-first")
 DEFAULT_MAX_RESTARTS = 5
 SETTLE = 0.2  # time for a connection that was just accepted to deliver its request
 POLL = 0.05
 
+# Names a slot. A rank will not do: while a successor starts beside its predecessor, the two have the same.
+SlotId = int
+
 
 class Phase(Enum):
-    """Where one rank is in its life."""
+    """Where a slot's worker is in its life."""
 
     WAITING = auto()  # to be spawned at its deadline
-    STARTING = auto()  # a late arrival that does not serve yet
+    STARTING = auto()  # has not served yet
     RUNNING = auto()
     DRAINING = auto()  # takes no new connections; its signal comes next
     STOPPING = auto()  # signalled; KILL comes at its deadline
     DONE = auto()
+
+
+UP = Phase.STARTING, Phase.RUNNING
+LEAVING = Phase.DRAINING, Phase.STOPPING
 
 
 class Policy(NamedTuple):
@@ -32,29 +40,46 @@ class Policy(NamedTuple):
     max_restarts: int | None = None
     restart_delay: float = 0.1
     ready_timeout: float = 30.0
+    replace: str | None = None
+    max_memory: int | None = None
 
 
 class Slot(NamedTuple):
-    """One rank."""
+    """The place of one worker, which a restart fills again."""
 
+    rank: int
     phase: Phase = Phase.WAITING
     since: float = 0.0
     deadline: float = 0.0
     spawned: float = 0.0
+    serves: bool = False
     restarts: int = 0  # in a row
     failures: int = 0  # in a row
     last_status: int = 0
-    stale: bool = False  # runs under an outdated plan
-    late: bool = False  # joins a launch that is already serving
+    late: bool = False  # joins a launch that is already running
     signal: int = SIGTERM
+    stale: bool = False  # the present change is to replace it
+    on_trial: bool = False  # a change started it, so its failure ends the change and not the launch
+    replaces: SlotId | None = None  # the predecessor that runs on until this one serves
+
+
+class Change(NamedTuple):
+    """A `scale`, a `reload` or another replacement of workers, under way."""
+
+    wanted: frozenset[int]
+    overlap: bool = False
+    servers: bool = False  # the workers have ports, so one that exits before it serves has failed
+    failure: str | None = None
 
 
 class State(NamedTuple):
     """The whole launch."""
 
     policy: Policy
-    slots: Mapping[int, Slot]
-    wanted: frozenset[int]
+    slots: Mapping[SlotId, Slot]
+    wanted: frozenset[int]  # the ranks; a change's own count only once it has succeeded
+    next_id: SlotId
+    change: Change | None = None
     stop_deadline: float | None = None
     stop_requested: bool = False
     interrupted: bool = False
@@ -71,15 +96,12 @@ class State(NamedTuple):
         return all(slot.phase is Phase.DONE for slot in self.slots.values())
 
     @property
-    def steady(self) -> bool:
-        """Whether each wanted rank, and no other, has served or ended under the present plan."""
-        for rank, slot in self.slots.items():
-            if slot.phase is Phase.DONE:
-                continue
-            has_run = slot.phase is Phase.RUNNING or slot.restarts > 0
-            if rank not in self.wanted or slot.stale or not has_run:
-                return False
-        return True
+    def serving(self) -> frozenset[SlotId]:
+        return frozenset(key for key, slot in self.slots.items() if slot.serves)
 
-    def ranks(self, *phases: Phase) -> frozenset[int]:
-        return frozenset(rank for rank, slot in self.slots.items() if slot.phase in phases)
+    @property
+    def all_serve(self) -> bool:
+        return not self.stopping and self.wanted <= {self.slots[key].rank for key in self.serving}
+
+    def ids(self, *phases: Phase) -> frozenset[SlotId]:
+        return frozenset(key for key, slot in self.slots.items() if slot.phase in phases)

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import psutil
 
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Note
 from cpulaunch.diagnosis.findings import Subject
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host import processes
@@ -93,3 +94,13 @@ def _foreign(pid: int) -> list[Subject]:
     if not children:
         return [Subject(master, with_descendants=master == masters[-1]) for master in masters]
     return [Subject(master, with_descendants=False) for master in masters] + [Subject(child.pid) for child in children]
+
+
+def launchers_findings(subjects: Iterable[Subject]) -> list[Note]:
+    """Return what only the subjects' launchers can know, such as a worker that has stopped accepting."""
+    findings = []
+    for launcher in sorted({subject.launcher for subject in subjects if subject.launcher}):
+        with contextlib.suppress(CpulaunchError):  # It answered a moment ago, and has ended since.
+            status = control.ask(launcher, {"ask": "status"}, _STATUS_TIMEOUT)
+            findings += [Note(**finding) for finding in status.get("findings", ())]
+    return findings

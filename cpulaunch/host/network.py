@@ -1,28 +1,47 @@
 """Which TCP ports are listened on, and which processes hold those sockets."""
 
+import ipaddress
 import os
+import struct
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 _LISTENING = "0A"
 
 
-def listening_ports() -> dict[int, int]:
-    """Map the inode of each listening TCP socket in this network namespace to its port."""
-    ports = {}
+class Listening(NamedTuple):
+    """A listening TCP socket."""
+
+    host: str
+    port: int
+    waiting: int
+
+
+def listening_sockets() -> dict[int, Listening]:
+    """Return those of this network namespace, by inode."""
+    sockets = {}
     for table in "/proc/net/tcp", "/proc/net/tcp6":
         try:
             with open(table) as rows:
                 next(rows)
-                for _, local, _, state, *rest in map(str.split, rows):
+                for _, local, _, state, queues, *rest in map(str.split, rows):
                     if state != _LISTENING:
                         break  # Listeners come first, and a busy server has thousands of rows after them.
-                    ports[int(rest[5])] = int(local.rpartition(":")[2], 16)
+                    host, port = local.split(":")
+                    sockets[int(rest[4])] = Listening(_host(host), int(port, 16), int(queues.split(":")[1], 16))
         except (OSError, StopIteration):
             continue  # A kernel without IPv6, or no /proc.
-    return ports
+    return sockets
 
 
-def sockets_of(pid: int) -> Iterator[int]:
+def _host(digits: str) -> str:
+    """The kernel prints an address as 32-bit numbers in the machine's own byte order."""
+    words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
+    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
+    return str(getattr(address, "ipv4_mapped", None) or address)
+
+
+def _sockets_of(pid: int) -> Iterator[int]:
     """Yield the inodes of a process's sockets. Raise PermissionError if they are hidden from this user."""
     try:
         descriptors = os.listdir(f"/proc/{pid}/fd")
@@ -37,19 +56,18 @@ def sockets_of(pid: int) -> Iterator[int]:
             yield int(target.removeprefix("socket:[").removesuffix("]"))
 
 
+def visible_sockets(pid: int) -> set[int]:
+    try:
+        return set(_sockets_of(pid))
+    except PermissionError:
+        return set()
+
+
 def may_hold(pids: Collection[int], inode: int) -> bool:
     """Tell whether any of the processes has a socket open. One that cannot be looked into may have."""
     if not pids:
         return True  # Without /proc, a worker's processes are unknown.
     try:
-        return any(inode in sockets_of(pid) for pid in pids)
+        return any(inode in _sockets_of(pid) for pid in pids)
     except PermissionError:
         return True
-
-
-def listeners_in(pid: int, ports: dict[int, int]) -> set[int]:
-    """Return the ports among `ports` that a process is known to listen on."""
-    try:
-        return {ports[inode] for inode in sockets_of(pid) if inode in ports}
-    except PermissionError:
-        return set()

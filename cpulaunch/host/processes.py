@@ -30,9 +30,13 @@ def _stat(pid: int) -> list[bytes]:
     return read(pid, "stat").rpartition(b")")[2].split()
 
 
-def cpu_ticks(pid: int) -> int:
+def cpu_seconds(pid: int) -> float:
     """Return the CPU time of a process and of the children that it has waited for."""
-    return sum(map(int, _stat(pid)[11:15]))
+    return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_bytes(pid: int) -> int:
+    return sum(map(int, read(pid, "statm").split()[1:2])) * os.sysconf("SC_PAGE_SIZE")
 
 
 def is_stopped(pid: int) -> bool:

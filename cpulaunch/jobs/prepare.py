@@ -39,7 +39,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     settings = settings._replace(program=settings.program._replace(command=_under_python(settings, environ)))
     listen = settings.serving.listen
     if to_start and listen and listen.port == 0:
-        listen = listen._replace(port=endpoints.free_endpoints(listen)[0].port)
+        listen = listen._replace(port=endpoints.free_endpoints(listen, "--listen")[0].port)
         settings = settings._replace(serving=settings.serving._replace(listen=listen))
 
     started = [worker for worker in plan.workers if _is_started(worker, request)]

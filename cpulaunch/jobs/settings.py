@@ -43,10 +43,13 @@ class Environment(NamedTuple):
 
 
 class Serving(NamedTuple):
-    """The workers' ports."""
+    """The workers' ports, and the launcher's own."""
 
     base_port: int | None = None
     listen: Address | None = None
+    health: str | None = None
+    health_timeout: float = 30.0
+    metrics: Address | None = None
 
 
 class Logging(NamedTuple):
@@ -55,6 +58,7 @@ class Logging(NamedTuple):
     prefix: bool = False
     log_dir: str | None = None
     log_file_prefix: str = "worker"
+    log_format: str = "text"
     quiet: bool = False
     verbose: bool = False
 
@@ -90,6 +94,9 @@ class Settings(NamedTuple):
         return (
             self.policy.supervise
             or self.policy.restart != "no"
+            or self.policy.max_memory is not None
+            or self.serving.health is not None
+            or self.serving.metrics is not None
             or self.logging.captures_output
             or self.serving.listen is not None
             or self.pinning.confine == "watch"

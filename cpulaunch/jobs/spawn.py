@@ -21,13 +21,14 @@ class Start(NamedTuple):
 
     descriptors: Mapping[int, int]  # from the number that the worker sees to the launcher's
     variables: Mapping[str, str]
+    withheld: tuple[str, ...]  # variables that are for the supervisor alone
     own_session: bool
     file_limit: tuple[int, int]
+    log_format: str
 
 
-def exec_in_place(job: Job, caller: CallerSignals, more_variables: Mapping[str, str] | None = None) -> NoReturn:
+def exec_in_place(job: Job, caller: CallerSignals, environ: Mapping[str, str]) -> NoReturn:
     """Replace this process with the worker."""
-    environ = job.environ | dict(more_variables or {})
     # Behind the fence the backend's own call does nothing, so the mask must be in place first.
     if job.backend == "syscall" or (job.fenced and job.pinned):
         _pin(job.worker.cpus)
@@ -62,12 +63,13 @@ def spawn(job: Job, caller: CallerSignals, start: Start) -> int:
             for target, source in start.descriptors.items():
                 os.dup2(source, target)
             resource.setrlimit(resource.RLIMIT_NOFILE, start.file_limit)
-            variables = dict(start.variables)
+            variables = {name: value for name, value in job.environ.items() if name not in start.withheld}
+            variables.update(start.variables)
             if LISTEN_FD in start.descriptors:
                 variables["LISTEN_PID"] = str(os.getpid())
             exec_in_place(job, caller, variables)
     except Exception as error:
-        Console().error(str(error))
+        Console(log_format=start.log_format).error(str(error), rank=job.rank)
         if isinstance(error, CpulaunchError):
             status = error.exit_code
     finally:

@@ -37,13 +37,17 @@ class Endpoint(NamedTuple):
         return self.family, self.address
 
 
+def endpoint_at(host: str, port: int) -> Endpoint:
+    return Endpoint(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port), v6_only=False)
+
+
 def endpoint_of(unbound: socket.socket, address: tuple[Any, ...]) -> Endpoint:
     v6_only = unbound.family == socket.AF_INET6 and unbound.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
     return Endpoint(unbound.family, address, bool(v6_only))
 
 
-def free_endpoints(wanted: Address, hint: str = FREE_PORT_HINT) -> list[Endpoint]:
-    """Resolve `--listen` to its name's usable addresses, on one port. Refuse a port that is taken."""
+def free_endpoints(wanted: Address, flag: str, hint: str = FREE_PORT_HINT) -> list[Endpoint]:
+    """Resolve an option's value to its name's usable addresses, on one port. Refuse a port that is taken."""
     endpoints: list[Endpoint] = []
     reason: str | None = "not a host name"
     try:
@@ -65,5 +69,5 @@ def free_endpoints(wanted: Address, hint: str = FREE_PORT_HINT) -> list[Endpoint
                 endpoints = []
                 break
     if not endpoints:
-        raise UsageError(f"--listen: cannot use {wanted}: {reason}", hint)
+        raise UsageError(f"{flag}: cannot use {wanted}: {reason}", hint)
     return endpoints

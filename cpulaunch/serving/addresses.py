@@ -2,22 +2,26 @@
 
 import socket
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Address
+from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import UsageError
 from cpulaunch.host import network
 from cpulaunch.jobs.job import Prepared
-from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_of, free_endpoints
+from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_at, endpoint_of, free_endpoints
 from cpulaunch.serving.listener import Listener, Seat, copy_of, inode
 from cpulaunch.serving.worker_processes import WorkerProcesses
+
+_PATROLS_WHILE_ABANDONED = 2
 
 
 class _Claim(NamedTuple):
     """An address that one worker alone has bound. The launcher only keeps a copy, in case a second wants it too."""
 
-    rank: int
+    key: SlotId
     socket: socket.socket
 
 
@@ -28,7 +32,7 @@ class Addresses:
         self._console = console
         self._descendants = descendants
         self._claims: dict[Endpoint, _Claim] = {}
-        self._asked_for: dict[int, list[Endpoint]] = defaultdict(list)
+        self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
         self._named: list[Endpoint] = []
         self.listeners: dict[Endpoint, Listener] = {}
         self.listen = prepared.settings.serving.listen
@@ -39,110 +43,143 @@ class Addresses:
         hint = FREE_PORT_HINT
         if prepared.has_outer_launcher:
             hint = "only one rank of an outer launcher can hold a port, so give each worker its own with --base-port"
-        self._named = free_endpoints(listen, hint)
+        self._named = free_endpoints(listen, "--listen", hint)
         listener = Listener(self._named[0], self._console.warn)
         try:
-            listener.seat_for(min(prepared.started))
+            listener.seat_for(0)
         except OSError as error:
             raise UsageError(f"--listen: cannot use {listen}: {error.strerror}", hint) from None
         self.listeners[listener.endpoint] = listener
 
     @property
-    def claimants(self) -> set[int]:
-        return {claim.rank for claim in self._claims.values()}
+    def claimants(self) -> set[SlotId]:
+        return {claim.key for claim in self._claims.values()}
 
     @property
-    def anyone_served(self) -> bool:
-        return any(seat.proven for listener in self.listeners.values() for seat in listener.seats.values())
+    def seated(self) -> set[SlotId]:
+        return {key for listener in self.listeners.values() for key in listener.seats}
 
-    def seats_of(self, rank: int) -> list[Seat]:
-        return [listener.seats[rank] for listener in self.listeners.values() if rank in listener.seats]
+    @property
+    def holders(self) -> set[SlotId]:
+        return self.claimants | self.seated
 
-    def listen_socket(self, rank: int) -> socket.socket | None:
-        """Return the socket that `--listen` gives a rank's next worker."""
+    @property
+    def listen_is_held(self) -> bool:
+        return bool(self._named)
+
+    @property
+    def anyone_accepted(self) -> bool:
+        return any(listener.anyone_accepted for listener in self.listeners.values())
+
+    @property
+    def inodes(self) -> set[int]:
+        return {number for listener in self.listeners.values() for number in listener.inodes}
+
+    def count_held_by(self, key: SlotId) -> int:
+        return len(self.seats_of(key)) + sum(claim.key == key for claim in self._claims.values())
+
+    def own_endpoints(self, keys: Iterable[SlotId]) -> dict[SlotId, set[Endpoint]]:
+        """Return where these workers listen on sockets that are not shared, for those that do."""
+        ours = self.inodes
+        others = {number: one for number, one in network.listening_sockets().items() if number not in ours}
+        found: dict[SlotId, set[Endpoint]] = {}
+        if others:
+            self._descendants.refresh()
+            for key in keys:
+                held = set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
+                for number in held & others.keys():
+                    found.setdefault(key, set()).add(endpoint_at(others[number].host, others[number].port))
+        return found
+
+    def seats_of(self, key: SlotId) -> list[Seat]:
+        return [listener.seats[key] for listener in self.listeners.values() if key in listener.seats]
+
+    def listen_socket(self, key: SlotId) -> socket.socket | None:
+        """Return the socket that `--listen` gives a slot's next worker."""
         if not self.listen:
             return None
         if not self._named:
             return socket.socket()  # The workers bind the port themselves, but their variables still name one.
-        seat = self.listeners[self._named[0]].seat_for(rank)
+        seat = self.listeners[self._named[0]].seat_for(key)
         seat.taken = True
         return seat.socket.dup()
 
-    def lend(self, rank: int, offered: socket.socket, address: tuple[Any, ...]) -> socket.socket | None:
+    def lend(self, key: SlotId, offered: socket.socket, address: tuple[Any, ...]) -> socket.socket | None:
         """Return the socket for a worker that wants to bind `address`, or None if it should do so itself."""
         endpoint = endpoint_of(offered, address)
         try:
-            return self._lend_named(rank, endpoint) if self.listen else self._lend_common(rank, offered, endpoint)
+            return self._lend_named(key, endpoint) if self.listen else self._lend_common(key, offered, endpoint)
         except OSError as error:
-            self._console.warn(f"cannot give worker {rank} a socket on {endpoint} ({error.strerror}); try --base-port")
+            self._console.warn(f"cannot give a worker a socket on {endpoint} ({error.strerror}); try --base-port")
             return None
 
-    def _lend_named(self, rank: int, wanted: Endpoint) -> socket.socket | None:
+    def _lend_named(self, key: SlotId, wanted: Endpoint) -> socket.socket | None:
         """`--listen` decides the address. A worker that binds two, as for localhost, gets two if the name has them."""
         if not self._named:
             return None
-        asked = self._asked_for[rank]
+        asked = self._asked_for[key]
         if wanted not in asked:
             asked.append(wanted)
         endpoint = self._named[min(asked.index(wanted), len(self._named) - 1)]
         listener = self.listeners.setdefault(endpoint, Listener(endpoint, self._console.warn))
-        return _take(listener.seat_for(rank))
+        return _take(listener.seat_for(key))
 
-    def _lend_common(self, rank: int, offered: socket.socket, endpoint: Endpoint) -> socket.socket | None:
+    def _lend_common(self, key: SlotId, offered: socket.socket, endpoint: Endpoint) -> socket.socket | None:
         if endpoint in self.listeners:
-            return _take(self.listeners[endpoint].seat_for(rank, offered))
+            return _take(self.listeners[endpoint].seat_for(key, offered))
         if endpoint in self._claims:
-            self.release_closed(self._claims[endpoint].rank)
+            self.release_closed(self._claims[endpoint].key)
         first = self._claims.get(endpoint)
         if first is None:
             try:
                 offered.bind(endpoint.address)
             except OSError:
                 return None  # The worker's own attempt gets the same error, and reports it as it would alone.
-            self._claims[endpoint] = _Claim(rank, copy_of(offered))
+            self._claims[endpoint] = _Claim(key, copy_of(offered))
             return offered
-        if first.rank == rank:
+        if first.key == key:
             return None
         listener = Listener(endpoint, self._console.warn)
-        listener.adopt(first.rank, first.socket)
-        seat = listener.seat_for(rank, offered)
+        listener.adopt(first.key, first.socket)
+        seat = listener.seat_for(key, offered)
         del self._claims[endpoint]
         self.listeners[endpoint] = listener
-        self._console.say(f"listening on {endpoint}, which the workers share")
+        self._console.say(f"listening on {endpoint}, which the workers share", "listening")
         return _take(seat)
 
-    def vacate(self, rank: int) -> None:
+    def vacate(self, key: SlotId) -> None:
         """A worker has ended. Its seats stay for a successor, and what it held alone closes with it."""
-        self._asked_for.pop(rank, None)
-        for seat in self.seats_of(rank):
+        self._asked_for.pop(key, None)
+        for seat in self.seats_of(key):
             seat.vacate()
         for endpoint, claim in list(self._claims.items()):
-            if claim.rank == rank:
+            if claim.key == key:
                 self._claims.pop(endpoint).socket.close()
 
-    def release_closed(self, rank: int) -> None:
-        """Close the launcher's copy of what a worker held alone and has closed."""
+    def release_closed(self, key: SlotId) -> None:
+        """Close the launcher's copy of what a worker held alone and has closed, and steer away from such a seat."""
         for endpoint, claim in list(self._claims.items()):
-            if claim.rank == rank and not self._holds(rank, claim.socket):
+            if claim.key == key and not self._holds(key, claim.socket):
                 self._claims.pop(endpoint).socket.close()
-
-    def release_abandoned(self, rank: int) -> None:
-        """Notice a seat whose worker lives on without it. It is kept for one more look, as the worker may be ending."""
-        for listener in self.listeners.values():
-            seat = listener.seats.get(rank)
-            if seat is None or not (seat.accepts or seat.abandoned):
-                continue
-            if seat.abandoned or not seat.listens:
-                listener.discard(rank)
-            elif not self._holds(rank, seat.socket):
+        for seat in self.seats_of(key):
+            if seat.accepts and not self._holds(key, seat.socket):
                 seat.vacate()
-                seat.abandoned = True
+                seat.abandoned = 1
 
-    def _holds(self, rank: int, lent: socket.socket) -> bool:
-        if network.may_hold(self._descendants.pids_of(rank), inode(lent)):
+    def discard_abandoned(self, key: SlotId) -> None:
+        """Close a seat whose worker lives on without it. The worker may be ending, so that waits for a while."""
+        for listener in self.listeners.values():
+            seat = listener.seats.get(key)
+            if seat and (seat.abandoned > _PATROLS_WHILE_ABANDONED or not seat.listens):
+                listener.discard(key)
+            elif seat and seat.abandoned:
+                seat.abandoned += 1
+
+    def _holds(self, key: SlotId, lent: socket.socket) -> bool:
+        if network.may_hold(self._descendants.pids_of(key), inode(lent)):
             return True
         self._descendants.refresh()  # It may be in a process that has only just started.
-        return network.may_hold(self._descendants.pids_of(rank), inode(lent))
+        return network.may_hold(self._descendants.pids_of(key), inode(lent))
 
     def close_empty(self, stopping: bool) -> None:
         """Refuse connections where no worker is left or expected."""
@@ -159,5 +196,6 @@ class Addresses:
 
 
 def _take(seat: Seat) -> socket.socket:
-    seat.taken, seat.abandoned = True, False
+    seat.taken = True
+    seat.abandoned = 0
     return seat.socket

@@ -10,12 +10,13 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+from cpulaunch.core.supervision import SlotId
 from cpulaunch.linux.loop import Loop
 
 VARIABLE = "CPULAUNCH_WORKER_SOCKETS"
 
-# Given a rank, its unbound socket and the address that it wants, returns the socket to use, if any.
-Lend = Callable[[int, socket.socket, tuple[Any, ...]], socket.socket | None]
+# Given a slot, its unbound socket and the address that it wants, returns the socket to use, if any.
+Lend = Callable[[SlotId, socket.socket, tuple[Any, ...]], socket.socket | None]
 
 _MESSAGE_LIMIT = 512
 _MAX_UNHEARD = 64
@@ -24,11 +25,11 @@ _MAX_UNHEARD = 64
 class Handoff:
     """Knows each worker by a secret in its environment, which survives wrappers and a change of user."""
 
-    def __init__(self, loop: Loop, lend: Lend, release: Callable[[int], None]) -> None:
+    def __init__(self, loop: Loop, lend: Lend, release: Callable[[SlotId], None]) -> None:
         self._loop = loop
         self._lend = lend
         self._release = release
-        self._secrets: dict[int, str] = {}
+        self._secrets: dict[SlotId, str] = {}
         self._unheard: list[socket.socket] = []
         self._name = f"cpulaunch-sockets/{os.urandom(8).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -36,10 +37,13 @@ class Handoff:
         self._socket.listen(socket.SOMAXCONN)
         loop.watch(self._socket.fileno(), self._accept)
 
-    def variables_for(self, rank: int, listen_port: int | None) -> dict[str, str]:
-        """Admit a rank's next worker, and no earlier one."""
-        self._secrets[rank] = os.urandom(16).hex()
-        return {VARIABLE: f"{self._name} {self._secrets[rank]} {listen_port or 0}"}
+    def variables_for(self, key: SlotId, listen_port: int | None) -> dict[str, str]:
+        """Admit a slot's next worker, and no earlier one."""
+        self._secrets[key] = os.urandom(16).hex()
+        return {VARIABLE: f"{self._name} {self._secrets[key]} {listen_port or 0}"}
+
+    def forget(self, key: SlotId) -> None:
+        self._secrets.pop(key, None)
 
     def _accept(self) -> None:
         try:
@@ -47,12 +51,12 @@ class Handoff:
         except OSError:
             return  # The worker has gone, or gets no answer and binds the port itself.
         if len(self._unheard) >= _MAX_UNHEARD:
-            self._forget(self._unheard[0]).close()
+            self._stop_watching(self._unheard[0]).close()
         connection.setblocking(False)
         self._unheard.append(connection)
-        self._loop.watch(connection.fileno(), lambda: self._answer(self._forget(connection)))
+        self._loop.watch(connection.fileno(), lambda: self._answer(self._stop_watching(connection)))
 
-    def _forget(self, connection: socket.socket) -> socket.socket:
+    def _stop_watching(self, connection: socket.socket) -> socket.socket:
         self._loop.forget(connection.fileno())
         self._unheard.remove(connection)
         return connection
@@ -64,13 +68,13 @@ class Handoff:
             for descriptor in descriptors:
                 received.callback(os.close, descriptor)
             secret, *address = message.decode().split(" ")
-            rank = next((rank for rank, known in self._secrets.items() if known == secret), None)
-            if rank is None:
+            key = next((key for key, known in self._secrets.items() if known == secret), None)
+            if key is None:
                 return
             if not descriptors:
-                self._release(rank)
+                self._release(key)
                 return
             host, port, *scope = address
             offered = received.enter_context(socket.socket(fileno=os.dup(descriptors[0])))
-            if lent := self._lend(rank, offered, (host, int(port), *map(int, scope))):
+            if lent := self._lend(key, offered, (host, int(port), *map(int, scope))):
                 socket.send_fds(connection, [b"."], [lent.fileno()])

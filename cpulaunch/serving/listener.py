@@ -4,20 +4,22 @@ The launcher keeps each socket open across a restart, so that the successor serv
 """
 
 import contextlib
+import errno
 import os
 import socket
-import sys
+import struct
 from collections.abc import Callable
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from socket import socket as Socket
 
+from cpulaunch.core.supervision import SlotId
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.libc import Instruction
 from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import steering
 
-_QUEUE_LENGTH = slice(24, 28)  # of tcp_info: on a listener, tcpi_unacked is the length of the accept queue
+_QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 _VISIT_TIMEOUT = 0.05
 
@@ -33,13 +35,13 @@ def inode(member: socket.socket) -> int:
 
 @dataclass
 class Seat:
-    """One rank's socket, and what is known of the worker on it."""
+    """One slot's socket, and what is known of the worker on it."""
 
     socket: Socket
     taken: bool = False  # the present worker has been given it
     accepts: bool = False  # and has accepted a connection on it
     proven: bool = False  # some worker has, so connections may wait here for its successor
-    abandoned: bool = False  # the worker has closed it
+    abandoned: int = 0  # for how many patrols its worker has lived on without it
     visitor: Socket | None = None
     longest_queue: int = 0
     busy_at: float = 0.0  # when a connection was last seen waiting
@@ -53,13 +55,19 @@ class Seat:
         """False once a worker has shut the socket down, which it does for every copy."""
         return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
-    def waiting(self) -> int:
-        """Count the connections in the queue, or return 0 where the kernel does not tell."""
+    def _queue(self) -> tuple[int, int]:
         try:
-            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE_LENGTH.stop)
-        except OSError:
-            return 0
-        return int.from_bytes(info[_QUEUE_LENGTH], sys.byteorder)
+            return _QUEUE.unpack(self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _QUEUE.size))
+        except (OSError, struct.error):
+            return 0, 0  # A sandbox may not tell.
+
+    def waiting(self) -> int:
+        return self._queue()[0]
+
+    @property
+    def is_full(self) -> bool:
+        length, limit = self._queue()
+        return length > limit
 
     def dismiss_visitor(self) -> None:
         if self.visitor:
@@ -69,12 +77,12 @@ class Seat:
     def vacate(self) -> None:
         """Forget the present worker."""
         self.dismiss_visitor()
-        self.taken = self.accepts = self.abandoned = False
-        self.longest_queue = 0
+        self.taken = self.accepts = False
+        self.abandoned = self.longest_queue = 0
 
 
 class Listener:
-    """An SO_REUSEPORT group: a seat for each rank, and a gate.
+    """An SO_REUSEPORT group: a seat for each slot, and a gate.
 
     The gate is a socket whose queue is always full. The kernel drops a connection attempt that is steered to it, and
     the client tries again a second or more later. So a client can wait without being tied to any worker.
@@ -82,38 +90,39 @@ class Listener:
 
     def __init__(self, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
         self.endpoint = endpoint
-        self.seats: dict[int, Seat] = {}
+        self.seats: dict[SlotId, Seat] = {}
         self._warn = warn
         self._group: list[socket.socket] = []  # in the kernel's order
         self._gate: socket.socket | None = None
-        self._targets: AbstractSet[int] = frozenset()
+        self._targets: AbstractSet[SlotId] = frozenset()
         self._attached: list[Instruction] = []
         self._can_steer = True
+        self.anyone_accepted = False
 
     @property
     def inodes(self) -> set[int]:
         return {inode(member) for member in self._group}
 
-    def adopt(self, rank: int, bound: socket.socket) -> None:
+    def adopt(self, key: SlotId, bound: socket.socket) -> None:
         """Begin the group with the socket that its first worker already has."""
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         seat = Seat(bound, taken=True)
         if not seat.listens:
             bound.listen(_BACKLOG)
-        self.seats[rank] = seat
+        self.seats[key] = seat
         self._group.append(bound)
 
-    def seat_for(self, rank: int, offered: socket.socket | None = None) -> Seat:
-        """Return a rank's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""
-        if rank in self.seats and not self.seats[rank].listens:
-            self.discard(rank)
-        if rank not in self.seats:
-            self.seats[rank] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
+    def seat_for(self, key: SlotId, offered: socket.socket | None = None) -> Seat:
+        """Return a slot's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""
+        if key in self.seats and not self.seats[key].listens:
+            self.discard(key)
+        if key not in self.seats:
+            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:
                 self._open_gate()
-        return self.seats[rank]
+        return self.seats[key]
 
     def _new_socket(self) -> socket.socket:
         member = socket.socket(self.endpoint.family)
@@ -173,8 +182,8 @@ class Listener:
         if last is not member:
             self._group[position] = last
 
-    def discard(self, rank: int) -> None:
-        seat = self.seats.pop(rank)
+    def discard(self, key: SlotId) -> None:
+        seat = self.seats.pop(key)
         seat.dismiss_visitor()
         self._leave(seat.socket)
         self.steer(self._targets)
@@ -185,15 +194,15 @@ class Listener:
             steering.attach(self._gate, steering.among(set()))
             self._leave(self._gate)
         self._gate, self._can_steer = None, False
-        for rank in list(self.seats):
-            self.discard(rank)
+        for key in list(self.seats):
+            self.discard(key)
 
-    def steer(self, ranks: AbstractSet[int]) -> None:
-        """Send new connections to these ranks, or with none, to the gate."""
-        self._targets = ranks
+    def steer(self, keys: AbstractSet[SlotId]) -> None:
+        """Send new connections to these slots, or with none, to the gate."""
+        self._targets = keys
         if not (self._can_steer and self._group):
             return
-        chosen = {self.seats[rank].socket for rank in ranks if rank in self.seats}
+        chosen = {self.seats[key].socket for key in keys if key in self.seats}
         if not chosen and self._gate:
             chosen = {self._gate}
         program = steering.among({position for position, member in enumerate(self._group) if member in chosen})
@@ -213,7 +222,6 @@ class Listener:
             steering.attach(member, steering.except_for(visitor, self._group.index(member), self._attached))
             visitor.settimeout(_VISIT_TIMEOUT)
             visitor.connect(address)
-            visitor.shutdown(socket.SHUT_WR)
         except OSError:
             visitor.close()
             raise
@@ -221,15 +229,24 @@ class Listener:
             steering.attach(member, self._attached)
         return visitor
 
-    def look(self, seat: Seat) -> None:
-        """Find out whether a seat's worker accepts connections yet, by whether its queue gets shorter."""
+    def visit(self, seat: Seat) -> socket.socket:
+        """Return a connection to one seat's worker, or where nothing can be steered, to any."""
+        if seat.is_full:
+            raise BlockingIOError(errno.EAGAIN, "the queue is full")
         if not self._can_steer:
-            seat.accepts = seat.is_idle
+            return socket.create_connection(self.endpoint.nearby[1][:2], _VISIT_TIMEOUT)
+        return self._visit(seat.socket)
+
+    def look(self, seat: Seat, knock: bool) -> None:
+        """Find out whether a seat's worker accepts connections yet, by whether its queue gets shorter."""
+        if not (knock and self._can_steer):
+            seat.accepts = True
         elif seat.visitor or seat.longest_queue or not seat.is_idle:
             waiting = seat.waiting()
             seat.longest_queue = max(seat.longest_queue, waiting)
             seat.accepts = 0 < waiting < seat.longest_queue or seat.is_idle
+            self.anyone_accepted |= seat.accepts
         else:
             with contextlib.suppress(OSError):  # The next look tries again, and --ready-timeout reports the end of it.
                 seat.visitor = self._visit(seat.socket)
-        seat.proven |= seat.accepts
+                seat.visitor.shutdown(socket.SHUT_WR)

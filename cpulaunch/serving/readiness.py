@@ -1,152 +1,98 @@
-"""Connect the lifecycle to the workers' ports: who serves, who gets connections, and who has drained."""
+"""Decide which workers serve."""
 
-import socket
 from math import inf
 
-from cpulaunch.console import Console
-from cpulaunch.core.supervision import POLL, SETTLE, Phase, State
-from cpulaunch.host import network
-from cpulaunch.jobs.job import Job, Prepared
-from cpulaunch.linux.loop import Loop
+from cpulaunch.core.supervision import POLL, UP, Phase, Slot, SlotId, State
+from cpulaunch.jobs.job import Job
+from cpulaunch.jobs.settings import Settings
 from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.faults import PortFaults
-from cpulaunch.serving.handoff import Handoff
-from cpulaunch.serving.worker_processes import WorkerProcesses
+from cpulaunch.serving.health import Health
+from cpulaunch.serving.stalls import Stalls
 
-# Without a port nothing shows that a worker is ready, so a replacement gets this long before the next one goes.
-_ASSUMED_START_UP = 0.5
-_SEARCH_INTERVAL = 0.25
-_UP = Phase.STARTING, Phase.RUNNING
+# Without a port nothing shows that a worker is ready, so it has to last this long.
+ASSUMED_START_UP = 0.5
+_SEARCH_INTERVAL = 0.1
 
 
-class Ports:
-    """`--listen`, `--base-port`, or whatever the workers bind."""
+class Readiness:
+    """A worker serves once it accepts connections on every port that is expected of it, and passes `--health`."""
 
-    def __init__(self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses) -> None:
-        settings = prepared.settings
-        self._listen = settings.serving.listen
-        self._has_base_port = settings.serving.base_port is not None
-        self._job_ports = {rank: job.port for rank, job in prepared.started.items()}
-        self._console = console
-        self._addresses = Addresses(prepared, console, descendants)
-        self._faults = PortFaults(settings, self._addresses, console, descendants)
+    def __init__(self, settings: Settings, addresses: Addresses, stalls: Stalls, health: Health | None) -> None:
+        self._timeout = settings.policy.ready_timeout
+        self._addresses = addresses
+        self._stalls = stalls
+        self._health = health
+        self._job_ports: dict[SlotId, int | None] = {}
+        self._ports_by_rank: dict[int, int] = {}  # how many each had when the last change began
+        self._own_ports: dict[SlotId, set[int]] = {}
         self._next_search = 0.0
-        self._announced = False
-        self._handoff: Handoff | None = None
-        if settings.lends_sockets:
-            try:
-                self._handoff = Handoff(loop, self._addresses.lend, self._addresses.release_closed)
-            except OSError as error:
-                console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
+
+    def admit(self, key: SlotId, job: Job) -> None:
+        self._job_ports[key] = job.port
+
+    def forget(self, key: SlotId) -> None:
+        self._job_ports.pop(key, None)
+        self._own_ports.pop(key, None)
+
+    def note_ports(self, state: State) -> None:
+        """Expect of the workers that a change starts as many ports as those that serve have now."""
+        own = self._addresses.own_endpoints(state.serving)
+        for key in state.serving:
+            count = self._addresses.count_held_by(key) or int(key in own)
+            self._ports_by_rank[state.slots[key].rank] = count
 
     @property
-    def port(self) -> int | None:
-        """The port on which a client finds the first worker, if the launcher knows one."""
-        if self._listen:
-            return self._listen.port
-        for endpoint in self._addresses.listeners:
-            return endpoint.port
-        return self._job_ports[min(self._job_ports)]
+    def expects_ports(self) -> bool:
+        return bool(self._health or any(self._job_ports.values()) or any(self._ports_by_rank.values()))
 
-    @property
-    def steers(self) -> bool:
-        return bool(self._addresses.listeners)
+    def _expected_ports(self, slot: Slot) -> int:
+        return self._ports_by_rank.get(slot.rank, min(self._ports_by_rank.values(), default=0))
 
-    def admit(self, job: Job) -> tuple[socket.socket | None, dict[str, str]]:
-        """Return the socket of `--listen` and the variables for a worker that is about to start."""
-        rank = job.rank
-        self._job_ports[rank] = job.port
-        self._faults.forget(rank)
-        listen_port = self._listen.port if self._listen else None
-        variables = self._handoff.variables_for(rank, listen_port) if self._handoff else {}
-        return self._addresses.listen_socket(rank), variables
+    def next_look(self, state: State, now: float) -> float:
+        """A worker that is overdue is left to the patrol."""
+        starting = [state.slots[key] for key in state.ids(Phase.STARTING)]
+        return now + POLL if any(now < slot.spawned + self._timeout + ASSUMED_START_UP for slot in starting) else inf
 
-    def ended(self, rank: int, status: int, state: State) -> str | None:
-        """Note a worker's end. Return what to tell the user if a port may have caused it."""
-        advice = None if self._serves(rank) else self._faults.explain_failure(rank, status, state)
-        self._addresses.vacate(rank)
-        return advice
+    def serving(self, state: State, now: float) -> frozenset[SlotId]:
+        self._search(state, now)
+        holders = self._addresses.holders
+        ranks_sharing = {state.slots[key].rank for key in self._addresses.seated if key in state.slots}
 
-    def follow(self, state: State) -> None:
-        """Steer new connections to the workers that serve."""
-        up, waiting, done = state.ranks(*_UP), state.ranks(Phase.WAITING), state.ranks(Phase.DONE)
-        for listener in self._addresses.listeners.values():
-            seats = listener.seats
-            serving = {rank for rank in up & seats.keys() if seats[rank].accepts}
-            # With nobody serving, connections wait where a worker has served before, or else at the gate.
-            expected = {rank for rank in (up | waiting) & seats.keys() if seats[rank].proven}
-            listener.steer(serving or {rank for rank in expected if not seats[rank].abandoned})
-            for rank in [rank for rank in seats if rank in done or rank not in state.slots]:
-                listener.discard(rank)
-        self._addresses.close_empty(stopping=state.stopping)
+        def serves(key: SlotId) -> bool:
+            slot = state.slots[key]
+            if key not in self._job_ports or self._stalls.is_reported(key):
+                return False
+            if self._health:
+                return self._health.is_healthy(key)
+            if not self._timeout:
+                return True
+            if not all(seat.accepts for seat in self._addresses.seats_of(key)):
+                return False
+            if slot.phase is Phase.STARTING and (self._job_ports[key] or self._expected_ports(slot)):
+                return self._has_its_ports(key, slot)
+            if key in holders:
+                return True
+            # Where others have a port, this one is taken to be loading: for a while, or for good if they share it.
+            if len(ranks_sharing) > 1 or (holders and not slot.late and now < slot.spawned + self._timeout):
+                return False
+            return now >= slot.spawned + ASSUMED_START_UP
 
-    def look(self, state: State, now: float) -> None:
-        """See who has begun to accept connections."""
-        up = state.ranks(*_UP)
-        for listener in self._addresses.listeners.values():
-            for rank, seat in listener.seats.items():
-                if rank in up and seat.taken and not seat.accepts:
-                    listener.look(seat)
-        if self._listen and self.steers and now >= self._next_search and not self._addresses.anyone_served:
-            self._next_search = now + _SEARCH_INTERVAL
-            self._faults.yield_to_own_sockets(up)
-        if not self._announced and (self._listen or self.steers) and self.all_serve(state):
-            self._announced = True
-            where = self._listen or " and ".join(map(str, self._addresses.listeners))
-            who = "the worker serves" if len(state.wanted) == 1 else f"all {len(state.wanted)} workers serve"
-            self._console.say(f"{who} on {where}")
+        return frozenset(filter(serves, state.ids(*UP)))
 
-    def next_look(self, now: float) -> float:
-        listeners = self._addresses.listeners.values()
-        unsure = any(seat.taken and not seat.accepts for listener in listeners for seat in listener.seats.values())
-        return now + POLL if unsure else inf
+    def _search(self, state: State, now: float) -> None:
+        """Find the ports that starting workers have opened without the launcher."""
+        if now < self._next_search or not self.expects_ports or self._addresses.listen_is_held:
+            return
+        self._next_search = now + _SEARCH_INTERVAL
+        if starting := state.ids(Phase.STARTING):
+            found = self._addresses.own_endpoints(starting)
+            self._own_ports = {key: {endpoint.port for endpoint in endpoints} for key, endpoints in found.items()}
 
-    def patrol(self, state: State, now: float) -> str | None:
-        """Do the chores of once a second. Return why the launch must fail, if it must."""
-        for rank in state.ranks(*_UP, Phase.DRAINING, Phase.STOPPING):
-            self._addresses.release_closed(rank)
-            self._addresses.release_abandoned(rank)
-            for seat in self._addresses.seats_of(rank):
-                if seat.accepts:
-                    seat.dismiss_visitor()  # Only now, so that a server which answers it meets no closed connection.
-        if state.stopping or not self.steers:
-            return None
-        return self._faults.check_overdue([rank for rank in state.ranks(*_UP) if not self._serves(rank)], state, now)
-
-    def _serves(self, rank: int) -> bool:
-        seats = self._addresses.seats_of(rank)
-        return bool(seats) and all(seat.accepts for seat in seats)
-
-    def _serving(self, ranks: frozenset[int]) -> frozenset[int]:
-        if self.steers:
-            return frozenset(filter(self._serves, ranks))
-        if self._listen:
-            return frozenset(rank for rank in ranks if self._listen.port in self._faults.own_ports(rank))
-        if ranks and self._has_base_port:
-            ports = set(network.listening_ports().values())
-            return frozenset(rank for rank in ranks if self._job_ports.get(rank) in ports)
-        return ranks & self._addresses.claimants
-
-    def ready(self, state: State, now: float) -> frozenset[int]:
-        """Name the starting workers that now serve."""
-        starting, running = state.ranks(Phase.STARTING), state.ranks(Phase.RUNNING)
-        all_are_servers = bool(running) and running <= self._addresses.claimants
-        if self.port is not None or all_are_servers:
-            return self._serving(starting)
-        return frozenset(rank for rank in starting if now >= state.slots[rank].since + _ASSUMED_START_UP)
-
-    def drained(self, state: State, now: float) -> frozenset[int]:
-        """Name the draining workers that have accepted all they will, and have had time to read those requests."""
-        drained = set()
-        for rank in state.ranks(Phase.DRAINING):
-            seats = self._addresses.seats_of(rank)
-            for seat in seats:
-                if not seat.is_idle and (seat.accepts or seat.waiting() > 1):
-                    seat.busy_at = now
-            if all(now >= seat.busy_at + SETTLE for seat in seats):
-                drained.add(rank)
-        return frozenset(drained)
-
-    def all_serve(self, state: State) -> bool:
-        """Tell whether every worker really accepts connections. A socket that is only bound proves nothing."""
-        return not state.stopping and state.steady and self._serving(state.wanted) == state.wanted
+    def _has_its_ports(self, key: SlotId, slot: Slot) -> bool:
+        seats, own_ports = self._addresses.seats_of(key), self._own_ports.get(key, set())
+        if self._addresses.listen_is_held:
+            return bool(seats)
+        if self._job_ports[key]:
+            return self._job_ports[key] in own_ports
+        held = self._addresses.count_held_by(key)
+        return bool(seats or own_ports) and max(held, 1) >= self._expected_ports(slot)

@@ -59,7 +59,9 @@ class Confinement:
             self._warned.add(kind)
             self._console.warn(
                 f"thread {name!r} of worker {stray.rank} left CPUs {cpus} for {stray.cpus}; {outcome}; "
-                "set that library's thread count, or use --confine fence"
+                "set that library's thread count, or use --confine fence",
+                "thread-outside-mask",
+                stray.rank,
             )
 
 

@@ -1,6 +1,7 @@
 """The control socket of a running launch, and its client: one line of JSON each way.
 
-The socket is in the abstract namespace, so it needs no writable file system and leaves nothing behind.
+The socket is in the abstract namespace, so it needs no writable file system and leaves nothing behind. While a change
+is under way the launch sends a space each second, so that the client can tell a slow model from a suspended launch.
 """
 
 import contextlib
@@ -9,20 +10,20 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.errors import CpulaunchError, ProgramError, UsageError
 from cpulaunch.host import processes
-from cpulaunch.linux.loop import Loop
+from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
 
 Message = dict[str, Any]
-Reply = Callable[[Message], None]
 
 _MAX_CLIENTS = 8
 _REQUEST_LIMIT = 4096
 _REPLY_TIMEOUT = 1.0
+_SILENCE_LIMIT = 5.0
 
 
 def _name_prefix() -> str:
@@ -38,10 +39,37 @@ def _peer(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-class Server:
-    """Takes requests from the same user and from root. `handle` may reply later."""
+class Client:
+    """Someone who waits for an answer."""
 
-    def __init__(self, loop: Loop, handle: Callable[[Message, Reply], None]) -> None:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def has_left(self) -> bool:
+        """A client sends one request, so anything more to read is its leaving. What it asked for is then void."""
+        left = is_ready(self._connection.fileno(), EVENT_READ)
+        if left:
+            self._connection.close()
+        return left
+
+    def show_life(self) -> None:
+        with contextlib.suppress(OSError):  # It has left, and the change goes on without it.
+            self._connection.send(b" ", socket.MSG_DONTWAIT)
+
+    def answer(self, message: Message) -> None:
+        with self._connection, contextlib.suppress(OSError):
+            self._connection.settimeout(_REPLY_TIMEOUT)
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def refuse(self, error: CpulaunchError, output: Sequence[str] = ()) -> None:
+        failed = not isinstance(error, UsageError)
+        self.answer({"error": error.message, "hint": error.hint, "failed": failed, "output": "\n".join(output)})
+
+
+class Server:
+    """Takes requests from the same user and from root. `handle` may answer later."""
+
+    def __init__(self, loop: Loop, handle: Callable[[Message, Client], None]) -> None:
         self._loop = loop
         self._handle = handle
         self._unheard: list[socket.socket] = []
@@ -57,7 +85,7 @@ class Server:
         except OSError:
             return
         if _peer(connection)[1] not in (0, os.geteuid()):
-            _reply(connection, {"error": "that launch belongs to another user", "hint": "run as that user or as root"})
+            Client(connection).refuse(UsageError("that launch belongs to another user", "run as that user or as root"))
             return
         if len(self._unheard) >= _MAX_CLIENTS:
             self._loop.forget(self._unheard[0].fileno())
@@ -72,13 +100,7 @@ class Server:
             request = json.loads(connection.recv(_REQUEST_LIMIT))
         except (OSError, ValueError, RecursionError):
             request = None
-        self._handle(request if isinstance(request, dict) else {}, partial(_reply, connection))
-
-
-def _reply(connection: socket.socket, message: Message) -> None:
-    with connection, contextlib.suppress(OSError):
-        connection.settimeout(_REPLY_TIMEOUT)
-        connection.sendall(json.dumps(message).encode() + b"\n")
+        self._handle(request if isinstance(request, dict) else {}, Client(connection))
 
 
 def launches() -> dict[int, str]:
@@ -88,23 +110,29 @@ def launches() -> dict[int, str]:
     return {int(pid): name for name, pid in found}
 
 
-def ask(pid: int, request: Message, timeout: float | None = None) -> Message:
-    """Send a request to a launch and wait for its answer."""
+def ask(pid: int, request: Message, timeout: float = _SILENCE_LIMIT) -> Message:
+    """Send a request to a launch and wait for its answer, for as long as it is never silent for `timeout`."""
     name = launches().get(pid)
     if name is None:
         raise UsageError(f"process {pid} is not a supervised launch", "`cpulaunch ps` lists those that are")
+    received = b""
     try:
-        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as answers:
+        with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout)
             connection.connect(f"\0{name}")
             if _peer(connection)[0] != pid:
                 raise CpulaunchError(f"another process answers in the name of launch {pid}", "check who started it")
             with contextlib.suppress(BrokenPipeError):  # A refusal may come before the request is sent.
                 connection.sendall(json.dumps(request).encode())
-            answer: Message = json.loads(answers.readline())
+            while not received.endswith(b"\n") and (data := connection.recv(1 << 16)):
+                received += data
+        answer: Message = json.loads(received)
     except (OSError, ValueError):
-        raise CpulaunchError(f"launch {pid} did not answer", "it has ended or is suspended; see its output") from None
+        outcome = "a change that it has begun goes on once it runs" if received else "the request is withdrawn"
+        message = f"launch {pid} does not answer, so it is suspended or has ended"
+        raise CpulaunchError(message, f"{outcome}; continue it with fg or kill -CONT, or see its output") from None
+    if answer.get("failed"):
+        raise ProgramError(answer["error"], answer["hint"], answer.get("output", ""))
     if "error" in answer:
-        kind = CpulaunchError if answer.get("failed") else UsageError
-        raise kind(answer["error"], answer.get("hint", ""))
+        raise UsageError(answer["error"], answer.get("hint", ""))
     return answer

@@ -1,286 +1,247 @@
 """Supervision as a pure function: `step(state, event, now)` returns the next state and what to do."""
 
 from math import inf
-from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM, Signals
-from typing import NamedTuple
+from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 
-from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SETTLE, Phase, Policy, Slot, State
+from cpulaunch.core.supervision import (
+    DEFAULT_MAX_RESTARTS,
+    LEAVING,
+    POLL,
+    SETTLE,
+    UP,
+    Phase,
+    Policy,
+    Slot,
+    SlotId,
+    State,
+)
+from cpulaunch.supervisor import rollout
+from cpulaunch.supervisor.events import (
+    Action,
+    ChangeRequested,
+    Drained,
+    Event,
+    Exit,
+    Exited,
+    HungUp,
+    Paused,
+    PortShared,
+    Report,
+    Send,
+    Serving,
+    Spawn,
+    StopRequested,
+)
+from cpulaunch.supervisor.turn import Turn
 
 MAX_BACKOFF = 10.0
 HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 DRAIN_PART = 0.75  # of the grace, at most, goes to emptying a queue; what is left in one is lost
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
-
-class Exit(NamedTuple):
-    """A worker's end. `status` is 128+n after signal n."""
-
-    rank: int
-    status: int
-    cause: str
-
-
-class Exited(NamedTuple):
-    exits: tuple[Exit, ...]
-
-
-class StopRequested(NamedTuple):
-    """`informed` holds the ranks that got the signal from the terminal already."""
-
-    signal: int
-    informed: frozenset[int] = frozenset()
-    status: int = 0
-
-
-class Replanned(NamedTuple):
-    wanted: frozenset[int]
-    stale: frozenset[int]
-
-
-class Tick(NamedTuple):
-    """Time has passed."""
-
-
-class Serving(NamedTuple):
-    """These starting workers accept connections, or are taken to be ready."""
-
-    ranks: frozenset[int]
-
-
-class Drained(NamedTuple):
-    """No connection waits for these draining workers."""
-
-    ranks: frozenset[int]
-
-
-class HungUp(NamedTuple):
-    """HUP has been relayed. A worker that dies of it ends the launch, whatever the restart policy."""
-
-
-class PortShared(NamedTuple):
-    """The launcher has begun to steer the connections to a port."""
-
-
-class Spawn(NamedTuple):
-    rank: int
-    late: bool
-
-
-class Send(NamedTuple):
-    rank: int
-    signal: int
-
-
-class Report(NamedTuple):
-    message: str
-    error: bool = False
-    rank: int | None = None  # the worker that is to blame
-
-
-Event = Exited | StopRequested | Replanned | HungUp | PortShared | Serving | Drained | Tick
-Action = Spawn | Send | Report
-
-_ALIVE = Phase.STARTING, Phase.RUNNING, Phase.DRAINING, Phase.STOPPING
+_ALIVE = *UP, *LEAVING
 
 
 def begin(policy: Policy, ranks: frozenset[int]) -> State:
-    return State(policy, {rank: Slot() for rank in sorted(ranks)}, ranks)
+    slots = {key: Slot(rank) for key, rank in enumerate(sorted(ranks))}
+    return State(policy, slots, ranks, next_id=len(slots))
 
 
 def next_wake(state: State, now: float) -> float:
     """Return when the next Tick is due."""
     deadlines = [slot.deadline for slot in state.slots.values()]
-    if state.ranks(Phase.STARTING, Phase.DRAINING):
+    if state.ids(Phase.DRAINING):
         deadlines.append(now + POLL)
     return min(deadlines, default=inf)
 
 
 def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     """Apply an event, then move the actual workers toward the wanted ones."""
-    turn = _Turn(state, now)
+    turn = Turn(state, now)
     if isinstance(event, Exited):
         for ending in event.exits:
-            turn.exited(ending)
+            _exited(turn, ending)
     elif isinstance(event, StopRequested):
-        turn.stop_requested(event)
-    elif isinstance(event, Replanned):
-        turn.replanned(event)
+        _stop_requested(turn, event)
+    elif isinstance(event, ChangeRequested):
+        rollout.begin(turn, event)
     elif isinstance(event, HungUp):
         turn.state = turn.state._replace(hung_up=True)
     elif isinstance(event, PortShared):
         turn.state = turn.state._replace(drains=True)
     elif isinstance(event, Serving):
-        turn.serving(event.ranks)
+        _serving(turn, event.slots)
     elif isinstance(event, Drained):
-        turn.drained(event.ranks)
+        _drained(turn, event.slots)
+    elif isinstance(event, Paused):
+        _paused(turn, event.seconds)
     else:
-        turn.tick()
-    turn.roll()
+        _tick(turn)
+    rollout.advance(turn)
+    if turn.state.finished and not turn.state.stopping:
+        # Work that a failed change has left undone must not look like work that succeeded.
+        turn.fail_unless_failed(max((slot.last_status for slot in turn.slots.values()), default=0))
     return turn.state, turn.actions
 
 
-def describe(signal: int) -> str:
-    try:
-        return Signals(signal).name
-    except ValueError:
-        return f"signal {signal}"
-
-
-class _Turn:
-    """A scratch copy of the state, which one step edits."""
-
-    def __init__(self, state: State, now: float) -> None:
-        self.slots = dict(state.slots)
-        self.state = state._replace(slots=self.slots)
-        self.policy = state.policy
-        self.now = now
-        self.actions: list[Action] = []
-
-    def enter(self, rank: int, phase: Phase, deadline: float = inf) -> None:
-        self.slots[rank] = self.slots[rank]._replace(phase=phase, since=self.now, deadline=deadline)
-
-    def exited(self, ending: Exit) -> None:
-        rank, slot = ending.rank, self.slots[ending.rank]
-        self.enter(rank, Phase.DONE)
-        if self.state.stop_deadline is not None:
-            self.state = self.state._replace(status=self.state.status or ending.status)
-            if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):
-                self.actions.append(Report(f"worker {rank} {ending.cause}", error=True, rank=rank))
-        elif rank not in self.state.wanted:
-            del self.slots[rank]
-        elif slot.phase in (Phase.DRAINING, Phase.STOPPING):
-            self.slots[rank] = Slot(deadline=self.now, late=True)
-        elif self.state.hung_up and ending.status == 128 + SIGHUP:
-            self.fail(ending, "")
-        elif self.policy.restart == "always" or (self.policy.restart == "on-failure" and ending.status):
-            self.restart(ending, slot)
-        elif ending.status:
-            self.fail(ending, "")
-
-    def restart(self, ending: Exit, slot: Slot) -> None:
-        if self.now - slot.spawned >= HEALTHY_AFTER:
-            slot = slot._replace(restarts=0, failures=0)
-        restarts = slot.restarts
-        failures = slot.failures + 1 if ending.status else 0
-        if self.policy.max_restarts is None:
-            exhausted = failures > DEFAULT_MAX_RESTARTS
-        else:
-            exhausted = restarts >= self.policy.max_restarts
-        if exhausted:
-            if ending.status:
-                self.fail(ending, " and keeps failing (see --max-restarts)")
+def _exited(turn: Turn, ending: Exit) -> None:
+    key, slot = ending.slot, turn.slots[ending.slot]
+    turn.slots[key] = slot._replace(last_status=ending.status)
+    turn.enter(key, Phase.DONE)
+    if turn.state.stopping:
+        turn.fail_unless_failed(ending.status)
+        if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):
+            turn.actions.append(Report(f"worker {slot.rank} {ending.cause}", "exited", slot.rank, error=True))
+        return
+    if slot.phase in LEAVING:
+        rollout.refill(turn, key)
+        return
+    turn.slots[key] = turn.slots[key]._replace(stale=False)
+    if turn.state.hung_up and ending.status == 128 + SIGHUP:
+        _fail(turn, ending, "")
+        return
+    if _fails_its_trial(turn, slot, ending):
+        rollout.stop(turn, key, f"new worker {slot.rank} {ending.cause}")
+        if key not in turn.slots:
             return
-        delay = min(self.policy.restart_delay * 2 ** min(restarts, 30), max(MAX_BACKOFF, self.policy.restart_delay))
-        self.slots[ending.rank] = Slot(
-            deadline=self.now + delay, restarts=restarts + 1, failures=failures, last_status=ending.status, late=True
-        )
-        self.actions.append(Report(f"worker {ending.rank} {ending.cause}; restarting it in {delay:g} s"))
+    if turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and ending.status):
+        _restart(turn, ending, slot)
+    elif ending.status:
+        _give_up(turn, ending, "")
 
-    def fail(self, ending: Exit, detail: str) -> None:
-        if ending.status != 128 + SIGPIPE:  # A reader that has seen enough is no news.
-            others = "; stopping the others" if self.state.ranks(*_ALIVE) else ""
-            message = f"worker {ending.rank} {ending.cause}{detail}{others}"
-            self.actions.append(Report(message, error=True, rank=ending.rank))
-        self.state = self.state._replace(status=ending.status)
-        self.stop_all(SIGTERM, frozenset(), drain_limit=0.5)
 
-    def stop_requested(self, event: StopRequested) -> None:
-        again = event.signal == SIGINT and self.state.interrupted
-        self.state = self.state._replace(
-            stop_requested=True,
-            interrupted=self.state.interrupted or event.signal == SIGINT,
-            status=self.state.status or event.status,
-        )
-        if self.state.stop_deadline is None:
-            if any(slot.phase is Phase.WAITING and not slot.late for slot in self.slots.values()):
-                # Work that never began must not look like work that succeeded.
-                self.state = self.state._replace(status=self.state.status or 128 + event.signal)
-            self.stop_all(event.signal, event.informed, drain_limit=self.policy.grace * DRAIN_PART)
-            return
-        for rank in sorted(self.state.ranks(*_ALIVE)):
-            if self.slots[rank].phase is Phase.DRAINING:
-                self.signal(rank)
-            if rank not in event.informed and self.slots[rank].deadline == inf:
-                self.enter(rank, Phase.STOPPING, self.now + self.policy.grace)
-            if again:
-                self.actions.append(Send(rank, SIGKILL))
-            elif rank not in event.informed:
-                self.actions.append(Send(rank, event.signal))
+def _fails_its_trial(turn: Turn, slot: Slot, ending: Exit) -> bool:
+    change = turn.state.change
+    if change is None or not slot.on_trial:
+        return False
+    if ending.status or change.servers or slot.replaces is not None:
+        return True
+    # A job without a port may simply be done, unless a running worker was stopped for it.
+    return slot.phase is Phase.STARTING and slot.rank in turn.state.wanted and turn.policy.restart != "always"
 
-    def stop_all(self, signal: int, informed: frozenset[int], drain_limit: float) -> None:
-        self.state = self.state._replace(stop_deadline=self.now + self.policy.grace)
-        for rank, slot in self.slots.items():
-            if slot.phase is Phase.WAITING:
-                self.enter(rank, Phase.DONE)
-                self.state = self.state._replace(status=self.state.status or slot.last_status)
-            elif slot.phase not in (Phase.STOPPING, Phase.DONE):
-                self.slots[rank] = slot._replace(signal=signal)
-                if rank in informed:
-                    self.enter(rank, Phase.STOPPING)  # No deadline: in a debugger, Ctrl-C only pauses.
-                else:
-                    self.retire(rank, drain_limit)
 
-    def retire(self, rank: int, drain_limit: float) -> None:
-        if self.state.drains:
-            self.enter(rank, Phase.DRAINING, self.now + drain_limit)
-        else:
-            self.signal(rank)
+def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
+    if turn.now - slot.spawned >= HEALTHY_AFTER:
+        slot = slot._replace(restarts=0, failures=0)
+    failures = slot.failures + 1 if ending.status else 0
+    if turn.policy.max_restarts is None:
+        exhausted = failures > DEFAULT_MAX_RESTARTS
+    else:
+        exhausted = slot.restarts >= turn.policy.max_restarts
+    if exhausted:
+        if ending.status:
+            _give_up(turn, ending, " and keeps failing (see --max-restarts)")
+        return
+    first_delay = turn.policy.restart_delay
+    delay = min(first_delay * 2 ** min(slot.restarts, 30), max(MAX_BACKOFF, first_delay))
+    turn.slots[ending.slot] = Slot(
+        slot.rank,
+        deadline=turn.now + delay,
+        restarts=slot.restarts + 1,
+        failures=failures,
+        last_status=ending.status,
+        late=True,
+        on_trial=slot.on_trial,
+    )
+    message = f"worker {slot.rank} {ending.cause}; restarting it in {delay:g} s"
+    turn.actions.append(Report(message, "restarting", slot.rank))
 
-    def signal(self, rank: int) -> None:
-        deadline = self.state.stop_deadline
-        if deadline is None:
-            deadline = self.now + self.policy.grace
-        self.enter(rank, Phase.STOPPING, deadline)
-        self.actions.append(Send(rank, self.slots[rank].signal))
 
-    def replanned(self, event: Replanned) -> None:
-        self.state = self.state._replace(wanted=event.wanted)
-        for rank in sorted(event.wanted | self.slots.keys()):
-            slot = self.slots.get(rank)
-            if slot is None:
-                self.slots[rank] = Slot(deadline=self.now, late=True)
-            elif rank in event.wanted:
-                self.slots[rank] = slot._replace(stale=rank in event.stale)
-            elif slot.phase in (Phase.WAITING, Phase.DONE):
-                del self.slots[rank]
-            elif slot.phase in (Phase.STARTING, Phase.RUNNING):
-                self.retire(rank, self.policy.grace)
+def _give_up(turn: Turn, ending: Exit, detail: str) -> None:
+    """A worker that a change started takes no other with it."""
+    slot = turn.slots[ending.slot]
+    if slot.on_trial and turn.state.ids(Phase.WAITING, *UP):
+        message = f"worker {slot.rank} {ending.cause}{detail}; the others go on, and `cpulaunch reload` starts it again"
+        turn.actions.append(Report(message, "exited", slot.rank, error=True))
+    else:
+        _fail(turn, ending, detail)
 
-    def serving(self, ranks: frozenset[int]) -> None:
-        for rank in ranks & self.state.ranks(Phase.STARTING):
-            self.enter(rank, Phase.RUNNING)
 
-    def drained(self, ranks: frozenset[int]) -> None:
-        for rank in sorted(ranks & self.state.ranks(Phase.DRAINING)):
-            if self.now >= self.slots[rank].since + SETTLE:
-                self.signal(rank)
+def _fail(turn: Turn, ending: Exit, detail: str) -> None:
+    rank = turn.slots[ending.slot].rank
+    if ending.status != 128 + SIGPIPE:  # A reader that has seen enough is no news.
+        others = "; stopping the others" if turn.state.ids(*_ALIVE) else ""
+        turn.actions.append(Report(f"worker {rank} {ending.cause}{detail}{others}", "exited", rank, error=True))
+    turn.fail_unless_failed(ending.status)
+    _stop_all(turn, SIGTERM, frozenset(), drain_limit=0.5)
 
-    def tick(self) -> None:
-        room = SPAWNS_PER_STEP
-        for rank, slot in self.slots.items():
-            due = self.now >= slot.deadline
-            if slot.phase is Phase.WAITING and due and room:
-                room -= 1
-                self.slots[rank] = slot._replace(spawned=self.now, stale=False)
-                if slot.late:
-                    self.enter(rank, Phase.STARTING, self.now + self.policy.ready_timeout)
-                else:
-                    self.enter(rank, Phase.RUNNING)
-                self.actions.append(Spawn(rank, slot.late))
-            elif slot.phase is Phase.STARTING and due:
-                self.enter(rank, Phase.RUNNING)
-                waited = f"worker {rank} does not serve after {self.policy.ready_timeout:g} s"
-                self.actions.append(Report(f"{waited}; going on (see --ready-timeout)"))
-            elif slot.phase is Phase.DRAINING and due:
-                self.signal(rank)
-            elif slot.phase is Phase.STOPPING and due:
-                self.enter(rank, Phase.STOPPING)
-                message = f"worker {rank} is still running after {self.policy.grace:g} s; killing it (see --grace)"
-                self.actions += [Report(message), Send(rank, SIGKILL)]
 
-    def roll(self) -> None:
-        """Replace one outdated worker at a time, and only while all the others serve."""
-        calm = all(slot.phase in (Phase.RUNNING, Phase.DONE) for slot in self.slots.values())
-        stale = [rank for rank, slot in self.slots.items() if slot.stale and slot.phase is Phase.RUNNING]
-        if calm and stale:
-            self.retire(min(stale), self.policy.grace)
+def _stop_requested(turn: Turn, event: StopRequested) -> None:
+    again = event.signal == SIGINT and turn.state.interrupted
+    turn.state = turn.state._replace(stop_requested=True, interrupted=turn.state.interrupted or event.signal == SIGINT)
+    turn.fail_unless_failed(event.status)
+    if not turn.state.stopping:
+        if any(slot.phase is Phase.WAITING and not slot.late for slot in turn.slots.values()):
+            turn.fail_unless_failed(128 + event.signal)  # Work that never began must not look like a success.
+        _stop_all(turn, event.signal, event.informed, drain_limit=turn.policy.grace * DRAIN_PART)
+        return
+    for key in sorted(turn.state.ids(*_ALIVE)):
+        was_draining = turn.slots[key].phase is Phase.DRAINING
+        if was_draining:
+            turn.signal(key)
+        if key not in event.informed and turn.slots[key].deadline == inf:
+            turn.enter(key, Phase.STOPPING, turn.now + turn.policy.grace)
+        if again:
+            turn.actions.append(Send(key, SIGKILL))
+        elif key not in event.informed and not was_draining:
+            turn.actions.append(Send(key, event.signal))
+
+
+def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId], drain_limit: float) -> None:
+    turn.state = turn.state._replace(stop_deadline=turn.now + turn.policy.grace)
+    for key, slot in turn.slots.items():
+        if slot.phase is Phase.WAITING:
+            turn.enter(key, Phase.DONE)
+            turn.fail_unless_failed(slot.last_status)
+        elif slot.phase not in (Phase.STOPPING, Phase.DONE):
+            turn.slots[key] = slot._replace(signal=signal)
+            if key in informed:
+                turn.enter(key, Phase.STOPPING)  # No deadline: in a debugger, Ctrl-C only pauses.
+            else:
+                turn.retire(key, drain_limit)
+
+
+def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
+    for key, slot in turn.slots.items():
+        if slot.phase is Phase.RUNNING:
+            turn.slots[key] = slot._replace(serves=key in keys)
+        elif slot.phase is Phase.STARTING and key in keys:
+            turn.slots[key] = slot._replace(on_trial=slot.on_trial and turn.state.change is not None)
+            turn.enter(key, Phase.RUNNING)
+
+
+def _drained(turn: Turn, keys: frozenset[SlotId]) -> None:
+    for key in sorted(keys & turn.state.ids(Phase.DRAINING)):
+        if turn.now >= turn.slots[key].since + SETTLE:
+            turn.signal(key)
+
+
+def _paused(turn: Turn, seconds: float) -> None:
+    if turn.state.stop_deadline is not None:
+        turn.state = turn.state._replace(stop_deadline=turn.state.stop_deadline + seconds)
+    for key, slot in turn.slots.items():
+        turn.slots[key] = slot._replace(deadline=slot.deadline + seconds, spawned=slot.spawned + seconds)
+
+
+def _tick(turn: Turn) -> None:
+    due = [key for key, slot in turn.slots.items() if turn.now >= slot.deadline]
+    for key in due:
+        slot = turn.slots.get(key)
+        if slot is None or turn.now < slot.deadline:
+            continue  # A change that stopped a moment ago has dealt with it.
+        if slot.phase is Phase.STARTING:
+            waited = f"new worker {slot.rank} does not serve after {turn.policy.ready_timeout:g} s"
+            turn.slots[key] = slot._replace(deadline=inf)
+            rollout.stop(turn, key, f"{waited} (a large model may need minutes: raise --ready-timeout)")
+        elif slot.phase is Phase.DRAINING:
+            turn.signal(key)
+        elif slot.phase is Phase.STOPPING:
+            turn.enter(key, Phase.STOPPING)
+            message = f"worker {slot.rank} is still running after {turn.policy.grace:g} s; killing it (see --grace)"
+            turn.actions += [Report(message, "killing", slot.rank), Send(key, SIGKILL)]
+    waiting = turn.state.ids(Phase.WAITING)
+    for key in [key for key in due if key in waiting][:SPAWNS_PER_STEP]:
+        slot = turn.slots[key] = turn.slots[key]._replace(spawned=turn.now)
+        is_awaited = slot.on_trial and turn.state.change is not None
+        turn.enter(key, Phase.STARTING, turn.ready_deadline() if is_awaited else inf)
+        turn.actions.append(Spawn(key))

@@ -1,10 +1,12 @@
 """Carry workers' output to the console and to log files, in whole lines and bounded memory."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from functools import partial
 
 from cpulaunch.console import Console
+from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs.settings import Logging
 from cpulaunch.linux.loop import Loop
@@ -15,13 +17,15 @@ _MAX_PIPE_SIZE = 1 << 20
 # An unfinished line is held until it is this long, or until all of them together reach the second limit.
 _LINE_LIMIT = 1 << 20
 _ALL_LINES_LIMIT = 8 << 20
+_LAST_WORDS_SIZE, _LAST_LINES = 2048, 10
 
 
 class _Stream:
     """The reading end of a worker's stdout or stderr."""
 
-    def __init__(self, descriptor: int, rank: int, sink: Sink, interactive: bool) -> None:
+    def __init__(self, descriptor: int, slot: SlotId, rank: int, sink: Sink, interactive: bool) -> None:
         self.descriptor = descriptor
+        self.slot = slot
         self.rank = rank
         self.sink = sink
         self.interactive = interactive  # a prompt ends in no newline, and must still be seen
@@ -40,8 +44,9 @@ class Output:
         self._streams: set[_Stream] = set()
         self._paused: set[_Stream] = set()
         self._logs: dict[int, int] = {}
+        self._last_words: dict[SlotId, bytes] = {}
         self._complaints: set[str] = set()
-        self.console = Console(settings.quiet, self._stderr.write_message)
+        self.console = Console(settings.quiet, settings.log_format, self._stderr.write_message)
 
     def open_logs(self, ranks: Iterable[int]) -> None:
         """Open the log files before any worker starts, so that a bad folder is a refusal."""
@@ -51,20 +56,39 @@ class Output:
         try:
             os.makedirs(folder, exist_ok=True)
             for rank in set(ranks) - self._logs.keys():
-                path = os.path.join(folder, f"{self._settings.log_file_prefix}-{rank}.log")
-                self._logs[rank] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
+                self._logs[rank] = self._open_log(rank)
         except OSError as error:
             message = f"--log-dir: cannot write {error.filename!r}: {error.strerror}"
             raise UsageError(message, "name a folder that is writable") from None
 
-    def connect(self, rank: int, interactive: bool, descriptors: dict[int, int]) -> None:
+    def _log_path(self, rank: int) -> str:
+        return os.path.join(self._settings.log_dir or "", f"{self._settings.log_file_prefix}-{rank}.log")
+
+    def _open_log(self, rank: int) -> int:
+        return os.open(self._log_path(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
+
+    def _follow_rotation(self, rank: int) -> None:
+        """If the file has been renamed or deleted, go on in a new one of its name."""
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.stat(self._log_path(rank)), os.fstat(self._logs[rank])):
+                return
+        try:
+            replacement = self._open_log(rank)
+        except OSError as error:
+            self._complain("rotation", f"cannot open {error.filename!r} anew ({error.strerror}); the old file goes on")
+            return
+        os.close(self._logs[rank])
+        self._logs[rank] = replacement
+
+    def connect(self, slot: SlotId, rank: int, interactive: bool, descriptors: dict[int, int]) -> None:
         """Add a new worker's stdout and stderr to `descriptors`. The caller closes them after the spawn."""
         if not self._settings.captures_output:
             return
+        self._last_words[slot] = b""
         for target, sink in (1, self._stdout), (2, self._stderr):
             reader, descriptors[target] = os.pipe()
             os.set_blocking(reader, False)
-            stream = _Stream(reader, rank, sink, interactive)
+            stream = _Stream(reader, slot, rank, sink, interactive)
             self._streams.add(stream)
             self._paused.add(stream)
         self.resume()
@@ -109,6 +133,10 @@ class Output:
         data = bytes(stream.held[:size])
         del stream.held[:size]
         self._log(stream.rank, data)
+        if stream.slot in self._last_words:
+            self._last_words[stream.slot] = (self._last_words[stream.slot] + data[-_LAST_WORDS_SIZE:])[
+                -_LAST_WORDS_SIZE:
+            ]
         prefix = b"[%d] " % stream.rank if self._settings.prefix else b""
         stream.sink.write(data, stream, prefix)
         error = stream.sink.error
@@ -116,8 +144,11 @@ class Output:
             self._complain("console", f"cannot show the workers' output ({error.strerror}); they keep running")
 
     def _log(self, rank: int, data: bytes) -> None:
+        if not data or rank not in self._logs:
+            return
         try:
-            while data and rank in self._logs:
+            self._follow_rotation(rank)
+            while data:
                 data = data[os.write(self._logs[rank], data) :]
         except OSError as error:
             lost = f"cannot write the logs in {self._settings.log_dir} ({error.strerror})"
@@ -128,10 +159,17 @@ class Output:
             self._complaints.add(subject)
             self.console.warn(message)
 
-    def collect(self, rank: int) -> None:
+    def collect(self, slot: SlotId) -> None:
         """Take in a worker's last words, so that they come before the report of its end."""
-        for stream in [stream for stream in self._streams if stream.rank == rank and not stream.sink.full]:
+        for stream in [stream for stream in self._streams if stream.slot == slot and not stream.sink.full]:
             self._read(stream)
+
+    def last_words(self, slot: SlotId) -> list[str]:
+        """Return the end of a worker's output, if that passes through the launcher."""
+        return self._last_words.get(slot, b"").decode(errors="replace").splitlines()[-_LAST_LINES:]
+
+    def forget_last_words(self, slot: SlotId) -> None:
+        self._last_words.pop(slot, None)
 
     def finish(self) -> None:
         """Empty and close every pipe, whoever still holds its other end."""

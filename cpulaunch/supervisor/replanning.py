@@ -2,6 +2,7 @@
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Machine, Request
+from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_affinity
@@ -19,6 +20,7 @@ class CurrentPlan:
     def __init__(self, prepared: Prepared, descendants: Descendants, console: Console) -> None:
         self.prepared = prepared
         self.jobs = prepared.started
+        self.earlier_jobs: dict[int, Job] = {}  # the last job of each rank that a plan has dropped
         self._descendants = descendants
         self._console = console
         self._mounts = Cgroups(Sysroot()).mounts
@@ -49,33 +51,39 @@ class CurrentPlan:
             raise UsageError("that launch starts only some ranks of its plan", "scale the launcher that started it")
         return self._prepared_for(self.prepared.asked._replace(ninstances=count, one_per_node=False))
 
-    def adopt(self, prepared: Prepared, *, move_everyone: bool = False) -> None:
+    def adopt(self, prepared: Prepared, running: dict[SlotId, Job], *, move_everyone: bool = False) -> None:
         """Switch to a new plan, and move the running workers to their CPUs in it."""
         self._console.notes(note for note in prepared.notes if note not in self.prepared.notes)
         earlier, self.prepared, self.jobs = self.jobs, prepared, prepared.started
+        self.earlier_jobs |= {rank: job for rank, job in earlier.items() if rank not in self.jobs}
         refused = set()
-        for pid, rank in self._descendants.refresh().items():
-            job = self.jobs.get(rank)
-            if job is None or not job.pinned or rank not in earlier:
+        for pid, key in self._descendants.refresh().items():
+            job = self.jobs.get(running[key].rank) if key in running else None
+            if job is None or not job.pinned:
                 continue
-            moves = move_everyone or job.worker.cpus != earlier[rank].worker.cpus
-            if moves and not affinity.pin_process(pid, job.worker.cpus):
-                refused.add(rank)
+            stays = job.rank in earlier and job.worker.cpus == earlier[job.rank].worker.cpus
+            if (move_everyone or not stays) and not affinity.pin_process(pid, job.worker.cpus):
+                refused.add(job.rank)
         if refused:
             self._console.warn(f"the kernel refused to move part of worker {min(refused)}; restart the launch")
 
-    def outdated(self, running: dict[int, Job], *, threads_only: bool) -> frozenset[int]:
+    def go_back(self, earlier: Prepared, running: dict[SlotId, Job]) -> None:
+        """Undo a `scale`. The next patrol sees to any limit that has changed meanwhile."""
+        self.adopt(earlier._replace(notes=()), running)
+        self._limits = None
+
+    def outdated(self, running: dict[SlotId, Job], *, threads_only: bool) -> frozenset[SlotId]:
         """Name the workers that were started with other threads or CPUs than they now should have."""
         if self.prepared.settings.plain:
             return frozenset()
-        ranks = set()
-        for rank in running.keys() & self.jobs.keys():
-            old, new = running[rank].worker, self.jobs[rank].worker
+        keys = set()
+        for key, job in running.items():
+            old, new = job.worker, self.jobs.get(job.rank, job).worker
             if old.threads != new.threads or (old.cpus != new.cpus and not threads_only):
-                ranks.add(rank)
-        return frozenset(ranks)
+                keys.add(key)
+        return frozenset(keys)
 
-    def follow_limits(self) -> bool:
+    def follow_limits(self, running: dict[SlotId, Job]) -> bool:
         """Plan again if the cpuset or the quota has changed, and return whether one has."""
         known = self._limits
         try:
@@ -91,12 +99,12 @@ class CurrentPlan:
             f"{name} changed from {before[name]} to {after[name]}" for name in after if before[name] != after[name]
         ]
         if changes:
-            self._console.say("; ".join(changes))
+            self._console.say("; ".join(changes), "limits")
             if misfit:
                 self._console.warn(f"{misfit}, so the workers divide what there is")
         # A cpuset that was rewritten to the same effect has still reset the masks on older kernels.
         if changes or known is not None:
-            self.adopt(prepared, move_everyone=True)
+            self.adopt(prepared, running, move_everyone=True)
         return bool(changes)
 
     def _fitted(self) -> tuple[Prepared, str | None]:

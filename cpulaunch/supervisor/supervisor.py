@@ -6,38 +6,30 @@ from collections import deque
 from typing import NamedTuple
 
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import Phase
+from cpulaunch.core.supervision import Phase, SlotId
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
-from cpulaunch.serving.readiness import Ports
-from cpulaunch.supervisor import control, lifecycle, sweep
+from cpulaunch.serving.metrics import MetricsServer
+from cpulaunch.serving.ports import Ports
+from cpulaunch.supervisor import control, events, lifecycle, requests, sweep
+from cpulaunch.supervisor.changes import Changes, Wish
 from cpulaunch.supervisor.confinement import Confinement
 from cpulaunch.supervisor.descendants import Descendants
-from cpulaunch.supervisor.lifecycle import (
-    Drained,
-    Event,
-    Exit,
-    Exited,
-    HungUp,
-    PortShared,
-    Replanned,
-    Report,
-    Send,
-    Serving,
-    Spawn,
-    StopRequested,
-    Tick,
-)
+from cpulaunch.supervisor.events import Action, Event, Exit, Report
 from cpulaunch.supervisor.output import Output
+from cpulaunch.supervisor.recycling import Recycling
 from cpulaunch.supervisor.replanning import CurrentPlan
-from cpulaunch.supervisor.requests import Requests
+from cpulaunch.supervisor.status import Status
+from cpulaunch.supervisor.systemd import Notifier
 from cpulaunch.supervisor.workers import Workers
 
 # The kernel announces neither a new cpuset nor a moved thread, so both are polled.
 PATROL_INTERVAL = 1.0
+# A wait that overruns by this much means that the launch was suspended or frozen.
+_PAUSE = 1.0
 
 
 class Outcome(NamedTuple):
@@ -52,40 +44,50 @@ class Supervisor:
     """Runs one launch to its end."""
 
     def __init__(self, prepared: Prepared, caller: CallerSignals) -> None:
-        """Claim the port, the logs and the descriptors. A refusal comes before any worker starts."""
-        settings, ranks = prepared.settings, frozenset(prepared.started)
+        """Claim the ports, the logs and the descriptors. A refusal comes before any worker starts."""
+        policy = prepared.settings.policy
         self._caller = caller
-        self._state = lifecycle.begin(settings.policy, ranks)
+        self._state = lifecycle.begin(policy, frozenset(prepared.started))
         self._events: deque[Event] = deque()
-        self._errors: list[Report] = []
+        self._errors: deque[Report] = deque(maxlen=16)
         self._loop = Loop()
         self._signals = libc.signalfd(signals.HANDLED)
         self._loop.watch(self._signals, self._on_signals)
         libc.adopt_orphans()
-        self._output = Output(self._loop, settings.logging)
+        self._output = Output(self._loop, prepared.settings.logging)
         self.console = self._output.console
         self._descendants = Descendants()
-        self._workers = Workers(self._descendants, self._output, caller, settings.policy.signal_group)
+        self._current = CurrentPlan(prepared, self._descendants, self.console)
+        self._workers = Workers(self._descendants, self._output, self._current, caller)
         try:
-            self._workers.make_room(settings, len(ranks))
-            self._ports = Ports(prepared, self._loop, self.console, self._descendants)
-            self._output.open_logs(ranks)
+            self._open(prepared)
         except CpulaunchError:
             self._descendants.close(all_ended=True)
             raise
-        self._current = CurrentPlan(prepared, self._descendants, self.console)
+        self._changes = Changes(self._current, self._workers, self._ports, self._output, self._status)
         self._confinement = Confinement(self._current, self.console)
-        self._oom_kills = self._current.cgroups().oom_kills()
-        self._requests = Requests(
-            self._current, self._workers, self._descendants, self._ports, self._output, self._dispatch
-        )
+        self._notifier = Notifier(prepared.inherited, self.console)
+        self._recycling = Recycling(policy.max_memory, self._descendants, self.console) if policy.max_memory else None
+
+    def _open(self, prepared: Prepared) -> None:
+        self._workers.make_room(prepared.settings, len(prepared.started))
+        self._ports = Ports(prepared, self._loop, self.console, self._descendants)
+        self._status = Status(self._current, self._workers, self._descendants, self._ports)
+        self._metrics: MetricsServer | None = None
+        if address := prepared.settings.serving.metrics:
+            self._metrics = MetricsServer(
+                address, self._loop, lambda: self._state.all_serve, lambda: self._status.metrics(self._state)
+            )
+        self._output.open_logs(prepared.started)
         try:
-            control.Server(self._loop, lambda request, reply: self._requests.handle(request, reply, self._state))
+            control.Server(self._loop, self._on_request)
         except OSError as error:
-            self.console.warn(f"`cpulaunch scale` cannot reach this launch: no Unix socket ({error.strerror})")
+            self.console.warn(f"scale, reload and status cannot reach this launch: no Unix socket ({error.strerror})")
 
     def run(self) -> Outcome:
         """Return once no descendant is left."""
+        if self._metrics:
+            self.console.say(f"/metrics and /ready are on {self._metrics.address}", "metrics")
         began = time.monotonic()
         try:
             self._supervise()
@@ -98,61 +100,88 @@ class Supervisor:
     def _supervise(self) -> None:
         next_patrol = time.monotonic() + PATROL_INTERVAL
         while not self._state.finished:
-            now = time.monotonic()
-            self._loop.wait(min(lifecycle.next_wake(self._state, now), self._ports.next_look(now), next_patrol) - now)
-            self._output.resume()
+            self._wait(next_patrol)
             if self._output.reader_left and not self._state.stopping:
-                self._dispatch(StopRequested(signal.SIGTERM, status=128 + signal.SIGPIPE))
+                self._dispatch(events.StopRequested(signal.SIGTERM, status=128 + signal.SIGPIPE))
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_INTERVAL
             self._look_at_ports()
-            self._dispatch(Tick())
-            self._requests.answer_if_done(self._state)
+            if change := self._changes.next_event(self._state):
+                self._dispatch(change)
+            self._dispatch(events.Tick())
+        self._changes.next_event(self._state)  # Turns away whoever still waits.
+
+    def _wait(self, at_latest: float) -> None:
+        now = time.monotonic()
+        wake = max(now, min(lifecycle.next_wake(self._state, now), self._ports.next_look(self._state, now), at_latest))
+        self._loop.wait(wake - now)
+        self._output.resume()
+        overrun = time.monotonic() - wake
+        if overrun > _PAUSE:
+            self._ports.paused(overrun + PATROL_INTERVAL)
+            self._dispatch(events.Paused(overrun))
 
     def _dispatch(self, event: Event) -> None:
         if self._ports.steers and not self._state.drains:
-            self._events.append(PortShared())
+            self._events.append(events.PortShared())
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
             self._ports.follow(self._state)
+            self._notifier.follow(self._state)
             for action in actions:
-                if isinstance(action, Spawn):
-                    self._spawn(action.rank, action.late)
-                elif isinstance(action, Send):
-                    self._events.extend(self._workers.stop(action.rank, action.signal))
-                else:
-                    self._report(action)
+                self._carry_out(action)
 
-    def _report(self, report: Report) -> None:
-        if report.error:
-            self._errors.append(report)
-            self.console.error(report.message)
+    def _carry_out(self, action: Action) -> None:
+        if isinstance(action, events.Spawn):
+            self._spawn(action.slot)
+        elif isinstance(action, events.Send):
+            self._events.extend(self._workers.stop(action.slot, action.signal))
+        elif isinstance(action, events.ChangeStopped):
+            self._changes.stopped(action)
+        elif isinstance(action, events.ChangeEnded):
+            self._changes.ended(action.failure, self._state)
+        elif action.error:
+            self._errors.append(action)
+            self.console.error(action.message, action.event, action.rank)
         else:
-            self.console.warn(report.message)
+            self.console.warn(action.message, action.event, action.rank)
 
     def _look_at_ports(self) -> None:
         now = time.monotonic()
-        self._ports.look(self._state, now)
-        if serving := self._ports.ready(self._state, now):
-            self._dispatch(Serving(serving))
+        for key, evidence in self._ports.look(self._state, now).items():
+            self._events.extend(self._workers.kill_as_hung(key, evidence))
+        serving = self._ports.readiness.serving(self._state, now)
+        if serving != self._state.serving:
+            self._dispatch(events.Serving(serving))
         if drained := self._ports.drained(self._state, now):
-            self._dispatch(Drained(drained))
+            self._dispatch(events.Drained(drained))
+        self._ports.announce(self._state)
+        if self._recycling:
+            self._recycling.measure_fresh(self._state)
 
-    def _spawn(self, rank: int, late: bool) -> None:
-        if late:
+    def _spawn(self, key: SlotId) -> None:
+        slot = self._state.slots[key]
+        if slot.late:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
-        job = self._current.jobs[rank]
+        # A worker that a scale is about to retire has a job only in the earlier plan.
+        job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
         try:
-            listener, variables = self._ports.admit(job)
-            self._workers.start(job, listener, variables, alone=len(self._current.jobs) == 1)
+            listener, variables = self._ports.admit(key, job)
+            self._workers.start(key, job, listener, variables)
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
-            self._events.append(Exited((Exit(rank, CpulaunchError.exit_code, cause),)))
+            self._ports.ended(key, 0, self._state)
+            self._events.append(events.Exited((Exit(key, CpulaunchError.exit_code, cause),)))
             return
-        if late:
-            self.console.say(self._current.prepared.summary(job))
+        if slot.restarts:
+            self._status.restarts[slot.rank] += 1
+        if slot.late:
+            self.console.say(self._current.prepared.summary(job), "started", slot.rank)
+
+    def _on_request(self, request: control.Message, client: control.Client) -> None:
+        requests.handle(request, client, self._state, self._status, self._changes)
 
     def _on_signals(self) -> None:
         for number, from_terminal in signals.received(self._signals):
@@ -164,53 +193,60 @@ class Supervisor:
                     self._workers.suspend(number, from_terminal)
             elif number in signals.STOPPING and not ignored:
                 informed = self._workers.on_terminal if from_terminal else frozenset()
-                self._dispatch(StopRequested(number, informed))
+                self._dispatch(events.StopRequested(number, informed))
             else:
                 self._workers.relay(number, from_terminal)
                 if number == signal.SIGHUP:
-                    self._dispatch(HungUp())
+                    self._dispatch(events.HungUp())
 
     def _reap(self) -> None:
-        exits = tuple(map(self._diagnosed, self._workers.reap(self._state.ranks(Phase.STOPPING))))
+        exits = self._workers.reap(self._state.ids(Phase.STOPPING))
         if not exits:
             return
         for ending in exits:
-            if advice := self._ports.ended(ending.rank, ending.status, self._state):
-                self._report(Report(advice, error=True, rank=ending.rank))
-        self._dispatch(Exited(exits))
+            if advice := self._ports.ended(ending.slot, ending.status, self._state):
+                self._changes.evidence.append(advice)
+                self._carry_out(Report(advice, "port-advice", self._state.slots[ending.slot].rank, error=True))
+        self._dispatch(events.Exited(tuple(exits)))
         for ending in exits:
-            slot = self._state.slots.get(ending.rank)
-            if slot is None or slot.phase is Phase.WAITING:
+            slot = self._state.slots.get(ending.slot)
+            if slot is None or slot.phase is Phase.WAITING or (slot.on_trial and not self._state.stopping):
                 # What it left behind would hold its successor's port and cores.
                 self._descendants.refresh()
-                self._descendants.kill(ending.rank)
-
-    def _diagnosed(self, ending: Exit) -> Exit:
-        if ending.status == 128 + signal.SIGKILL and self._current.cgroups().oom_kills() > self._oom_kills:
-            self._oom_kills += 1
-            return ending._replace(cause="ran out of memory and was killed (raise the limit, or run fewer workers)")
-        return ending
+                self._descendants.kill(ending.slot)
+            self._output.forget_last_words(ending.slot)
 
     def _patrol(self) -> None:
         self._reap()  # The last of a stopping group may have had another parent.
-        if fault := self._ports.patrol(self._state, time.monotonic()):
-            self._report(Report(fault, error=True))
-            self._dispatch(StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
-        if not self._state.stopping:
-            self._follow_limits()
-            self._confinement.enforce(self._descendants.refresh())
+        self._changes.keep_clients_waiting()
+        now, members = time.monotonic(), self._descendants.refresh()
+        if self._metrics:
+            self._metrics.drop_slow_clients(now)
+        if fault := self._ports.patrol(self._state, now):
+            self._carry_out(Report(fault, "serves-elsewhere", error=True))
+            self._dispatch(events.StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
+        if self._state.stopping:
+            return
+        self._follow_limits()
+        slots = self._state.slots
+        self._confinement.enforce({pid: slots[key].rank for pid, key in members.items() if key in slots})
+        if self._recycling and self._changes.idle:
+            outgrown = self._recycling.choose(self._state, now)
+            if outgrown is not None:
+                self._changes.add(Wish("recycle", slot=outgrown))
 
     def _follow_limits(self) -> None:
-        if not self._current.follow_limits():
+        running = self._workers.jobs
+        if not self._current.follow_limits(running):
             return
         for job in self._current.jobs.values():
-            self.console.say(self._current.prepared.summary(job))
-        wanted, misfits = self._state.wanted, self._current.outdated(self._workers.jobs, threads_only=True)
+            self.console.say(self._current.prepared.summary(job), "moved", job.rank)
+        misfits = self._current.outdated(running, threads_only=True)
         if misfits and self._state.policy.restart == "always":
             self.console.say(f"restarting {counted(len(misfits), 'worker')} in turn, for the new thread counts")
-            self._events.append(Replanned(wanted, misfits))
+            self._changes.add(Wish("refit"))
         elif misfits:
             self.console.warn(
                 f"the thread count of {counted(len(misfits), 'running worker')} no longer fits and cannot change; "
-                f"`cpulaunch scale {len(wanted)}` restarts them in turn, as --restart always would"
+                "`cpulaunch reload` replaces them in turn, as --restart always would"
             )

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.guest import base_image
-from tests.support.load import answering_pids
+from tests.support.load import answering_pids, get
 from tests.support.running import ROOT, thread_masks, until
 
 FILES = Path(os.environ.get("DOCKER_FILES", ""))
@@ -44,7 +44,8 @@ def image(tmp_path_factory):
 @contextlib.contextmanager
 def container(*options):
     """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
-    name = docker("run", "--detach", "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", *options, "example")
+    loopback = "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", "--env=CPULAUNCH_METRICS=127.0.0.1:9100"
+    name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example")
     try:
         answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
@@ -77,6 +78,10 @@ def test_a_cpuset_with_sys_nice_on_a_read_only_root():
         assert "4-5" in docker("exec", name, "cpulaunch", "scale", "2")
 
 
-def test_a_quota():
-    with container("--cpus=4") as (_, workers):
+def test_a_quota_a_healthy_container_and_a_reload():
+    with container("--cpus=4", "--health-timeout=60s") as (name, workers):
         assert [(len(mask), threads) for mask, threads, _ in placed(workers)] == [(8, "2"), (8, "2")]
+        until(lambda: docker("inspect", "--format={{.State.Health.Status}}", name) == "healthy", "Docker's verdict")
+        assert b"cpulaunch_ready 1" in get(9100, "/metrics")
+        docker("exec", name, "cpulaunch", "reload")
+        assert not any(worker.is_running() for worker in workers)

@@ -1,52 +1,10 @@
 """Scripted histories on a fake clock."""
 
-from signal import SIGINT, SIGKILL, SIGTERM
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
-from cpulaunch.core.supervision import Phase, Policy
 from cpulaunch.supervisor import lifecycle
-from cpulaunch.supervisor.lifecycle import (
-    Drained,
-    Exit,
-    Exited,
-    Replanned,
-    Report,
-    Send,
-    Serving,
-    Spawn,
-    StopRequested,
-    Tick,
-)
-
-
-class History:
-    def __init__(self, count=2, start=True, drains=False, **policy):
-        self.state = lifecycle.begin(Policy(**policy), frozenset(range(count)))
-        self.now = 0.0
-        self.said = []
-        if drains:
-            self.feed(lifecycle.PortShared())
-        if start:
-            assert self.tick() == [Spawn(rank, False) for rank in range(count)]
-
-    def feed(self, event, after=0.0):
-        self.now += after
-        self.state, actions = lifecycle.step(self.state, event, self.now)
-        self.said += [action.message for action in actions if isinstance(action, Report)]
-        return [action for action in actions if not isinstance(action, Report)]
-
-    def tick(self, after=0.0, serving=(), drained=()):
-        actions = self.feed(Serving(frozenset(serving)), after) + self.feed(Drained(frozenset(drained)))
-        return actions + self.feed(Tick())
-
-    def exit(self, rank, status, after=0.0):
-        return self.feed(Exited((Exit(rank, status, f"exited with status {status}"),)), after)
-
-    def replan(self, count, stale=()):
-        return self.feed(Replanned(frozenset(range(count)), frozenset(stale)))
-
-    @property
-    def outcome(self):
-        return self.state.status if self.state.finished else None
+from cpulaunch.supervisor.events import HungUp, Send, Spawn, StopRequested
+from tests.supervisor.history import History
 
 
 def test_a_clean_exit_stops_nobody():
@@ -103,7 +61,7 @@ def test_a_crash_loop_backs_off_and_ends_with_the_workers_status():
     history = History(restart="on-failure", max_restarts=3, restart_delay=1)
     for delay in 1, 2, 4:
         assert history.exit(0, 7) == history.tick(delay - 0.25) == []
-        assert history.tick(0.25) == [Spawn(0, True)]
+        assert history.tick(0.25) == [Spawn(0)]
     assert history.exit(0, 7) == [Send(1, SIGTERM)]
     history.exit(1, 0)
     assert history.outcome == 7
@@ -113,14 +71,14 @@ def test_a_long_healthy_run_resets_the_count():
     history = History(1, restart="on-failure", max_restarts=1)
     for _ in range(3):
         history.exit(0, 1, after=lifecycle.HEALTHY_AFTER + 1)
-        assert history.tick(0.11) == [Spawn(0, True)]
+        assert history.tick(0.11) == [Spawn(0)]
 
 
 def test_only_always_restarts_a_clean_exit():
     always, on_failure = History(1, restart="always"), History(1, restart="on-failure")
     for _ in range(20):
         always.exit(0, 0)
-        assert always.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0, True)]
+        assert always.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0)]
     on_failure.exit(0, 0)
     assert on_failure.outcome == 0
 
@@ -129,18 +87,9 @@ def test_clean_exits_do_not_count_toward_the_default_limit():
     history = History(1, restart="always")
     for status in [0] * 9 + [1] * 5:
         history.exit(0, status)
-        assert history.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0, True)]
+        assert history.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0)]
     history.exit(0, 1)
     assert history.outcome == 1
-
-
-def test_scaling_ends_even_if_workers_never_live_long_enough_to_serve():
-    history = History(1, restart="always")
-    history.replan(2, stale={0})
-    history.tick()
-    history.exit(0, 0)
-    history.exit(1, 0)
-    assert history.state.steady
 
 
 def test_a_stop_during_backoff_ends_at_once_with_the_last_status():
@@ -150,56 +99,19 @@ def test_a_stop_during_backoff_ends_at_once_with_the_last_status():
     assert history.outcome == 1
 
 
-def test_scaling_up_starts_the_new_and_then_replaces_one_at_a_time():
-    history = History()
-    assert history.replan(3, stale={0, 1}) == []
-    assert history.tick() == [Spawn(2, True)]
-    for ready, replaced in (2, 0), (0, 1):
-        assert history.tick(1) == []
-        assert history.tick(serving={ready}) == [Send(replaced, SIGTERM)]
-        assert history.exit(replaced, 143) == []
-        assert history.tick() == [Spawn(replaced, True)]
-    assert not history.state.steady
-    history.tick(serving={1})
-    assert (history.state.steady, history.state.status) == (True, 0)
-
-
-def test_scaling_down_drains_first_and_ignores_the_status():
-    history = History(drains=True)
-    assert history.replan(1) == history.tick(0.1, drained={1}) == history.tick(1) == []
-    assert history.tick(drained={1}) == [Send(1, SIGTERM)]
-    history.exit(1, 143)
-    assert (history.state.steady, history.state.status, list(history.state.slots)) == (True, 0, [0])
-
-
-def test_serving_and_having_drained_are_different_events():
-    history = History(drains=True)
-    history.replan(1)
-    assert history.tick(1, serving={1}) == []
-    history.replan(3)
-    history.tick()
-    history.tick(1, drained={2})
-    assert history.state.slots[2].phase is Phase.STARTING
-
-
 def test_a_queue_that_never_empties_delays_a_failure_under_a_second():
     history = History(drains=True)
     assert history.exit(0, 3) == []
     assert history.tick(0.5) == [Send(1, SIGTERM)]
 
 
-def test_a_replacement_that_never_serves_holds_nothing_up_for_ever():
-    history = History(1, ready_timeout=3)
-    history.replan(2, stale={0})
-    history.tick()
-    assert history.tick(3) == [Send(0, SIGTERM)]
-    assert "does not serve" in history.said[0]
+def test_a_worker_that_dies_of_a_relayed_hup_is_not_restarted():
+    history = History(restart="always")
+    assert history.feed(HungUp()) == history.tick(100) == []
+    assert history.exit(0, 128 + SIGHUP) == [Send(1, SIGTERM)]
 
 
-def test_a_stop_during_a_roll_replaces_nobody():
-    history = History()
-    assert history.replan(2, stale={0, 1}) == [Send(0, SIGTERM)]
-    assert history.feed(StopRequested(SIGTERM)) == [Send(1, SIGTERM)]
-    history.exit(0, 0)
-    history.exit(1, 0)
-    assert (history.tick(), history.outcome) == ([], 0)
+def test_a_second_stop_during_a_drain_sends_one_signal():
+    history = History(1, drains=True)
+    assert history.feed(StopRequested(SIGTERM)) == []
+    assert history.feed(StopRequested(SIGTERM)) == [Send(0, SIGTERM)]

@@ -1,0 +1,57 @@
+"""What `scale`, `reload` and `status` have in common: finding a running launch, and showing its workers."""
+
+import os
+import time
+
+from cpulaunch.cli import maps, types
+from cpulaunch.cli.base import Option, show
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Note
+from cpulaunch.errors import UsageError
+from cpulaunch.supervisor import control
+
+# A script may start a launch, and scale it on the next line.
+_PATIENCE = 1.0
+
+
+class NoLaunchError(UsageError):
+    """There is no supervised launch to ask."""
+
+
+def pid_option() -> Option:
+    return Option("--pid", type=types.PID, help="The launcher's pid, if several are running.")
+
+
+def find_launch(pid: int | None, patience: float = _PATIENCE) -> int:
+    deadline = time.monotonic() + patience
+    while True:
+        found = [one for one in control.launches() if pid in (None, one)]
+        if found or time.monotonic() >= deadline:
+            break
+        time.sleep(0.02)
+    if not found:
+        missing = "no supervised launch is running" if pid is None else f"process {pid} is not a supervised launch"
+        raise NoLaunchError(missing, "a launch of one worker needs --supervise; for a container, use docker exec")
+    own = [one for one in found if _owner(one) == os.geteuid()] or found
+    if len(own) > 1:
+        raise UsageError(f"{len(own)} launches are running: {', '.join(map(str, sorted(own)))}", "choose with --pid")
+    return own[0]
+
+
+def _owner(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None  # It has ended.
+
+
+def change(pid: int | None, request: control.Message) -> int:
+    """Ask for a change, wait until it is over, and show the workers."""
+    status = control.ask(find_launch(pid), request)
+    rows = [
+        (str(worker["rank"]), str(worker["pid"] or "ended"), str(CpuSet(worker["cpus"])), str(worker["threads"]))
+        for worker in status["workers"]
+    ]
+    notes = maps.note_lines(Note(**note) for note in status["notes"])
+    show("\n".join(maps.table([("worker", "pid", "CPUs", "threads"), *rows]) + notes))
+    return 0

@@ -1,0 +1,103 @@
+"""What the lifecycle is told, and what it answers."""
+
+from signal import Signals
+from typing import NamedTuple
+
+from cpulaunch.core.supervision import Change, SlotId
+
+
+class Exit(NamedTuple):
+    """A worker's end. `status` is 128+n after signal n."""
+
+    slot: SlotId
+    status: int
+    cause: str
+
+
+class Exited(NamedTuple):
+    exits: tuple[Exit, ...]
+
+
+class StopRequested(NamedTuple):
+    """`informed` holds the workers that got the signal from the terminal already."""
+
+    signal: int
+    informed: frozenset[SlotId] = frozenset()
+    status: int = 0
+
+
+class HungUp(NamedTuple):
+    """HUP has been relayed. A worker that dies of it ends the launch, whatever the restart policy."""
+
+
+class ChangeRequested(NamedTuple):
+    """Only while no other change is under way. Each is answered by exactly one ChangeEnded."""
+
+    change: Change
+    stale: frozenset[SlotId]
+
+
+class PortShared(NamedTuple):
+    """The launcher has begun to steer the connections to a port."""
+
+
+class Serving(NamedTuple):
+    """These workers serve now, and no others."""
+
+    slots: frozenset[SlotId]
+
+
+class Drained(NamedTuple):
+    """No connection waits for these draining workers."""
+
+    slots: frozenset[SlotId]
+
+
+class Paused(NamedTuple):
+    """The launch was suspended for this long, which no worker is to blame for."""
+
+    seconds: float
+
+
+class Tick(NamedTuple):
+    """Time has passed."""
+
+
+class Spawn(NamedTuple):
+    slot: SlotId
+
+
+class Send(NamedTuple):
+    slot: SlotId
+    signal: int
+
+
+class Report(NamedTuple):
+    message: str
+    event: str
+    rank: int | None = None
+    error: bool = False
+
+
+class ChangeStopped(NamedTuple):
+    """A change has failed. With `rolls_back`, the earlier plan holds again."""
+
+    blamed: SlotId | None
+    rolls_back: bool
+
+
+class ChangeEnded(NamedTuple):
+    """The last worker that the change has retired is gone."""
+
+    failure: str | None
+
+
+Event = Exited | StopRequested | HungUp | ChangeRequested | PortShared | Serving | Drained | Paused | Tick
+Action = Spawn | Send | Report | ChangeStopped | ChangeEnded
+
+
+def describe(signal: int) -> str:
+    try:
+        return Signals(signal).name
+    except ValueError:
+        return f"signal {signal}"

@@ -1,0 +1,60 @@
+"""`--max-memory`: choose a worker that has outgrown it, without falling into a loop of replacements."""
+
+from cpulaunch.console import Console
+from cpulaunch.core.supervision import Phase, SlotId, State
+from cpulaunch.host import processes
+from cpulaunch.supervisor.descendants import Descendants
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
+_CALM = 60.0  # a rank that needs no replacement for this long past its pause starts afresh
+
+
+class Recycling:
+    """Measures each worker when it first serves, and then at every patrol."""
+
+    def __init__(self, limit: int, descendants: Descendants, console: Console) -> None:
+        self._limit = limit
+        self._descendants = descendants
+        self._console = console
+        self._limits: dict[SlotId, int] = {}
+        self._pauses: dict[int, tuple[float, float]] = {}  # by rank: the length of its last pause, and its end
+        self._warned = False
+
+    def _size(self, key: SlotId) -> int:
+        return sum(map(processes.resident_bytes, self._descendants.pids_of(key)))
+
+    def measure_fresh(self, state: State) -> None:
+        """A worker that is over the limit from the start would only be replaced by another like it."""
+        running = state.ids(Phase.RUNNING)
+        self._limits = {key: limit for key, limit in self._limits.items() if key in running}
+        for key in running - self._limits.keys():
+            self._descendants.refresh_if_stale()
+            size = self._size(key)
+            self._limits[key] = self._limit if size <= self._limit else 2 * size
+            if size > self._limit and not self._warned:
+                self._warned = True
+                self._console.warn(
+                    f"worker {state.slots[key].rank} starts with {_mebibytes(size)}, more than --max-memory, so such "
+                    "workers are replaced only once they have doubled; raise the limit",
+                    "memory-at-start",
+                    state.slots[key].rank,
+                )
+
+    def choose(self, state: State, now: float) -> SlotId | None:
+        """Return the largest worker that is over its limit and may be replaced now."""
+        sizes = {key: self._size(key) for key in self._limits.keys() & state.ids(Phase.RUNNING)}
+        for key in sorted(sizes, key=lambda key: sizes[key], reverse=True):
+            rank = state.slots[key].rank
+            pause, pause_ends = self._pauses.get(rank, (0.0, now - _CALM))
+            if sizes[key] <= self._limits[key] or now < pause_ends:
+                continue
+            pause = _FIRST_PAUSE if now >= pause_ends + _CALM else min(2 * pause, _LONGEST_PAUSE)
+            self._pauses[rank] = pause, now + pause
+            message = f"worker {rank} has grown to {_mebibytes(sizes[key])} of memory, past --max-memory; replacing it"
+            self._console.warn(message, "recycling", rank)
+            return key
+        return None
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"

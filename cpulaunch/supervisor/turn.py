@@ -1,0 +1,45 @@
+"""A scratch copy of the state, which one step of the lifecycle edits, and the moves that all its rules use."""
+
+from math import inf
+
+from cpulaunch.core.supervision import Phase, Slot, SlotId, State
+from cpulaunch.supervisor.events import Action, Send
+
+
+class Turn:
+    """Collects the next state and the actions that lead to it."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.slots = dict(state.slots)
+        self.state = state._replace(slots=self.slots)
+        self.policy = state.policy
+        self.now = now
+        self.actions: list[Action] = []
+
+    def add(self, slot: Slot) -> None:
+        self.slots[self.state.next_id] = slot
+        self.state = self.state._replace(next_id=self.state.next_id + 1)
+
+    def enter(self, key: SlotId, phase: Phase, deadline: float = inf) -> None:
+        serves = phase is Phase.RUNNING
+        self.slots[key] = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
+
+    def ready_deadline(self) -> float:
+        return self.now + self.policy.ready_timeout if self.policy.ready_timeout else inf
+
+    def retire(self, key: SlotId, drain_limit: float) -> None:
+        if self.state.drains:
+            self.enter(key, Phase.DRAINING, self.now + drain_limit)
+        else:
+            self.signal(key)
+
+    def signal(self, key: SlotId) -> None:
+        deadline = self.state.stop_deadline
+        if deadline is None:
+            deadline = self.now + self.policy.grace
+        self.enter(key, Phase.STOPPING, deadline)
+        self.actions.append(Send(key, self.slots[key].signal))
+
+    def fail_unless_failed(self, status: int) -> None:
+        """The first failure gives the launch its status."""
+        self.state = self.state._replace(status=self.state.status or status)

@@ -1,0 +1,56 @@
+"""Rollouts and recovery on real uvicorn and gunicorn, and the checkers of Prometheus and systemd."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.supervisor.test_reporting import fetch, metrics_port
+from tests.support.load import Load, get
+from tests.support.running import CPULAUNCH, ROOT, alive, require, until
+
+pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("two_cpus")]
+servers = pytest.mark.parametrize("server", ["uvicorn", "gunicorn"])
+
+
+@servers
+def test_a_good_a_crashing_and_a_hanging_model_lose_no_request(service, server):
+    running = service("-n", 2, "--ready-timeout", 5, server=server, ports="--listen").wait_until_serving()
+    with Load(running.port, clients=8) as load:
+        for model, status in ("slow two", 0), ("crash", 125), ("hang", 125):
+            running.model.write_text(model)
+            assert (running.reload().returncode, running.versions()) == (status, {"slow two"})
+    assert (load.lost, load.refused) == (0, 0)
+
+
+@servers
+def test_a_stopped_a_deadlocked_and_a_leaking_worker_are_each_replaced(service, server):
+    options = "--restart", "on-failure", "--health", "/health", "--health-timeout", 2, "--max-memory", "200M"
+    running = service("-n", 2, *options, server=server, ports="--listen").wait_until_serving()
+
+    def stop():
+        pid = json.loads(get(running.port))["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        return pid
+
+    for harm in stop, running.deadlock, lambda: json.loads(get(running.port, "/leak/250"))["pid"]:
+        before, harmed = set(running.pids()), harm()
+        until(lambda harmed=harmed: not alive(harmed))
+        assert len(before & set(running.wait_until_serving().pids())) == 1
+
+
+def test_promtool_accepts_the_metrics(service):
+    running = service("-n", 2, "--metrics", "127.0.0.1:0", ports="--listen").wait_until_serving()
+    page = fetch(metrics_port(running), "/metrics")[1]
+    result = subprocess.run([require("promtool"), "check", "metrics"], input=page, capture_output=True, text=True)
+    assert (result.returncode, result.stdout + result.stderr, "cpulaunch_ready 1" in page) == (0, "", True)
+
+
+def test_systemd_accepts_the_unit(tmp_path):
+    unit = (ROOT / "examples" / "cpulaunch.service").read_text()
+    (tmp_path / "example.service").write_text(unit.replace("/opt/example/.venv/bin/cpulaunch", CPULAUNCH))
+    command = require("systemd-analyze"), "verify", tmp_path / "example.service"
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, "example.service" in result.stdout + result.stderr) == (0, False), result.stderr
