@@ -137,6 +137,8 @@ def limit_rows(machine: Machine) -> Iterator[tuple[str, str, str]]:
     yield from machine.limits
     if not machine.limits:
         yield "limits", "none", "no cpuset, affinity or quota narrows it"
+    if machine.isolated:
+        yield "isolated", str(machine.isolated), "the kernel balances no load on these CPUs"
 
 
 def _short(text: str) -> str:

@@ -31,6 +31,7 @@ def document(machine: Machine) -> dict[str, Any]:
         "memory_nodes": None if machine.memory_nodes is None else list(machine.memory_nodes),
         "l3": groups(machine.l3),
         "kinds": groups(machine.kinds),
+        "isolated": list(machine.isolated),
         "quota": machine.quota,
         "limits": [limit._asdict() for limit in machine.limits],
         "notes": [note._asdict() for note in machine.notes],

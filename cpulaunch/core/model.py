@@ -59,6 +59,8 @@ class Machine(NamedTuple):
     nearest_memory: Mapping[int, NodeSet] | None = None  # for nodes whose own memory cannot be used
     limits: tuple[Limit, ...] = ()
     notes: tuple[Note, ...] = ()
+    isolated: CpuSet = CpuSet()  # the kernel moves no thread onto or off these
+    distances: Mapping[int, Mapping[int, int]] | None = None  # between the nodes that have CPUs
 
 
 class Request(NamedTuple):
@@ -84,6 +86,11 @@ class Request(NamedTuple):
     # Which of how many launches this is, where an outer launcher starts several that each plan their own part.
     outer_rank: int = 0
     outer_ranks: int = 1
+
+    @property
+    def asks_for_every_kind(self) -> bool:
+        """Whether efficiency cores are wanted even where the fast ones would do."""
+        return self.use_e_cores or self.core_list is not None
 
 
 class Worker(NamedTuple):

@@ -155,6 +155,16 @@ class Cgroups:
                     return ids, path
         return None
 
+    def isolated(self) -> CpuSet:
+        """Return the CPUs of the v2 partition that holds the process, if it is one without load balancing."""
+        for folder in self.folders("cpuset"):
+            state = self._root.text(f"{folder}/cpuset.cpus.partition")
+            if state == "isolated":
+                return self._root.parse(f"{folder}/cpuset.cpus.effective", CpuSet.parse) or CpuSet()
+            if state == "root":
+                break
+        return CpuSet()
+
     def quota(self) -> tuple[float, str] | None:
         """Return the lowest CPU quota over the cgroup and its ancestors, and the file that sets it."""
         quotas = []

@@ -138,6 +138,7 @@ def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     yield "/proc/self/cgroup", "0::/"
     yield "/proc/self/mountinfo", "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
     cgroups = Cgroups(root)
+    yield topology.ISOLATED_CPUS, str(topology.Topology(root).isolated() | cgroups.isolated())
     for name, found in ("cpus", cgroups.cpus()), ("mems", cgroups.mems()):
         if found:
             ids, _ = found

@@ -68,6 +68,8 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         efficiency=efficiency,
         quota=quota,
         nearest_memory=numa.nearest_memory(root, nodes, memory_nodes) if nodes and memory_nodes else None,
+        isolated=online & (topology.isolated() | cgroups.isolated()),
+        distances=numa.read_distances(root, nodes) if nodes else None,
         limits=tuple(limits),
         notes=(*root.notes(), *notes),
     )

@@ -1,4 +1,4 @@
-"""Read the NUMA nodes: their CPUs, which have memory, and which memory is nearest."""
+"""Read the NUMA nodes: their CPUs, which have memory, and how far apart they are."""
 
 import re
 from collections.abc import Mapping
@@ -49,9 +49,30 @@ def nearest_memory(root: Sysroot, nodes: Mapping[int, CpuSet], usable: NodeSet) 
     for node, cpus in nodes.items():
         if not cpus or node in usable:
             continue
-        row = root.parse(f"{NODE_FOLDER}/node{node}/distance", lambda text: [int(word) for word in text.split()])
-        if usable and row and len(row) == len(nodes):
-            distance = dict(zip(nodes, row, strict=True))
+        distance = _distances_from(root, node, nodes)
+        if usable and distance:
             least = min(distance[other] for other in usable)
             nearest[node] = NodeSet(other for other in usable if distance[other] == least)
     return nearest
+
+
+def read_distances(root: Sysroot, nodes: Mapping[int, CpuSet]) -> dict[int, dict[int, int]] | None:
+    """Return the distances between the nodes that have CPUs, or None if they are unknown or leave no choice."""
+    with_cpus = [node for node, cpus in nodes.items() if cpus]
+    if len(with_cpus) < 3:
+        return None
+    distances = {}
+    for node in with_cpus:
+        row = _distances_from(root, node, nodes)
+        # A row in which a node is not nearest to itself is in some other order.
+        if not row or row[node] != min(row.values()):
+            return None
+        distances[node] = {other: row[other] for other in with_cpus}
+    return distances
+
+
+def _distances_from(root: Sysroot, node: int, nodes: Mapping[int, CpuSet]) -> dict[int, int] | None:
+    row = root.parse(f"{NODE_FOLDER}/node{node}/distance", lambda text: [int(word) for word in text.split()])
+    if row and len(row) == len(nodes):
+        return dict(zip(nodes, row, strict=True))
+    return None

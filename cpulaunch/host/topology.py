@@ -12,6 +12,7 @@ CORE_FILES = "thread_siblings_list", "core_cpus_list", "thread_siblings", "core_
 PACKAGE_FILES = "package_cpus_list", "core_siblings_list", "package_cpus", "core_siblings"
 SPEED_FILES = "cpu_capacity", "cpufreq/cpuinfo_max_freq"
 ATOM_CPUS = "/sys/devices/cpu_atom/cpus"
+ISOLATED_CPUS = f"{CPU_FOLDER}/isolated"
 
 # Binning and boost make cores of one kind differ by a few percent; a step this large is another kind.
 _NEW_KIND_BELOW = 0.87
@@ -43,6 +44,11 @@ class Topology:
     def online_by_folder(self) -> CpuSet:
         present = self._root.numbered(CPU_FOLDER, "cpu")
         return CpuSet(cpu for cpu in present if self._root.text(f"{CPU_FOLDER}/cpu{cpu}/online") != "0")
+
+    def isolated(self) -> CpuSet:
+        """Return the CPUs that `isolcpus=` took out of load balancing."""
+        # Some kernels print an empty set as "(null)".
+        return self._root.parse(ISOLATED_CPUS, lambda text: CpuSet.parse(text.removeprefix("(null)"))) or CpuSet()
 
     def cores(self, online: CpuSet) -> tuple[tuple[CpuSet, ...], bool]:
         """Return the cores, and whether any source described them."""
@@ -105,12 +111,24 @@ class Topology:
         listed = self._root.parse(ATOM_CPUS, CpuSet.parse) or CpuSet()
         atoms = listed & online
         if atoms and atoms != online:
-            return (online - atoms, atoms), atoms
+            # Some chips have low-power cores too, which the list does not tell from the other efficiency cores.
+            slower = self._kinds_by_first_source(tuple(core for core in cores if core <= atoms))
+            return (online - atoms, *(slower.values() or [atoms])), atoms
+        kinds = self._kinds_by_first_source(cores)
+        if not kinds:
+            return None, CpuSet()
+        # AMD's compact cores do the same work in a cycle as its others. Only their top frequency is lower.
+        if any(block.get("vendor_id") == "AuthenticAMD" for block in self._cpuinfo.values()):
+            return tuple(kinds.values()), CpuSet()
+        return tuple(kinds.values()), _efficiency_cpus(kinds)
+
+    def _kinds_by_first_source(self, cores: tuple[CpuSet, ...]) -> dict[int, CpuSet]:
+        """Return the kinds by the first file that tells several apart, or none."""
         for name in SPEED_FILES:
             kinds = _kinds_by_speed(self._speeds(cores, name))
             if len(kinds) > 1:
-                return tuple(kinds.values()), _efficiency_cpus(kinds)
-        return None, CpuSet()
+                return kinds
+        return {}
 
     def _speeds(self, cores: tuple[CpuSet, ...], name: str) -> dict[int, int]:
         speeds: dict[int, int] = {}

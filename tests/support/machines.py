@@ -28,6 +28,21 @@ def machine(sizes=(4, 4), smt=2, l3=None, adjacent=False, efficient=0, allowed=N
     return Machine(online, cores=tuple(cores), nodes=nodes, l3=tuple(caches), efficiency=slow, **defaults | fields)
 
 
+def sockets(*node_sizes, **fields):
+    """One socket for each tuple of node sizes, without SMT."""
+    host = machine([size for socket in node_sizes for size in socket], smt=1, **fields)
+    nodes = iter(host.nodes.values())
+    return host._replace(packages=tuple(_joined([next(nodes) for _ in socket]) for socket in node_sizes))
+
+
+def with_kinds(*counts, efficient=1):
+    """One node without SMT that has so many cores of each kind, fastest first. The last kinds are efficiency cores."""
+    host = machine((sum(counts),), smt=1)
+    cpus = iter(host.online)
+    kinds = tuple(CpuSet(next(cpus) for _ in range(count)) for count in counts)
+    return host._replace(kinds=kinds, efficiency=_joined(kinds[-efficient:]))
+
+
 def _joined(groups):
     return CpuSet(cpu for group in groups for cpu in group)
 
@@ -43,6 +58,8 @@ def files(described):
         tree |= {f"{CPU}/cpu{cpu}/{name}": group for group in groups for cpu in group}
     tree |= {f"{CPU}/cpu{cpu}/cache/index3/level": 3 for cpu in described.online}
     tree |= {f"{NODE}/node{node}/cpulist": cpus for node, cpus in described.nodes.items()}
+    if described.isolated:
+        tree[f"{CPU}/isolated"] = described.isolated
     return tree | ({"sys/devices/cpu_atom/cpus": described.efficiency} if described.efficiency else {})
 
 
