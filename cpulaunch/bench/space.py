@@ -60,7 +60,7 @@ def _requests(machine: Machine, request: Request) -> Iterator[Request]:
                 yield variant._replace(ninstances=count)
     if request.threads is None and request.ncores_per_instance is None:
         # A small model can be faster on fewer cores than there are.
-        plan = allocate(machine, request._replace(use_logical_cores=False))
+        plan = allocate(machine, request._replace(use_logical_cores=False, strict=False))
         cores = min(worker.threads for worker in plan.workers)
         for divisor in 2, 4, 8:
             if cores >= divisor:
@@ -79,8 +79,7 @@ def _core_variants(machine: Machine, request: Request) -> list[Request]:
 
 def _worker_counts(machine: Machine, request: Request) -> list[int]:
     """Choose worker counts about a factor of two apart, preferring those that divide the nodes evenly."""
-    fewest = 2 if request.use_e_cores else 1  # It takes a worker of each kind to use both.
-    whole = allocate(machine, request._replace(ninstances=fewest, threads=None, strict=False))
+    whole = allocate(machine, request._replace(ninstances=1, threads=None, strict=False))
     all_threads = sum(worker.threads for worker in whole.workers)
     most = max(1, all_threads // (request.threads or 1))
     if machine.quota and machine.quota < len(machine.allowed):

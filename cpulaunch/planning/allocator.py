@@ -21,21 +21,30 @@ from cpulaunch.core.model import (
     refuse_warnings,
 )
 from cpulaunch.errors import LimitError, UsageError
-from cpulaunch.planning import division, packing
-from cpulaunch.planning.cores import Core, by_node, cores_within, cpus_of, kept_and_reserved, selected_cpus
-from cpulaunch.planning.division import Share
+from cpulaunch.planning import division, kinds, nearness, packing
+from cpulaunch.planning.cores import Core, Share, by_node, cores_within, cpus_of, kept_and_reserved, selected_cpus
+from cpulaunch.planning.isolation import isolation_notes
 from cpulaunch.planning.notes import explain
 
 
 def allocate(machine: Machine, request: Request) -> Plan:
     """Plan all workers, or raise a UsageError that names what does fit."""
     _validate(request)
+    plan = _plan(machine, request)
+    notes = plan.notes + isolation_notes(machine, request, plan, lambda changed: _plan(machine, changed))
+    if request.strict:
+        refuse_warnings(notes)
+    return plan._replace(notes=notes)
+
+
+def _plan(machine: Machine, request: Request) -> Plan:
     selected = selected_cpus(machine, request)
     available, reserved = kept_and_reserved(cores_within(machine, selected), request.reserve_cores or 0)
-    cores = _cores_of_needed_kinds(available, request)
+    needed = _cores_of_needed_kinds(available, request)
 
-    budget = _thread_budget(machine.quota, _thread_capacity(cores, request))
-    shares = _worker_shares(cores, request, budget)
+    budget = _thread_budget(machine.quota, _thread_capacity(needed, request))
+    cores = _with_kinds_kept_apart(machine, needed, request, budget)
+    shares = _worker_shares(machine, cores, request, budget)
     _check_ranks(request, len(shares))
 
     thread_counts = _thread_counts(shares, request, budget)
@@ -45,8 +54,6 @@ def allocate(machine: Machine, request: Request) -> Plan:
     )
     idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), workers)
     notes = machine.notes + tuple(explain(machine, request, cores, shares, workers, idle, budget))
-    if request.strict:
-        refuse_warnings(notes)
     return Plan(workers, idle, notes)
 
 
@@ -107,16 +114,50 @@ def _cores_of_needed_kinds(cores: list[Core], request: Request) -> list[Core]:
     fast = [core for core in cores if not core.efficient]
     if not fast or len(fast) == len(cores):
         return cores
-    if request.one_per_node:
-        return fast
     size = request.ncores_per_instance
+    if request.one_per_node:
+        return cores if request.asks_for_every_kind else fast
     fit_on_fast = len(_shares_of_asked_size(fast, request, size)) if size else len(fast)
     if (request.ninstances or 1) > fit_on_fast:
         return cores
-    asked = request.use_e_cores or request.core_list is not None
-    # No worker mixes the kinds, so a single one has no use for the slower.
-    single = request.ninstances == 1 or (request.ninstances is None and size is None)
-    return cores if asked and not single else fast
+    one_of_fixed_size = request.ninstances == 1 and size is not None
+    return cores if request.asks_for_every_kind and not one_of_fixed_size else fast
+
+
+def _with_kinds_kept_apart(machine: Machine, cores: list[Core], request: Request, budget: int | None) -> list[Core]:
+    """Tell as many kinds of core apart as the workers allow.
+
+    With a prime core 0, middle cores 1-4 and efficiency cores 5-7, 3 workers get a kind each, 2 get 0-4 and 5-7,
+    and one gets all.
+    """
+    count = request.ninstances or 1
+    uses_efficiency_cores = any(core.efficient for core in cores)
+    asks_for_several = request.use_e_cores and request.ninstances != 1
+    if not machine.efficiency or not (uses_efficiency_cores or asks_for_several):
+        return cores
+    present = kinds.kinds_present(machine, cores)
+    size = request.ncores_per_instance
+    if (count > 1 or size is not None) and _fits_unmixed(machine, cores, request, budget):
+        return cores
+    if size is None:
+        return kinds.merged_to_at_most(present, count)
+
+    # Only those who asked for every kind get fast and efficiency cores in one worker.
+    fewest = 1 if request.asks_for_every_kind else len({core.efficient for core in cores})
+    for kept_apart in range(len(present), fewest, -1):
+        labelled = kinds.merged_to_at_most(present, kept_apart)
+        if len(_shares_of_asked_size(labelled, request, size)) >= count:
+            return labelled
+    return kinds.merged_to_at_most(present, fewest)
+
+
+def _fits_unmixed(machine: Machine, cores: list[Core], request: Request, budget: int | None) -> bool:
+    """Tell whether keeping fast and efficiency cores apart is enough to give each worker a single kind."""
+    try:
+        shares = _worker_shares(machine, cores, request, budget)
+    except UsageError:
+        return False
+    return all(len(kinds.kinds_present(machine, share)) == 1 for share in shares)
 
 
 def _thread_capacity(cores: Sequence[Core], request: Request) -> int:
@@ -134,7 +175,7 @@ def _thread_budget(quota: float | None, capacity: int) -> int | None:
     return max(1, floor(quota))
 
 
-def _worker_shares(cores: list[Core], request: Request, budget: int | None) -> list[Share]:
+def _worker_shares(machine: Machine, cores: list[Core], request: Request, budget: int | None) -> list[Share]:
     """Return each worker's share, in the order of their ranks.
 
     Cores 0-6 give 2 workers 0-3 and 4-6, or 0-2 and 4-6 with `--remainder idle`.
@@ -152,6 +193,7 @@ def _worker_shares(cores: list[Core], request: Request, budget: int | None) -> l
         if budget is None:
             return shares[:count]
         # Under a quota the size counts threads, and the workers still divide all the cores.
+        cores = _with_kinds_that_hold_threads(cores, request, count, size)
 
     if count > len(cores):
         return division.oversubscribed_shares(cores, count)
@@ -160,10 +202,27 @@ def _worker_shares(cores: list[Core], request: Request, budget: int | None) -> l
     else:
         cross = request.cross_nodes and count < _node_count(cores)
         shares = division.balanced_shares(cores, count, cross)
+        shares = nearness.with_nearer_nodes(shares, machine.distances)
     if request.remainder == "idle":
         smallest = min(len(share) for share in shares)
         return [share[:smallest] for share in shares]
     return shares
+
+
+def _with_kinds_that_hold_threads(cores: list[Core], request: Request, count: int, size: int) -> list[Core]:
+    """Join kinds until each can have a worker, and that worker has room for its `size` threads.
+
+    Three workers of 2 threads cannot keep a prime core 0 apart from middle cores 1-4 and efficiency cores 5-7.
+    """
+    if count == 1 and not request.asks_for_every_kind:
+        return [core for core in cores if core.kind == cores[0].kind]
+    present = kinds.by_kind(cores)
+    for kept_apart in range(min(count, len(present)), 2, -1):
+        labelled = kinds.merged_to_at_most(present, kept_apart)
+        shares = division.balanced_shares(labelled, min(count, len(cores)), cross=False)
+        if all(_thread_capacity(share, request) >= size for share in shares):
+            return labelled
+    return kinds.merged_to_at_most(present, min(count, 2))
 
 
 def _shares_of_asked_size(cores: Sequence[Core], request: Request, size: int) -> list[Share]:
@@ -200,6 +259,9 @@ def _shares_crossing_if_needed(cores: Sequence[Core], request: Request, size: in
         return within
     # A worker may cross nodes only while there are fewer workers than nodes.
     across = division.fixed_size_shares(cores, size, cross=True, scatter=scatter)[: nodes - 1]
+    near = division.fixed_size_shares(cores, size, cross=True, scatter=scatter, sockets_first=True)[: nodes - 1]
+    if len(near) >= min(wanted, len(across)):
+        across = near
     return across if len(across) > len(within) else within
 
 

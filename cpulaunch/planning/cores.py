@@ -12,12 +12,16 @@ from cpulaunch.errors import UsageError
 class Core(NamedTuple):
     """The usable CPUs of one physical core. Sorting puts neighbours together, fast cores first."""
 
-    efficient: bool
+    kind: int  # no worker gets two; at first 0 for fast cores and 1 for efficiency cores
     socket: int  # the package in which this core's node begins
     node: int
+    efficient: bool
     l3: int
     cpus: tuple[int, ...]
 
+
+Share = list[Core]  # the cores that one worker gets
+Node = list[Core]  # a NUMA node's cores of one kind
 
 NO_NODE = -1
 
@@ -28,7 +32,7 @@ def cpus_of(cores: Iterable[Core]) -> CpuSet:
 
 def by_node(cores: Sequence[Core]) -> list[list[Core]]:
     """Split sorted cores where the node or the kind changes."""
-    return [list(run) for _, run in groupby(cores, lambda core: (core.efficient, core.node))]
+    return [list(run) for _, run in groupby(cores, lambda core: (core.kind, core.node))]
 
 
 def cores_within(machine: Machine, cpus: CpuSet) -> list[Core]:
@@ -52,7 +56,8 @@ def cores_within(machine: Machine, cpus: CpuSet) -> list[Core]:
             node = node_of.get(first, NO_NODE)
             # Without an L3, the package is the nearest thing to a shared cache.
             cache = l3_of.get(first, package_of.get(first, 0))
-            cores.append(Core(first in machine.efficiency, socket_of.get(node, 0), node, cache, usable))
+            efficient = first in machine.efficiency
+            cores.append(Core(int(efficient), socket_of.get(node, 0), node, efficient, cache, usable))
     return sorted(cores)
 
 

@@ -8,23 +8,37 @@ from collections.abc import Sequence
 from itertools import groupby, islice, zip_longest
 from typing import TypeVar
 
-from cpulaunch.planning import packing
-from cpulaunch.planning.cores import Core, by_node
-
-Share = list[Core]  # the cores that one worker gets
-Node = list[Core]  # a NUMA node's cores of one kind
+from cpulaunch.planning import nearness, packing
+from cpulaunch.planning.cores import Core, Node, Share, by_node
 
 _Item = TypeVar("_Item")
 
 
 def balanced_shares(cores: Sequence[Core], count: int, cross: bool) -> list[Share]:
-    """Make `count` shares, the smallest as large as can be. No share mixes efficiency and fast cores.
+    """Make `count` shares, the smallest as large as can be. No share mixes kinds, of which there are at most `count`.
 
     Fast cores 0-7 and efficiency cores 8-11 give 3 workers 0-3, 4-7 and 8-11.
     """
-    fast, slow = _nodes_by_kind(cores)
-    if not fast or not slow or count == 1:
-        return _shares_of_one_kind(fast or slow, count, cross)
+    kinds = _nodes_by_kind(cores)
+    shares = []
+    for nodes, workers in zip(kinds, _workers_per_kind(kinds, count, cross), strict=True):
+        if cross:
+            shares += nearness.shares_along_sockets(nodes, workers, _shares_joining_nodes)
+        else:
+            shares += _shares_of_one_kind(nodes, workers, cross=False)
+    return shares
+
+
+def _nodes_by_kind(cores: Sequence[Core]) -> list[list[Node]]:
+    return [list(run) for _, run in groupby(by_node(cores), lambda node: node[0].kind)]
+
+
+def _workers_per_kind(kinds: list[list[Node]], count: int, cross: bool) -> list[int]:
+    """Give every kind a worker. Of two kinds, the faster gets all that it holds at the best size."""
+    totals = [sum(map(len, nodes)) for nodes in kinds]
+    if len(kinds) != 2:
+        return packing.workers_per_node(totals, count)
+    fast, slow = kinds
 
     def capacity(nodes: list[Node], size: int) -> int:
         return packing.worker_capacity([len(node) for node in nodes], size, cross)
@@ -34,16 +48,13 @@ def balanced_shares(cores: Sequence[Core], count: int, cross: bool) -> list[Shar
         on_slow = capacity(slow, size)
         return on_fast > 0 and on_slow > 0 and on_fast + on_slow >= count
 
-    smallest_share = packing.largest_fitting(len(cores), fits)
+    smallest_share = packing.largest_fitting(sum(totals), fits)
     on_fast = min(count - 1, capacity(fast, smallest_share))
-    return _shares_of_one_kind(fast, on_fast, cross) + _shares_of_one_kind(slow, count - on_fast, cross)
+    return [on_fast, count - on_fast]
 
 
-def _nodes_by_kind(cores: Sequence[Core]) -> tuple[list[Node], list[Node]]:
-    nodes = by_node(cores)
-    fast = [node for node in nodes if not node[0].efficient]
-    slow = [node for node in nodes if node[0].efficient]
-    return fast, slow
+def _shares_joining_nodes(nodes: list[Node], count: int) -> list[Share]:
+    return _shares_of_one_kind(nodes, count, cross=True)
 
 
 def _shares_of_one_kind(nodes: list[Node], count: int, cross: bool) -> list[Share]:
@@ -173,7 +184,9 @@ def _shares_of_sizes(cores: list[Core], sizes: list[int]) -> list[Share]:
     return shares + _consecutive_shares(leftover, pending)
 
 
-def fixed_size_shares(cores: Sequence[Core], size: int, *, cross: bool, scatter: bool) -> list[Share]:
+def fixed_size_shares(
+    cores: Sequence[Core], size: int, *, cross: bool, scatter: bool, sockets_first: bool = False
+) -> list[Share]:
     """List every share of exactly `size` cores. The order ignores N, so that scaling up moves nobody.
 
     Nodes 0-4 and 5-9 with size 2 give 0-1, 2-3, 5-6 and 7-8; with `scatter`, 0-1, 5-6, 2-3 and 7-8.
@@ -187,9 +200,25 @@ def fixed_size_shares(cores: Sequence[Core], size: int, *, cross: bool, scatter:
             for node_shares in per_node:
                 shares += node_shares
         if cross:
-            groups = packing.groups_of_small_nodes([len(node) for node in nodes], size)
-            shares += [joined[:size] for joined in _cores_of_groups(nodes, groups)]
+            shares += [joined[:size] for joined in _joined_nodes(nodes, size, sockets_first)]
     return shares
+
+
+def _joined_nodes(nodes: list[Node], size: int, sockets_first: bool) -> list[Share]:
+    """Join small nodes into shares of at least `size`. Joining inside each socket first may give fewer.
+
+    Sockets with nodes 0-1, 2-3, 4-5 and 6-7, 8-9, 10-11 then give 0-3, 6-9 and 4-5,10-11 for size 4.
+    """
+    shares = []
+    left = nodes
+    if sockets_first:
+        left = []
+        for socket in nearness.by_socket(nodes):
+            inside, unused = nearness.joined_small_nodes(socket, size)
+            shares += inside
+            left += unused
+    across, _ = nearness.joined_small_nodes(left, size)
+    return shares + across
 
 
 def _interleaved(lists: Sequence[Sequence[_Item]]) -> list[_Item]:

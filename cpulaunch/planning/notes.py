@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import Machine, Note, Request, Worker, counted
 from cpulaunch.planning import packing
-from cpulaunch.planning.cores import NO_NODE, Core, by_node
-from cpulaunch.planning.division import Share
+from cpulaunch.planning.cores import NO_NODE, Core, Share, by_node
 
 
 def explain(
@@ -64,9 +63,9 @@ def _thread_notes(machine: Machine, workers: Sequence[Worker], budget: int | Non
 
 
 def _size_notes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None) -> Iterator[Note]:
-    sizes_on: dict[tuple[bool, int], set[int]] = defaultdict(set)
+    sizes_on: dict[tuple[int, int], set[int]] = defaultdict(set)
     for share in shares:
-        sizes_on[share[0].efficient, share[0].node].add(len(share))
+        sizes_on[share[0].kind, share[0].node].add(len(share))
     uneven = len({frozenset(sizes) for sizes in sizes_on.values()}) > 1
     if not uneven and not spare:
         return
@@ -91,9 +90,9 @@ def _efficiency_notes(
     machine: Machine, request: Request, workers: Sequence[Worker], idle: CpuSet | None
 ) -> Iterator[Note]:
     slow = sum(not machine.efficiency.isdisjoint(worker.cpus) for worker in workers)
-    asked = request.use_e_cores or request.core_list is not None
+    asked = request.asks_for_every_kind
     if idle:
-        hint = "no worker mixes them with fast cores, so add workers" if asked else "--use-e-cores adds them"
+        hint = "more or larger workers would use them" if asked else "--use-e-cores adds them"
         yield Note("efficiency-idle", f"efficiency cores (CPUs {idle}) stay idle", hint)
     elif 0 < slow < len(workers) and not asked:
         message = f"{slow} of {len(workers)} workers run on efficiency cores and will be slower"

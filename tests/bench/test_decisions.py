@@ -182,7 +182,11 @@ def test_tune_survives_a_finalist_that_fails():
         (machine((32, 32), quota=4.0), Request(), {"1 x 4", "2 x 2", "4 x 1", "1 x 2", "1 x 1"}),
         (machine((12,), smt=1), Request(threads=4), {"1 x 4", "2 x 4", "3 x 4"}),
         (machine(), Request(2), {"2 x 4", "2 x 8 +siblings", "2 x 2", "2 x 1"}),
-        (machine((2,), smt=1, efficient=2), Request(), {"1 x 2", "2 x 1", "1 x 1", "2 x 2 +e-cores", "4 x 1 +e-cores"}),
+        (
+            machine((2,), smt=1, efficient=2),
+            Request(),
+            {"1 x 2", "2 x 1", "1 x 1", "1 x 4 +e-cores", "2 x 2 +e-cores", "4 x 1 +e-cores"},
+        ),
     ],
 )
 def test_the_search_stays_inside_the_limits_and_what_the_user_fixed(host, asked, names):

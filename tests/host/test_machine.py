@@ -4,9 +4,12 @@ import os
 
 import pytest
 
+from cpulaunch.core.model import Request
 from cpulaunch.errors import LimitError
+from cpulaunch.host.dump import make_dump, open_dump
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.planning.allocator import allocate
 from tests.support.machines import CPU, NODE, V2_MOUNT, cgroup_v2, files, machine, write
 
 BASE = files(machine())
@@ -172,6 +175,50 @@ def test_a_kernel_without_numa(read):
 def test_kinds(read, name, speeds, kinds, efficiency):
     found = read({f"{CPU}/cpu{cpu}/{name}": speed for cpu, speed in enumerate(speeds)})
     assert (text(found.kinds or ()), str(found.efficiency)) == (kinds, efficiency)
+
+
+@pytest.mark.parametrize("name", ["cpufreq/cpuinfo_max_freq", "cpu_capacity"])
+@pytest.mark.parametrize(("vendor", "masks"), [("AuthenticAMD", "0-5 6-11"), ("GenuineIntel", "0-1 2-3")])
+def test_amds_compact_cores_are_not_efficiency_cores(read, name, vendor, masks):
+    speeds = {f"{CPU}/cpu{cpu}/{name}": 5158000 if cpu % 12 < 4 else 3289000 for cpu in range(24)}
+    found = read(files(machine((12,))), speeds, {"proc/cpuinfo": f"processor\t: 0\nvendor_id\t: {vendor}"})
+    assert text(worker.cpus for worker in allocate(found, Request(2)).workers) == masks
+
+
+def test_intels_low_power_cores_are_a_kind_of_their_own(read):
+    speeds = [4800, 4500, 3800, 3800, 2500, 2500]
+    tree = {f"{CPU}/cpu{cpu}/cpufreq/cpuinfo_max_freq": speed for cpu, speed in enumerate(speeds)}
+    found = read(tree, {"sys/devices/cpu_atom/cpus": "2-5"})
+    assert (text(found.kinds), str(found.efficiency)) == ("0-1 2-3 4-5", "2-5")
+
+
+ISOLATED = {
+    "no file": ({}, ""),
+    "none": ({f"{CPU}/isolated": ""}, ""),
+    "null": ({f"{CPU}/isolated": "(null)"}, ""),
+    "some are absent": ({f"{CPU}/isolated": "12-31"}, "12-15"),
+    "a partition": (cgroup_v2(cpuset_cpus_partition="isolated", cpuset_cpus_effective="4-7"), "4-7"),
+    "an invalid one": (cgroup_v2(cpuset_cpus_partition="isolated invalid (x)", cpuset_cpus_effective="4-7"), ""),
+    "inside one": (
+        cgroup_v2("/a", cpuset_cpus_partition="isolated", cpuset_cpus_effective="4-7")
+        | cgroup_v2("/a/b", cpuset_cpus_partition="member"),
+        "4-7",
+    ),
+}
+
+
+@pytest.mark.parametrize(("tree", "isolated"), ISOLATED.values(), ids=ISOLATED)
+def test_isolated_cpus_are_read_and_survive_a_dump(read, tmp_path, tree, isolated):
+    found = read(BASE, tree)
+    assert (str(found.isolated), found.notes) == (isolated, ())
+    (tmp_path / "dump").write_bytes(make_dump(Sysroot(str(tmp_path))))
+    assert read_machine(open_dump(str(tmp_path / "dump"))).isolated == found.isolated
+
+
+def test_distances_are_used_only_if_every_row_makes_sense(read):
+    rows = {f"{NODE}/node{node}/distance": row for node, row in enumerate(["10 12 20", "12 10 20", "20 20 10"])}
+    assert read(files(machine((1, 1, 1))), rows).distances[1] == {0: 12, 1: 10, 2: 20}
+    assert read({f"{NODE}/node2/distance": "10 20 20"}).distances is None
 
 
 def test_a_garbled_file_degrades_to_the_next_source_with_a_note(read):

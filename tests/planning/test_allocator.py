@@ -4,11 +4,13 @@ from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
 from cpulaunch.core.model import Request
 from cpulaunch.errors import UsageError
 from cpulaunch.planning.allocator import allocate
-from tests.support.machines import machine
+from tests.support.machines import machine, sockets, with_kinds
 
 TWO_SOCKETS = machine()  # node 0 is 0-3,8-11 and node 1 is 4-7,12-15
 HYBRID = machine((6,), adjacent=True, efficient=8)
 CHIPLETS = machine((12,), smt=1, l3=3)
+PHONE = with_kinds(1, 4, 3)
+LOW_POWER = with_kinds(6, 8, 2, efficient=2)
 POD = machine(allowed="0-1,8-9")
 
 
@@ -52,7 +54,28 @@ def codes(plan):
         (CHIPLETS, Request(8), "0-1 2 3-4 5 6-7 8 9-10 11", []),
         (CHIPLETS, Request(4, 2), "0-1 3-4 6-7 9-10", []),
         (HYBRID, Request(2), "0,2,4 6,8,10", ["efficiency-idle"]),
-        (HYBRID, Request(1, use_e_cores=True), "0,2,4,6,8,10", ["efficiency-idle"]),
+        (HYBRID, Request(1, use_e_cores=True), "0,2,4,6,8,10,12-19", []),
+        (HYBRID, Request(use_e_cores=True, cross_nodes=False), "0,2,4,6,8,10,12-19", []),
+        (HYBRID, Request(use_e_cores=True, one_per_node=True), "0,2,4,6,8,10,12-19", []),
+        (HYBRID, Request(core_list=HYBRID.online), "0-19", []),
+        (HYBRID, Request(core_list=CpuSet.parse("0,19")), "0,19", []),
+        (HYBRID, Request(None, 20, core_list=HYBRID.online), "0-19", []),
+        (HYBRID, Request(1, 10, use_e_cores=True), "0,2,4,6,8,10,12-15", []),
+        (HYBRID, Request(1, 2, use_e_cores=True), "0,2", ["efficiency-idle"]),
+        (PHONE, Request(2), "0-2 3-4", ["efficiency-idle"]),
+        (PHONE, Request(2, use_e_cores=True), "0-4 5-7", ["uneven"]),
+        (PHONE, Request(3, use_e_cores=True), "0 1-4 5-7", ["uneven"]),
+        (PHONE, Request(5, use_e_cores=True), "0 1-2 3-4 5-6 7", ["uneven"]),
+        (PHONE, Request(3, 2, use_e_cores=True), "1-2 3-4 5-6", []),
+        (PHONE, Request(1, 5, use_e_cores=True), "0-4", ["efficiency-idle"]),
+        (LOW_POWER, Request(2, use_e_cores=True), "0-5 6-15", ["uneven"]),
+        (LOW_POWER, Request(3, core_list=LOW_POWER.online), "0-5 6-13 14-15", ["uneven"]),
+        (sockets((2,) * 4, (2,) * 4), Request(3), "0-3 4-7 8-15", ["uneven"]),
+        (sockets((2,) * 3, (2,) * 3), Request(4), "0-3 4-5 6-9 10-11", ["uneven"]),
+        (sockets((2,) * 3, (2,) * 3), Request(3), "0-3 4-7 8-11", []),  # Otherwise a worker would be half the size.
+        (sockets((2,) * 3, (2,) * 3), Request(2, 4), "0-3 6-9", []),
+        (sockets((8, 8), (7, 7)), Request(2), "0-15 16-29", ["uneven"]),
+        (sockets(*[(1, 1)] * 4), Request(3), "0-1,6-7 2-3 4-5", ["uneven"]),
         (HYBRID, Request(2, use_e_cores=True), "0,2,4,6,8,10 12-19", ["uneven"]),
         (HYBRID, Request(7), "0,2 4,6 8,10 12-13 14-15 16-17 18-19", ["efficiency-used"]),
         (HYBRID, Request(2, 4), "0,2,4,6 12-15", ["efficiency-used"]),
@@ -82,6 +105,18 @@ def test_a_quota_limits_threads_and_leaves_masks_wide(quota, asked, threads, not
     plan = allocate(machine((10, 10), quota=quota), asked)
     assert ([worker.threads for worker in plan.workers], codes(plan)) == (threads, notes)
     assert {len(worker.cpus) for worker in plan.workers} == {40 // len(threads)}
+
+
+@pytest.mark.parametrize(("quota", "expected"), [(2.5, "0-7"), (4, "0-4 5-7"), (6, "0-2 3-4 5-7")])
+def test_under_a_quota_kinds_are_joined_so_that_each_worker_has_its_threads(quota, expected):
+    plan = allocate(PHONE._replace(quota=quota), Request(None, 2, use_e_cores=True))
+    assert (masks(plan), {worker.threads for worker in plan.workers}) == (expected, {2})
+
+
+def test_a_worker_takes_the_nodes_that_are_nearest_to_each_other():
+    rows = [10, 30, 20, 30], [30, 10, 30, 20], [20, 30, 10, 30], [30, 20, 30, 10]
+    host = machine((2, 2, 2, 2), smt=1, distances={node: dict(enumerate(row)) for node, row in enumerate(rows)})
+    assert masks(allocate(host, Request(2))) == "0-1,4-5 2-3,6-7"
 
 
 def test_uneven_sizes_name_the_nearest_even_counts():

@@ -1,5 +1,6 @@
 """The allocator's rules and the parsers' promise, over generated input."""
 
+import re
 import tempfile
 from collections import Counter
 from itertools import product
@@ -89,7 +90,8 @@ def test_every_plan_keeps_the_rules(host, request):
         assert 1 <= worker.threads <= len(worker.cpus)
         assert worker.memory_nodes
         assert worker.memory_nodes <= host.memory_nodes
-        assert worker.cpus <= host.efficiency or worker.cpus.isdisjoint(host.efficiency)
+        if not request.use_e_cores or (len(workers) > 1 and request.ncores_per_instance is None):
+            assert worker.cpus <= host.efficiency or worker.cpus.isdisjoint(host.efficiency)
         if len(workers) >= len(node_sizes(host)):
             assert any(worker.cpus <= cpus for cpus in host.nodes.values())
         if host.quota is None:
@@ -154,6 +156,65 @@ def test_scaling_up_with_a_fixed_size_moves_nobody(host, size, count):
 
 
 @seeded
+@given(st.lists(st.integers(1, 6), min_size=2, max_size=4), st.integers(1, 3), st.integers(1, 24), st.booleans())
+def test_asked_for_kinds_are_all_used_and_mixed_only_by_too_few_workers(sizes, efficient, count, by_list):
+    host = machines.with_kinds(*sizes, efficient=min(efficient, len(sizes) - 1))
+    request = Request(count, core_list=host.online) if by_list else Request(count, use_e_cores=True)
+    plan = allocate(host, request)
+    assert not plan.idle
+    if count >= len(sizes):
+        assert all(any(worker.cpus <= kind for kind in host.kinds) for worker in plan.workers)
+
+
+def spanning(host, workers):
+    return sum(not any(worker.cpus <= socket for socket in host.packages) for worker in workers)
+
+
+@seeded
+@given(st.lists(st.lists(st.integers(1, 6), min_size=1, max_size=3), min_size=2, max_size=3), st.integers(2, 4))
+def test_no_worker_spans_sockets_if_equally_large_ones_need_not(sockets, count):
+    host = machines.sockets(*sockets)
+    workers = allocate(host, Request(count)).workers
+    ignoring_sockets = allocate(host._replace(packages=None), Request(count)).workers
+    best = min(len(worker.cpus) for worker in ignoring_sockets)
+    assert min(len(worker.cpus) for worker in workers) >= 0.8 * best
+    assert spanning(host, workers) <= spanning(host, ignoring_sockets)
+
+    def most_workers(nodes):
+        """Try every way to give each whole node to one worker."""
+        counts = [0]
+        for owners in product(range(len(nodes)), repeat=len(nodes)):
+            sizes = Counter()
+            for size, owner in zip(nodes, owners, strict=True):
+                sizes[owner] += size
+            if min(sizes.values()) >= best:
+                counts.append(len(sizes))
+        return max(counts)
+
+    room = [most_workers(nodes) for nodes in sockets]
+    if min(room) > 0 and len(sockets) <= count <= sum(room):
+        assert spanning(host, workers) == 0
+
+
+@seeded
+@given(hosts(), requests, st.sets(st.integers(0, 30), min_size=1))
+def test_threads_on_isolated_cpus_get_a_warning_whose_remedies_work(host, request, isolated):
+    host = host._replace(isolated=host.online & isolated)
+    try:
+        plan = allocate(host, request)
+    except UsageError:
+        return
+    notes = [note for note in plan.notes if note.code == "isolated-cpus"]
+    assert len(notes) == any(worker.threads > 1 and worker.cpus & host.isolated for worker in plan.workers)
+    for remedy in notes[0].hint.split(", or ") if notes else ():
+        changes = {}
+        for flag, value in re.findall(r"--([a-z-]+) (\S+)", remedy):
+            changes[flag.replace("-", "_")] = CpuSet.parse(value) if flag == "core-list" else int(value)
+        workers = allocate(host, request._replace(**changes)).workers
+        assert all(worker.threads == 1 or worker.cpus.isdisjoint(host.isolated) for worker in workers)
+
+
+@seeded
 @given(st.sets(st.integers(0, 8191)))
 def test_lists_survive_printing(ids):
     assert CpuSet.parse(str(CpuSet(ids))) == ids
@@ -212,6 +273,7 @@ TREE = (
         "proc/self/status": "Cpus_allowed_list:\t0-3",
         "proc/cpuinfo": "processor: 0\ncore id: 0",
         f"{machines.NODE}/node1/distance": "20 10",
+        f"{machines.CPU}/isolated": "1",
         f"{machines.CPU}/cpu0/cpu_capacity": "1024",
         f"{machines.CPU}/cpu1/cpu_capacity": "512",
     }
