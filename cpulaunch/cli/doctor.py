@@ -8,7 +8,7 @@ import click
 
 from cpulaunch.cli import maps, options, topology
 from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
-from cpulaunch.core.model import Machine, Note, Request, Worker
+from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
 from cpulaunch.host import executables, libraries
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
@@ -19,6 +19,8 @@ from cpulaunch.jobs.settings import BACKENDS
 from cpulaunch.linux import fence
 from cpulaunch.planning import variables
 from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.isolation import ISOLATED_CPUS
+from cpulaunch.planning.quota import hidden_quota_notes
 
 SCHEMA = 1
 _BACKEND_REMEDIES = {
@@ -44,6 +46,8 @@ def run(values: Values) -> int:
         library_paths = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES}
     findings = [
         *plan.notes,
+        *_isolation_findings(machine, plan),
+        *_hidden_quota_findings(machine, environ),
         *_backend_findings(machine, faults),
         *_variable_findings(environ, plan.workers[0]),
         *_throttling_findings(root),
@@ -63,6 +67,17 @@ def run(values: Values) -> int:
         finding_lines = maps.note_lines(findings) or ["", "no findings"]
         show("\n".join([*_sections(report, machine), *finding_lines]))
     return 0
+
+
+def _isolation_findings(machine: Machine, plan: Plan) -> Iterator[Note]:
+    if machine.isolated and not any(note.code == ISOLATED_CPUS for note in plan.notes):
+        message = f"CPUs {machine.isolated} are isolated from load balancing"
+        yield Note(ISOLATED_CPUS, message, "harmless unless a worker with several threads runs on them")
+
+
+def _hidden_quota_findings(machine: Machine, environ: Mapping[str, str]) -> Iterator[Note]:
+    if not environ.get("CPULAUNCH_QUOTA"):
+        yield from hidden_quota_notes(machine, environ)
 
 
 def _backend_faults(machine: Machine, environ: Mapping[str, str]) -> dict[str, str | None]:

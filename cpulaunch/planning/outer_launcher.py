@@ -9,6 +9,7 @@ from cpulaunch.core.cpuset import CpuSet, RankSet
 from cpulaunch.core.model import Limit, Machine, Note, Request
 from cpulaunch.errors import UsageError
 from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.quota import with_inherited_quota
 from cpulaunch.planning.variables import THREADS
 
 # Names the variables that an enclosing cpulaunch has acted on, so that an inner one does not act on them again.
@@ -23,7 +24,9 @@ _LAUNCHERS = (
     ("Slurm", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 RANK_VARIABLES = tuple(rank for _, rank, _ in _LAUNCHERS)
-_SLURM_SCRIPT_STEPS = "4294967290", "4294967291"  # salloc's shell and sbatch's script
+# Slurm keeps the ids above this for sbatch's script, salloc's shell and the like, and prints them signed or unsigned.
+_SLURM_LAST_ORDINARY_STEP = 0xFFFFFFF0
+SLURM_TERMINAL = "SLURM_PTY_PORT"
 _HINT = "correct it, or pass --no-outer-launcher"
 
 
@@ -52,13 +55,17 @@ def spend(names: Iterable[str], environ: Mapping[str, str]) -> dict[str, str]:
     return {SPENT: ",".join(marks)} if marks else {}
 
 
-def detect(environ: Mapping[str, str]) -> OuterRank | None:
-    """Find the innermost launcher that has several ranks on this machine."""
+def detect(environ: Mapping[str, str], *, known_slurm_task: bool = False) -> OuterRank | None:
+    """Find the innermost launcher that has several ranks on this machine.
+
+    `known_slurm_task` says that the process tree shows a task of srun, even if the variables suggest a shell.
+    """
     for launcher, rank_name, size_name in _LAUNCHERS:
-        if launcher == "Slurm" and (step := environ.get("SLURM_STEP_ID")):
-            if step in _SLURM_SCRIPT_STEPS:
+        if launcher == "Slurm":
+            if _is_special_slurm_step(environ) or (_is_slurm_terminal(environ) and not known_slurm_task):
                 continue
-            size_name = size_name if environ.get(size_name) else "SLURM_TASKS_PER_NODE"
+            if environ.get("SLURM_STEP_ID") and not environ.get(size_name):
+                size_name = "SLURM_TASKS_PER_NODE"
         if not (environ.get(rank_name) and environ.get(size_name)) or is_spent(rank_name, environ):
             continue
         rank = _number(environ, rank_name)
@@ -68,6 +75,18 @@ def detect(environ: Mapping[str, str]) -> OuterRank | None:
         if size > 1:
             return OuterRank(launcher, rank_name, rank, size)
     return None
+
+
+def _is_special_slurm_step(environ: Mapping[str, str]) -> bool:
+    """Tell a script's or a shell's step, such as -5 or 4294967291, from one that srun started."""
+    step = (environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID") or "0").strip()
+    return not re.fullmatch("[0-9]{1,10}", step) or int(step) > _SLURM_LAST_ORDINARY_STEP
+
+
+def _is_slurm_terminal(environ: Mapping[str, str]) -> bool:
+    """`srun --pty` gives its terminal to task 0 alone. The shells of the other tasks end at once."""
+    places = (environ.get(name, "").strip() for name in ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"))
+    return bool(environ.get(SLURM_TERMINAL)) and all(place in ("", "0") for place in places)
 
 
 def _number(environ: Mapping[str, str], name: str) -> int:
@@ -119,8 +138,9 @@ def own_part(machine: Machine, request: Request, outer: OuterRank, bound: bool) 
 
 
 def _narrowed_to_rank(machine: Machine, request: Request, outer: OuterRank, who: str) -> Machine:
+    # Not strict: this plan only cuts the machine, and the rank's own plan has the warnings that matter.
     one_each = request._replace(
-        ninstances=outer.size, ncores_per_instance=None, one_per_node=False, use_logical_cores=True
+        ninstances=outer.size, ncores_per_instance=None, one_per_node=False, use_logical_cores=True, strict=False
     )
     plan = allocate(machine, one_each)
     cpus = plan.workers[outer.rank].cpus
@@ -132,6 +152,7 @@ def _narrowed_to_rank(machine: Machine, request: Request, outer: OuterRank, who:
 
 def within_worker(machine: Machine, environ: Mapping[str, str]) -> Machine:
     """Inside another cpulaunch's worker, keep to that worker's part of the quota. Its mask is inherited anyway."""
+    machine = with_inherited_quota(machine, environ)
     text = environ.get(THREADS, "")
     threads = int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
     if threads is None or machine.quota is None or threads >= machine.quota:
