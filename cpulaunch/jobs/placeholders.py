@@ -1,9 +1,12 @@
 """Replace `{rank}` and its kin in arguments and `--env` values."""
 
 import re
+from collections.abc import Iterable
 
-from cpulaunch.core.model import Worker
+from cpulaunch.core.model import Note, Worker
 from cpulaunch.errors import UsageError
+
+_PLACEHOLDER = r"\{(rank|ninstances|threads|cpus|port)\}"
 
 
 def expand(text: str, worker: Worker, count: int, port: int | None) -> str:
@@ -11,4 +14,12 @@ def expand(text: str, worker: Worker, count: int, port: int | None) -> str:
     if port is None and "{port}" in text:
         raise UsageError("{port} has no value", "give --base-port or --listen")
     values = {"rank": worker.rank, "ninstances": count, "threads": worker.threads, "cpus": worker.cpus, "port": port}
-    return re.sub(r"\{(rank|ninstances|threads|cpus|port)\}", lambda match: str(values[match[1]]), text)
+    return re.sub(_PLACEHOLDER, lambda match: str(values[match[1]]), text)
+
+
+def unexpanded(texts: Iterable[str]) -> list[Note]:
+    """Point out the placeholders that the workers will get as they are. `${rank}` is a shell's."""
+    found = {match[0]: None for text in texts for match in re.finditer(rf"(?<!\$){_PLACEHOLDER}", text)}
+    if not found:
+        return []
+    return [Note("not-expanded", f"the workers get {', '.join(found)} as written", "add --expand to fill in values")]

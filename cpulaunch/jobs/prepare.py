@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from cpulaunch.core.cpuset import NodeSet
-from cpulaunch.core.model import MAX_PORT, Machine, Plan, Request, Worker, refuse_warnings
+from cpulaunch.core.model import MAX_PORT, Machine, Note, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
@@ -47,8 +47,9 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ)
     notes = asked.notes + plan.notes + backend.notes
     if not settings.plain:
-        explicit = [name for name, _ in settings.environment.env]
-        notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, explicit))
+        given = dict(settings.environment.env)
+        notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
+    notes += _command_notes(settings, environ)
     jobs = _jobs(plan, request, settings, inherited, backend)
     if request.strict:
         refuse_warnings(notes)
@@ -60,6 +61,20 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     plan = _plan(machine, request, before.settings)
     jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
+
+
+def _command_notes(settings: Settings, environ: Mapping[str, str]) -> tuple[Note, ...]:
+    notes = []
+    if not settings.program.expand:
+        notes += placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()])
+    if _loads_hook(settings):
+        notes += python_hook.lost_to_a_wrapper(settings.program.command, environ)
+    return tuple(notes)
+
+
+def _loads_hook(settings: Settings) -> bool:
+    sizes_pools = not settings.plain and not settings.environment.no_python_hook
+    return sizes_pools or settings.lends_sockets
 
 
 def _plan(machine: Machine, request: Request, settings: Settings) -> Plan:
@@ -131,9 +146,10 @@ def _jobs(
     jobs = []
     for worker in plan.workers:
         rank = _rank(worker, plan, request)
-        changes = _own_variables(worker._replace(rank=rank), count, settings, inherited)
         values = _filled(list(common.values()), worker, plan, request, settings)
-        assign = changes.assign | dict(zip(common, values, strict=True))
+        given = dict(zip(common, values, strict=True))
+        changes = _own_variables(worker._replace(rank=rank), count, settings, inherited, given)
+        assign = changes.assign | given
         remove = tuple(name for name in changes.remove if name not in assign)
         command = _command(worker, plan, request, settings)
         job = Job(
@@ -152,11 +168,13 @@ def _jobs(
     return tuple(jobs)
 
 
-def _own_variables(worker: Worker, count: int, settings: Settings, inherited: Mapping[str, str]) -> Changes:
+def _own_variables(
+    worker: Worker, count: int, settings: Settings, inherited: Mapping[str, str], given: Mapping[str, str]
+) -> Changes:
     if settings.plain:
         assign, remove = {variables.RANK: str(worker.rank), variables.COUNT: str(count)}, []
     else:
-        changes = variables.changes_for(worker, count, inherited, settings.environment.keep_env)
+        changes = variables.changes_for(worker, count, inherited, settings.environment.keep_env, given)
         assign, remove = changes.assign, list(changes.remove)
     if settings.serving.listen:
         assign |= {"LISTEN_FDS": "1", "UVICORN_FD": str(LISTEN_FD)}
@@ -175,7 +193,6 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     if not settings.plain:
         program = executables.which(command[0], environ) if command else None
         found |= malloc_and_openmp.variables(wanted, environ, program)
-    sizes_pools = not settings.plain and not wanted.no_python_hook
-    if sizes_pools or settings.lends_sockets:
+    if _loads_hook(settings):
         found["PYTHONPATH"] = python_hook.path_with_hook(environ)
     return found

@@ -3,39 +3,65 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note, Worker
 
 RANK = "CPULAUNCH_WORKER_RANK"
 COUNT = "CPULAUNCH_WORKER_COUNT"
 CPUS = "CPULAUNCH_WORKER_CPUS"
 THREADS = "CPULAUNCH_WORKER_THREADS"
+# Tells the hook which variables merely repeat OMP_NUM_THREADS, as in `4:MKL_NUM_THREADS,BLIS_NUM_THREADS`.
+FOLLOWERS = "CPULAUNCH_WORKER_FOLLOWERS"
 
-# Each of these is set to the worker's thread count. The value names what reads it.
-THREAD_VARIABLES = {
-    "OMP_NUM_THREADS": "OpenMP, pyarrow",
-    "MKL_NUM_THREADS": "MKL, PyTorch",
-    "OPENBLAS_NUM_THREADS": "OpenBLAS",
-    "BLIS_NUM_THREADS": "BLIS",
-    "ORT_INTRA_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
-    "ORT_INTER_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
-    "LLAMA_ARG_THREADS": "llama.cpp",
-    "NUMEXPR_NUM_THREADS": "numexpr",
-    "NUMEXPR_MAX_THREADS": "numexpr",
-    "PYTHON_CPU_COUNT": "os.cpu_count() in Python 3.13 and later",
-    "TF_NUM_INTRAOP_THREADS": "TensorFlow",
-    "TF_NUM_INTEROP_THREADS": "TensorFlow",
-    "PJRT_NPROC": "JAX",
-    "NUMBA_NUM_THREADS": "numba",
-    "POLARS_MAX_THREADS": "polars",
-    "OPENCV_FOR_THREADS_NUM": "OpenCV",
-    "RAYON_NUM_THREADS": "rayon",
-    "TOKIO_WORKER_THREADS": "tokio",
-    "GOMAXPROCS": "Go",
-    "LOKY_MAX_CPU_COUNT": "joblib",
+OPENMP = "OMP_NUM_THREADS"
+NUMBA = "NUMBA_NUM_THREADS"
+
+
+class Variable(NamedTuple):
+    """What a variable means to the library that reads it."""
+
+    readers: str
+    kind: str  # a size is a default, a ceiling is a most, and a binding names CPUs
+    asked_for_more: str  # what happens when the program asks the library for more threads
+    beats_openmp: bool = False  # without this variable, the library would go by OMP_NUM_THREADS
+
+
+_GRANTED = "it gets them"
+
+# Each of these is set to the worker's thread count.
+_COUNTS = {
+    OPENMP: Variable("OpenMP, pyarrow", "size", _GRANTED),
+    "MKL_NUM_THREADS": Variable("MKL, PyTorch", "size", _GRANTED, beats_openmp=True),
+    "OPENBLAS_NUM_THREADS": Variable("OpenBLAS", "size", _GRANTED, beats_openmp=True),
+    "BLIS_NUM_THREADS": Variable("BLIS", "size", _GRANTED, beats_openmp=True),
+    "NUMEXPR_NUM_THREADS": Variable("numexpr", "size", "it gets them, up to NUMEXPR_MAX_THREADS", beats_openmp=True),
+    "ORT_INTRA_OP_NUM_THREADS": Variable("ONNX Runtime 1.29 and later", "size", _GRANTED),
+    "ORT_INTER_OP_NUM_THREADS": Variable("ONNX Runtime 1.29 and later", "size", _GRANTED),
+    "LLAMA_ARG_THREADS": Variable("llama.cpp", "size", "--threads wins, with a line that says so"),
+    "PYTHON_CPU_COUNT": Variable("os.cpu_count() in Python 3.13 and later", "size", _GRANTED),
+    "TF_NUM_INTRAOP_THREADS": Variable("TensorFlow", "size", _GRANTED),
+    "TF_NUM_INTEROP_THREADS": Variable("TensorFlow", "size", _GRANTED),
+    "PJRT_NPROC": Variable("JAX", "size", "it can ask only through this variable"),
+    "POLARS_MAX_THREADS": Variable("polars", "size", "it can ask only through this variable"),
+    "OPENCV_FOR_THREADS_NUM": Variable("OpenCV", "size", _GRANTED),
+    "RAYON_NUM_THREADS": Variable("rayon", "size", _GRANTED),
+    "TOKIO_WORKER_THREADS": Variable("tokio", "size", _GRANTED),
+    "GOMAXPROCS": Variable("Go", "size", _GRANTED),
+    # These two libraries have no other variable. Left unset, the mask would be their ceiling.
+    NUMBA: Variable("numba", "ceiling", "ValueError, so the hook lowers the request to the ceiling"),
+    "LOKY_MAX_CPU_COUNT": Variable("joblib", "ceiling", "it gets them: only n_jobs below 0 is capped"),
 }
-# vLLM starts a thread on each CPU of this list, and does not check the list against the mask.
-VLLM_CPUS = "VLLM_CPU_OMP_THREADS_BIND"
+_NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
+_NUMEXPR_DEFAULT_CEILING = 64
+_VLLM_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
+
+VARIABLES = _COUNTS | {
+    # Only ever raised, and only if the thread count would not fit under it.
+    _NUMEXPR_CEILING: Variable("numexpr", "ceiling", "it prints an error and keeps its count"),
+    # Set to `nobind`, which keeps the mask and OMP_NUM_THREADS. A list would have to match vLLM's number of ranks,
+    # and under a quota would put every container on the same CPUs.
+    _VLLM_BINDING: Variable("vLLM", "binding", "it does not start with more ranks than lists"),
+}
+THREAD_VARIABLES = {name: variable.readers for name, variable in _COUNTS.items()}
 
 # Inherited, each of these undoes the plan. The value says how.
 HARMFUL_VARIABLES = {
@@ -59,12 +85,30 @@ class Changes(NamedTuple):
         return kept | self.assign
 
 
-def planned_variables(worker: Worker) -> dict[str, str]:
-    """Return the variables that size the libraries' thread pools."""
-    variables = dict.fromkeys(THREAD_VARIABLES, str(worker.threads))
-    one_cpu_a_thread = list(worker.cpus)[: worker.threads]
-    variables[VLLM_CPUS] = str(CpuSet(one_cpu_a_thread))
-    return variables
+def _count(text: str) -> int | None:
+    """Read a thread count. Of OpenMP's list for nested regions, such as `4,2`, the first counts."""
+    first = text.partition(",")[0].strip()
+    if first.isascii() and first.isdecimal() and len(first) < 10 and int(first) > 0:
+        return int(first)
+    return None
+
+
+def _chosen(inherited: Mapping[str, str], keep: bool, given: Mapping[str, str]) -> dict[str, str]:
+    """Return the values that beat the plan. An empty count aborts LLVM's OpenMP, so it is not worth keeping."""
+    kept = {name: inherited[name] for name in VARIABLES if keep and inherited.get(name)}
+    return kept | dict(given)
+
+
+def planned_variables(worker: Worker, inherited: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that size the libraries' pools, fitted to those that the user has `chosen`."""
+    openmp = _count(chosen.get(OPENMP, "")) or worker.threads
+    counts = {name: openmp if variable.beats_openmp else worker.threads for name, variable in _COUNTS.items()}
+    numexpr = _count(chosen.get("NUMEXPR_NUM_THREADS", "")) or openmp
+    if ceiling := _count(chosen.get(_NUMEXPR_CEILING, "")):
+        counts["NUMEXPR_NUM_THREADS"] = min(numexpr, ceiling)
+    elif numexpr > (_count(inherited.get(_NUMEXPR_CEILING, "")) or _NUMEXPR_DEFAULT_CEILING):
+        counts[_NUMEXPR_CEILING] = max(numexpr, _NUMEXPR_DEFAULT_CEILING)
+    return {name: str(count) for name, count in counts.items()} | {_VLLM_BINDING: "nobind"}
 
 
 def harmful(inherited: Mapping[str, str], threads: int) -> tuple[str, ...]:
@@ -79,27 +123,31 @@ def _is_harmless(name: str, value: str, threads: int) -> bool:
     return (name, value.lower()) in {("JULIA_EXCLUSIVE", "0"), ("OMP_PROC_BIND", "false")}
 
 
-def changes_for(worker: Worker, count: int, inherited: Mapping[str, str], keep: bool) -> Changes:
-    """Decide one worker's variables. With `keep`, inherited values win."""
+def changes_for(
+    worker: Worker, count: int, inherited: Mapping[str, str], keep: bool, given: Mapping[str, str] | None = None
+) -> Changes:
+    """Decide one worker's variables, apart from those `given` by --env. With `keep`, inherited values win."""
     identity = {RANK: str(worker.rank), COUNT: str(count), CPUS: str(worker.cpus), THREADS: str(worker.threads)}
-    planned = planned_variables(worker)
-    if keep:
-        # An empty count aborts LLVM's OpenMP, so it is not a value worth keeping.
-        missing = {name: value for name, value in planned.items() if not inherited.get(name)}
-        return Changes(identity | missing, ())
-    return Changes(identity | planned, harmful(inherited, worker.threads))
+    chosen = _chosen(inherited, keep, given or {})
+    planned = planned_variables(worker, inherited, chosen)
+    assign = identity | {name: value for name, value in planned.items() if name not in chosen}
+    followers = [name for name, variable in _COUNTS.items() if variable.beats_openmp and name not in chosen]
+    assign[FOLLOWERS] = f"{planned['MKL_NUM_THREADS']}:{','.join(followers)}"
+    return Changes(assign, () if keep else harmful(inherited, worker.threads))
 
 
-def explain(workers: Sequence[Worker], inherited: Mapping[str, str], keep: bool, explicit: Sequence[str]) -> list[Note]:
-    """Say which inherited variables are replaced, removed or kept. `explicit` names those that --env sets."""
+def explain(
+    workers: Sequence[Worker], inherited: Mapping[str, str], keep: bool, explicit: Mapping[str, str]
+) -> list[Note]:
+    """Say which inherited variables are replaced, removed or kept. `explicit` is what --env sets."""
     # An enclosing cpulaunch's own values are no surprise to anyone.
     expected = {inherited.get(THREADS), inherited.get(CPUS)}
-    plans = [planned_variables(worker) for worker in workers]
+    plans = [planned_variables(worker, inherited, explicit) for worker in workers]
     differing = []
-    for name in plans[0]:
+    for name in VARIABLES:
         if name not in inherited or name in explicit or inherited[name] in expected:
             continue
-        if any(plan[name] != inherited[name] for plan in plans):
+        if any(name in plan and plan[name] != inherited[name] for plan in plans):
             differing.append(name)
     most_threads = max(worker.threads for worker in workers)
     damaging = [name for name in harmful(inherited, most_threads) if name not in explicit]
