@@ -2,10 +2,11 @@
 
 import os
 import runpy
+import sys
 import warnings
 from collections.abc import Iterable
 from math import floor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet, RankSet
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
@@ -32,6 +33,20 @@ class CpulaunchWarning(UserWarning):
 
 def _machine() -> Machine:
     return outer_launcher.within_worker(read_machine(), os.environ)
+
+
+def _fit_numba(threads: int) -> dict[str, str]:
+    """Lower the thread count of a numba that is already imported, and return the variable that agrees with it."""
+    parallel: Any = sys.modules.get("numba.np.ufunc.parallel")
+    if parallel is None:
+        return {}
+    threads = min(threads, parallel.NUM_THREADS)
+    if not parallel._is_initialized:
+        parallel.NUM_THREADS = threads
+        return {variables.NUMBA: str(threads)}
+    parallel.set_num_threads(threads)
+    # Each compile reads the variable again, and raises if it, or without it the mask, differs from the running pool.
+    return {variables.NUMBA: str(parallel.config.NUMBA_NUM_THREADS)}
 
 
 def _ids(kind: type[_Ids], ids: str | int | Iterable[int] | None) -> _Ids | None:
@@ -124,11 +139,13 @@ def pin(
     if early and os.environ.get("OMP_NUM_THREADS") != str(worker.threads):
         message = f"{', '.join(early)} loaded before pin() and may keep a pool sized for the whole machine"
         problems.append(f"{message}; import them after pin(), or set their thread count to {worker.threads}")
-    os.environ.update(changes.assign)
+    os.environ.update(changes.assign | _fit_numba(worker.threads))
     for name in changes.remove:
         del os.environ[name]
+    if numba := sys.modules.get("numba"):
+        numba.config.reload_config()  # Once the pool has started, it would be too late.
     # The hook covers the libraries that read no variable.
-    runpy.run_path(os.path.join(HOOK_FOLDER, "sitecustomize.py"))["size_pools"]()
+    runpy.run_path(os.path.join(HOOK_FOLDER, "start.py"))["size_pools"]()
     for problem in problems:
         warnings.warn(problem, CpulaunchWarning, stacklevel=2)
     return worker

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
 from typing import Any, Callable
 
-warn: Callable[[str], None] = globals()["warn"]  # from sitecustomize.py
+warn: Callable[[str], None] = globals()["warn"]  # from start.py
 
 
 def _threads(variable: str = "") -> int:
@@ -99,4 +100,22 @@ def _patch_torch(module: Any) -> None:
     module.get_num_interop_threads, module.set_num_interop_threads = get_num_interop_threads, set_num_interop_threads
 
 
-PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch}
+def _patch_numba(module: Any) -> None:
+    """numba's pool cannot grow, and it refuses a larger count that would have worked on the whole machine."""
+    ufunc = module.np.ufunc
+    original, parallel = module.set_num_threads, ufunc.parallel
+
+    @functools.wraps(original)
+    def set_num_threads(n: Any) -> None:
+        original(min(n, parallel.NUM_THREADS) if isinstance(n, numbers.Integral) else n)
+
+    def compiled(n: Any) -> Any:
+        ceiling = parallel.NUM_THREADS
+        return lambda n: original(min(n, ceiling))
+
+    compiled.__annotations__.clear()  # numba wants the same signature as the lambda's.
+    module.extending.overload(set_num_threads)(compiled)
+    module.set_num_threads = ufunc.set_num_threads = parallel.set_num_threads = set_num_threads
+
+
+PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch, "numba": _patch_numba}

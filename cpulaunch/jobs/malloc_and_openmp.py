@@ -6,18 +6,9 @@ from cpulaunch.errors import UsageError
 from cpulaunch.host import libraries
 from cpulaunch.jobs.settings import Environment
 
-# glibc hands large freed blocks back to the kernel, and inference then faults them in again on every request.
-# docs/performance.md has the measurements behind these values.
-GLIBC_TUNABLES = {
-    "glibc.malloc.mmap_threshold": str(32 << 20),
-    "glibc.malloc.trim_threshold": str(256 << 20),
-    "glibc.malloc.hugetlb": "1",
-}
-# glibc reads these older names too, and a tunable would override them.
-_TUNABLE_ALIASES = {
-    "glibc.malloc.mmap_threshold": "MALLOC_MMAP_THRESHOLD_",
-    "glibc.malloc.trim_threshold": "MALLOC_TRIM_THRESHOLD_",
-}
+# Lets the worker hook tune glibc's malloc in a process that imports torch. Tuning every program from its start
+# would let each of its threads keep what it has freed.
+TUNE_MALLOC = "CPULAUNCH_WORKER_MALLOC"
 _JEMALLOC_CONF = "oversize_threshold:1,background_thread:true,metadata_thp:auto"
 _JEMALLOC_KEEP_MEMORY = ",dirty_decay_ms:-1,muzzy_decay_ms:-1"
 _ALLOCATOR_NAMES = "tcmalloc", "jemalloc", "mimalloc"
@@ -38,8 +29,10 @@ def variables(settings: Environment, environ: Mapping[str, str], program: str | 
         found["MALLOC_CONF"] = _JEMALLOC_CONF
         if settings.keep_memory:
             found["MALLOC_CONF"] += _JEMALLOC_KEEP_MEMORY
-    if settings.memory_allocator == "auto" and not own_allocator:
-        found["GLIBC_TUNABLES"] = _tunables(environ)
+    if settings.memory_allocator == "auto" and not settings.no_python_hook:
+        found[TUNE_MALLOC] = "1"
+    elif TUNE_MALLOC in environ:
+        found[TUNE_MALLOC] = ""  # An enclosing launch had asked for it.
     if settings.omp_runtime == "intel":
         preload.append(_required("intel-openmp", "--omp-runtime", environ, program))
         found["KMP_BLOCKTIME"] = environ.get("KMP_BLOCKTIME", "1")
@@ -48,13 +41,6 @@ def variables(settings: Environment, environ: Mapping[str, str], program: str | 
         ours = [path for path in preload if path not in preloaded]
         found["LD_PRELOAD"] = ":".join([preloaded, *ours] if preloaded else ours)
     return found
-
-
-def _tunables(environ: Mapping[str, str]) -> str:
-    theirs = [entry for entry in environ.get("GLIBC_TUNABLES", "").split(":") if entry]
-    taken = {entry.partition("=")[0] for entry in theirs}
-    taken |= {name for name, alias in _TUNABLE_ALIASES.items() if alias in environ}
-    return ":".join([*(f"{name}={value}" for name, value in GLIBC_TUNABLES.items() if name not in taken), *theirs])
 
 
 def _required(name: str, flag: str, environ: Mapping[str, str], program: str | None) -> str:

@@ -1,5 +1,8 @@
 """The worker hook, against stand-ins for the libraries. The peers tier has the real ones."""
 
+import glob
+import os
+import shutil
 import sys
 
 import pytest
@@ -53,7 +56,7 @@ def test_the_users_broken_sitecustomize_is_reported_as_without_the_hook(worker):
     assert (result.stdout, result.stderr) == ("on\n", worker("print('on')", "--no-python-hook").stderr)
 
 
-@pytest.mark.parametrize("library", ["onnxruntime", "duckdb", "torch"])
+@pytest.mark.parametrize("library", ["onnxruntime", "duckdb", "torch", "numba"])
 def test_a_library_that_it_does_not_understand_still_imports(worker, library):
     result = worker(f"import {library} as m; print(m.value, type(m.__loader__).__name__)", **{library: "value = 1"})
     assert (result.returncode, result.stdout) == (0, "1 SourceFileLoader\n")
@@ -62,3 +65,58 @@ def test_a_library_that_it_does_not_understand_still_imports(worker, library):
 
 def test_a_failing_import_keeps_its_own_error(worker):
     assert "KeyError: 'theirs'" in worker("import torch", torch="raise KeyError('theirs')").stderr
+
+
+WRAPPERS = {
+    "execl": "os.environ['PYTHONPATH'] = path; os.execl(command[0], *command)",
+    "execvpe": "os.execvpe(command[0], command, {**os.environ, 'PYTHONPATH': path})",
+    "subprocess": "subprocess.run(command, env={**os.environ, 'PYTHONPATH': path})",
+    "subprocess with its own": "os.environ['PYTHONPATH'] = path; subprocess.call(command)",
+}
+
+
+@pytest.mark.parametrize("start", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_wrappers_sitecustomize_and_the_hook_both_run(worker, tmp_path, start):
+    (tmp_path / "agent").mkdir()
+    (tmp_path / "agent" / "sitecustomize.py").write_text("print('agent')")
+    code = f"""
+import os, subprocess, sys
+path = "{tmp_path}/agent:" + os.environ["PYTHONPATH"]
+command = [sys.executable, "-c", "import onnxruntime; onnxruntime.InferenceSession('')"]
+{start}"""
+    assert worker(code, onnxruntime=OLD_ONNX).stdout == "agent\n3 None\n"
+
+
+def test_exec_and_subprocess_work_as_without_the_hook(worker):
+    code = """
+import inspect, os, pickle, subprocess
+print(pickle.loads(pickle.dumps(os.execv)) is os.execv, os.execve in os.supports_fd)
+print(inspect.signature(subprocess.Popen))
+for env in {}, {"PYTHONPATH": "/a"}, {b"PYTHONPATH": b"/b"}:
+    print(subprocess.check_output(["/usr/bin/env"], env=env))
+try:
+    os.execv("/no/such", ["x"])
+except OSError as error:
+    print(error, flush=True)
+os.execve("/usr/bin/env", ["env"], env={"A": "1"})"""
+    result = worker(code)
+    assert (result.stdout, result.stderr) == (worker(code, "--no-python-hook").stdout, "")
+
+
+def test_a_count_that_the_program_gives_openmp_reaches_the_variables_that_beat_it(worker):
+    code = "import os; os.environ.update(OMP_NUM_THREADS='1', MKL_NUM_THREADS='2'); import numpy"
+    report = "import os; print(os.environ['OPENBLAS_NUM_THREADS'], os.environ['MKL_NUM_THREADS'])"
+    assert worker(code, numpy=report).stdout == "1 2\n"
+    assert worker(code, "--env", "OPENBLAS_NUM_THREADS=3").stdout == "3 2\n"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.7", "3.8", "3.13"])
+def test_any_python_prints_nothing_and_runs_its_own_sitecustomize(tmp_path, version):
+    found = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python"))
+    python = found[0] if found else shutil.which(f"python{version}") or pytest.skip(f"needs Python {version}")
+    command = "-q", "--supervise", python, "-B", "-c", "import socket, subprocess, ctypes; print('program')"
+    for expected in "program\n", "theirs\nprogram\n":
+        result = run("--env", f"PYTHONPATH={tmp_path}", *command)
+        assert (result.stdout, result.stderr) == (expected, "")
+        (tmp_path / "sitecustomize.py").write_text("print('theirs')")

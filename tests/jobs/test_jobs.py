@@ -10,7 +10,6 @@ import pytest
 
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs import malloc_and_openmp
-from cpulaunch.jobs.malloc_and_openmp import GLIBC_TUNABLES
 from cpulaunch.jobs.settings import Environment
 from cpulaunch.planning.variables import THREAD_VARIABLES
 from tests.support.running import WORKER, assert_refused, parse_reports, reports, require, run, run_json, script
@@ -137,7 +136,7 @@ def test_the_plan_wins_over_inherited_variables_with_a_note():
 
 
 def test_the_user_can_win_over_the_plan():
-    assert list(variables("--keep-env", names=" ".join(PRESET), **PRESET).values()) == ["64", "2", "0-63", "1"]
+    assert list(variables("--keep-env", names=" ".join(PRESET), **PRESET).values()) == ["64", "64", "0-63", "1"]
     options = (
         "--threads",
         5,
@@ -172,8 +171,7 @@ def test_the_worker_inherits_the_callers_state_and_none_of_pythons(options):
 def test_the_users_tunables_and_python_path_stay():
     theirs = "glibc.malloc.trim_threshold=7:glibc.malloc.arena_max=2"
     got = variables(names="GLIBC_TUNABLES PYTHONPATH", GLIBC_TUNABLES=theirs, PYTHONPATH="/theirs")
-    assert got["GLIBC_TUNABLES"].endswith(theirs)
-    assert [got["GLIBC_TUNABLES"].count(name) for name in GLIBC_TUNABLES] == [1] * len(GLIBC_TUNABLES)
+    assert got["GLIBC_TUNABLES"] == theirs
     assert got["PYTHONPATH"].endswith(":/theirs")
     untouched = variables("--memory-allocator", "default", "--no-python-hook", names="GLIBC_TUNABLES PYTHONPATH")
     assert untouched == {name: os.environ.get(name) for name in untouched}

@@ -1,8 +1,10 @@
 """The real libraries' pools. A count of 3 is neither this machine's size nor the mask's."""
 
+import contextlib
 import glob
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import pytest
 
 from tests.hook.test_hook import OLD_ONNX
 from tests.peers.old_onnx import old_onnx_folder
-from tests.support.running import reports, run
+from tests.support.running import PATIENCE, reports, run
 
 pytestmark = pytest.mark.peers
 
@@ -65,3 +67,114 @@ def test_importing_duckdb_opens_nothing_that_would_break_a_fork(statement):
 def test_duckdb_still_sees_the_callers_variables():
     code = "import duckdb\ndef f(rows): print(duckdb.sql('FROM rows').fetchall())\nf(duckdb.sql('SELECT 7'))"
     assert run(sys.executable, "-c", code).stdout == "[(7,)]\n"
+
+
+def printed(code, *options, **details):
+    result = run("-q", *options, sys.executable, "-c", code, timeout=4 * PATIENCE, **details)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "env"),
+    [
+        (["--env", "OMP_NUM_THREADS=1"], {}),
+        (["--keep-env"], {"OMP_NUM_THREADS": "1"}),
+        (["env", "OMP_NUM_THREADS=1"], {}),
+    ],
+)
+def test_numpy_and_numexpr_go_by_the_users_openmp_count(two_cpus, options, env):
+    code = "import numexpr, threadpoolctl as t; print(t.threadpool_info()[0]['num_threads'], numexpr.get_num_threads())"
+    assert printed(code, *options, env=env) == "1 1\n"
+
+
+ASKS_FOR_MORE = {
+    "numexpr": ("import numexpr as n; n.set_num_threads(4); print(n.get_num_threads())", "4"),
+    "joblib": ("import joblib; print(joblib.cpu_count(), joblib.effective_n_jobs(4))", "1 4"),
+    "numpy": (
+        "import numpy, threadpoolctl as t; t.threadpool_limits(2); print(t.threadpool_info()[0]['num_threads'])",
+        "2",
+    ),
+    "numba": (
+        "import numba; numba.set_num_threads(2); numba.njit(lambda: numba.set_num_threads(2))()\n"
+        "print(numba.get_num_threads())",
+        "1",
+    ),
+    "onnxruntime": (
+        "import onnxruntime as o, pools; options = o.SessionOptions(); options.intra_op_num_threads = 4\n"
+        "before = len(pools.threads()); session = o.InferenceSession(pools.relu_model(), options)\n"
+        "print(len(pools.threads()) - before + 1)",
+        "4",
+    ),
+}
+
+
+@pytest.mark.parametrize(("code", "expected"), ASKS_FOR_MORE.values(), ids=ASKS_FOR_MORE)
+def test_a_library_that_is_asked_for_more_neither_fails_nor_complains(two_cpus, code, expected):
+    assert printed(code, "-n", 2, "--rank", 0, cwd=Path(__file__).parent) == f"{expected}\n"
+
+
+@pytest.mark.parametrize("before", ["", "total(9)"], ids=["imported", "started"])
+def test_pin_after_numba(two_cpus, before):
+    code = f"""
+import cpulaunch, numba, os
+def add(n):
+    result = 0
+    for i in numba.prange(n):
+        result += i
+    return result
+total = numba.njit(parallel=True)(add)
+{before}
+cpulaunch.pin(0, 2)
+os.environ["NUMBA_WARNINGS"] = "0"  # Any such change makes numba read all its variables again.
+print(numba.njit(parallel=True)(add)(100), total(100), numba.get_num_threads())
+numba.set_num_threads(8)
+print(total(100))"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "4950 4950 1\n4950\n", result.stderr
+
+
+def test_a_convolution_in_a_thread_does_not_fault_its_memory_in_again():
+    code = """
+import resource, threading, torch
+layers = torch.nn.Sequential(*(torch.nn.Conv2d(64, 64, 1) for _ in range(3)))
+def serve():
+    faults = []
+    for _ in range(30):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        layers(torch.ones(4, 64, 128, 128))
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    print(sum(faults[15:]) // 15)  # The heap takes some requests to reach its size.
+threading.Thread(target=serve).start()"""
+    assert int(printed(code, "--threads", 1)) < 1000
+
+
+INSTRUMENTED = (
+    sys.executable,
+    "-c",
+    "from opentelemetry.instrumentation.auto_instrumentation import run; run()",  # opentelemetry-instrument
+    *(f"--{kind}_exporter=none" for kind in ("traces", "metrics", "logs")),
+)
+NO_EXPORTERS = {f"OTEL_{kind}_EXPORTER": "none" for kind in ("TRACES", "METRICS", "LOGS")}
+
+
+def test_behind_opentelemetry_pools_are_sized_in_the_program_and_its_children():
+    report = """
+import duckdb, opentelemetry.trace as trace
+print(duckdb.connect().sql("SELECT current_setting('threads')").fetchall()[0], end=" ")
+print(type(trace.get_tracer_provider()).__name__)
+"""
+    code = f"import os, sys; exec({report!r}); sys.stdout.flush(); os.system(sys.argv[1])"
+    env = NO_EXPORTERS | {"REPORT": report}
+    child = f'{sys.executable} -c "$REPORT"'
+    result = run("-q", "--threads", 3, *INSTRUMENTED, sys.executable, "-c", code, child, env=env)
+    assert result.stdout == "(3,) TracerProvider\n" * 2, result.stderr
+
+
+def test_behind_opentelemetry_workers_share_a_port(launch, two_cpus):
+    for port in range(16500, 16600):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            break
+    server = sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", port
+    launch("-n", 2, *INSTRUMENTED, *server, env=NO_EXPORTERS).expect("Serving HTTP", 2)
