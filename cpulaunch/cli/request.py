@@ -1,12 +1,13 @@
 """Turn parsed launch options into a Request and Settings."""
 
+import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
 
-from cpulaunch.cli import compat
+from cpulaunch.cli import compat, spelling
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
 from cpulaunch.core.model import Note, Request
 from cpulaunch.core.supervision import Policy
@@ -32,6 +33,7 @@ class Given(NamedTuple):
     variables: Values
     command: tuple[str, ...]
     option_variables: tuple[str, ...]  # all that could have been set
+    notes: tuple[Note, ...] = ()
 
     @property
     def values(self) -> Values:
@@ -64,7 +66,8 @@ def read_given(context: click.Context) -> Given:
             variables[option.name] = value
         else:
             flags[option.name] = value
-    return Given(flags, variables, tuple(context.params["command"]), tuple(option_variables))
+    notes = tuple(spelling.misspelt(os.environ, option_variables))
+    return Given(flags, variables, tuple(context.params["command"]), tuple(option_variables), notes)
 
 
 def interpret(given: Given) -> Asked:
@@ -94,7 +97,7 @@ def interpret(given: Given) -> Asked:
         policy=Policy(**among(Policy._fields)),
         **among(["plain", "sysroot"]),
     )
-    return Asked(Request(**among(Request._fields)), settings, tuple(notes))
+    return Asked(Request(**among(Request._fields)), settings, (*given.notes, *notes))
 
 
 def _without_conflicts(given: Given) -> Given:
