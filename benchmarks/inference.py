@@ -69,7 +69,7 @@ def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str
     if work.old_onnx:
         edited = f"EDITED_PROGRAM_THREADS={cpulaunch.plan(count).workers[0].threads}"
         found["by hand, program edited"] = [["env", edited, *words] for words in found["by hand"]]
-    return found | {options: [[*ours, *shlex.split(options)]] for options in extra}
+    return found | {name: [[*ours, *shlex.split(models.MALLOC_ARMS.get(name, name))]] for name in extra}
 
 
 def preloads_for_run_cpu(scratch: Path) -> Path | None:
@@ -163,8 +163,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn; 3 times that under a quota")
     parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")
     parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
+    parser.add_argument("--malloc", action="store_true", help="compare with the other settings of glibc's malloc alone")
     parser.add_argument("--old-onnx", default=f"{sys.prefix}/old-onnx", help="a folder that holds ONNX Runtime 1.19.2")
     args = parser.parse_args()
+    if args.malloc:
+        args.also += models.MALLOC_ARMS
+        args.only = args.only or ["cpulaunch"]
     if unknown := set(args.works) - WORKS.keys():
         parser.error(f"no such work: {', '.join(unknown)}")
     print("cpulaunch against each arm: the median of the ratios of all rounds, with its quartiles")

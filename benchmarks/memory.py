@@ -1,14 +1,22 @@
-"""Peak memory of each allocator on a long run with varying input shapes, as a ratio to glibc's defaults."""
+"""Memory under each allocator setting: on a long run with varying input shapes, or in a threaded server."""
 
 import argparse
+import json
 import re
 import shlex
 import statistics
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import models
 
 REQUESTS = {"minilm-onnx": 300, "minilm-torch": 200, "resnet-torch": 100}
+LOAD_TIMEOUT = 300
+IN_TURN = 6
 
 
 def peak(model: str, options: str) -> float:
@@ -21,13 +29,71 @@ def peak(model: str, options: str) -> float:
     return statistics.mean(int(size) / 1024 for size in re.findall(r"VmHWM:\s*(\d+)", run.stdout))
 
 
-if __name__ == "__main__":
+def get(port: int, path: str) -> dict:
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}", timeout=LOAD_TIMEOUT) as answer:
+        return json.load(answer)
+
+
+def wait_for(server: subprocess.Popen, port: int) -> None:
+    deadline = time.monotonic() + LOAD_TIMEOUT
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            get(port, "/usage")
+        except OSError:
+            time.sleep(0.2)
+        else:
+            return
+    sys.exit("the server did not start")
+
+
+def cost(port: int, clients: int, requests: int, batch: int) -> str:
+    before = get(port, "/usage")
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(get, [port] * requests, [f"/infer?batch={batch}"] * requests))
+    after = get(port, "/usage")
+    faults, cpu = ((after[name] - before[name]) / requests for name in ("faults", "cpu"))
+    return f"{faults:.0f} faults and {cpu * 1000:.0f} ms of CPU a request"
+
+
+def serve(model: str, options: str, args: argparse.Namespace) -> str:
+    """Describe one worker of one thread: with one client, with many, and at rest after them."""
+    script = [str(Path(__file__).with_name("threaded_server.py")), model, str(args.port)]
+    command = [sys.executable, "-m", "cpulaunch", "-q", "--threads", "1", *shlex.split(options), "--", *script]
+    with subprocess.Popen(command) as server:
+        try:
+            wait_for(server, args.port)
+            usual_batch = models.MODELS[model][1][0]
+            cost(args.port, 1, 3, usual_batch)
+            alone = cost(args.port, 1, IN_TURN, usual_batch)
+            together = cost(args.port, args.clients, 2 * args.clients, args.batch)
+            time.sleep(2)
+            usage = get(args.port, "/usage")
+        finally:
+            server.terminate()
+    memory = f"peak {usage['peak']:.0f} MiB, at rest {usage['now']:.0f} MiB"
+    return f"    1 client: {alone}\n    {args.clients} clients: {together}\n    {memory}"
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"default: all of {', '.join(REQUESTS)}")
     parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
+    parser.add_argument("--server", action="store_true", help="run the model in FastAPI's threads")
+    parser.add_argument("--clients", type=int, default=24, help="concurrent clients, each of which sends 2 requests")
+    parser.add_argument("--batch", type=int, default=2, help="the batch size of those requests")
+    parser.add_argument("--port", type=int, default=16400)
     args = parser.parse_args()
     for model in args.models or REQUESTS:
+        if args.server:
+            print(f"{model} in a threaded server")
+            for name in "--memory-allocator auto", *models.MALLOC_ARMS, *args.also:
+                print(f"  {name}\n{serve(model, models.MALLOC_ARMS.get(name, name), args)}", flush=True)
+            continue
         untouched = peak(model, "--memory-allocator default")
         print(f"{model}: {untouched:.0f} MiB with glibc's defaults")
         for options in "--memory-allocator auto", *args.also:
             print(f"  {peak(model, options) / untouched:.2f}  {options}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
