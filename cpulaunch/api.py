@@ -18,6 +18,7 @@ from cpulaunch.jobs.python_hook import HOOK_FOLDER
 from cpulaunch.linux import affinity
 from cpulaunch.planning import outer_launcher, variables
 from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.quota import hidden_quota_notes, with_declared_quota
 
 __all__ = ["CpuSet", "CpulaunchError", "CpulaunchWarning", "Note", "Plan", "Worker", "available_cpus", "pin", "plan"]
 
@@ -31,8 +32,9 @@ class CpulaunchWarning(UserWarning):
     """Something that `pin` could not deliver."""
 
 
-def _machine() -> Machine:
-    return outer_launcher.within_worker(read_machine(), os.environ)
+def _machine(quota: float | None) -> Machine:
+    machine = outer_launcher.within_worker(with_declared_quota(read_machine(), quota), os.environ)
+    return machine._replace(notes=machine.notes + hidden_quota_notes(machine, os.environ))
 
 
 def _fit_numba(threads: int) -> dict[str, str]:
@@ -70,6 +72,7 @@ def plan(
     threads: int | None = None,
     memory_policy: str = "preferred",
     strict: bool = False,
+    quota: float | None = None,
     sysroot: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Return the plan that the options of the same names give. It starts and changes nothing."""
@@ -86,12 +89,14 @@ def plan(
         memory_policy=memory_policy,
         strict=strict,
     )
-    return allocate(read_machine(open_dump(os.fspath(sysroot))) if sysroot else _machine(), request)
+    if sysroot:
+        return allocate(with_declared_quota(read_machine(open_dump(os.fspath(sysroot))), quota), request)
+    return allocate(_machine(quota), request)
 
 
-def available_cpus() -> int:
+def available_cpus(*, quota: float | None = None) -> int:
     """Return how many threads can run at once: the allowed CPUs, or the whole part of a lower quota."""
-    machine = _machine()
+    machine = _machine(quota)
     return max(1, min(len(machine.allowed), floor(machine.quota or len(machine.allowed))))
 
 
@@ -105,15 +110,16 @@ def pin(
     reserve_cores: int = 0,
     threads: int | None = None,
     strict: bool = False,
+    quota: float | None = None,
 ) -> Worker:
     """Make this process worker `rank` of `ninstances`: pin every thread and set the thread variables.
 
     Call it after the fork and before importing numerical libraries, which read the variables once.
     """
     global _pinned
-    machine = _machine()
+    machine = _machine(quota)
     if _pinned and machine.allowed == _pinned[1].cpus:
-        machine = _pinned[0]
+        machine = with_declared_quota(_pinned[0], quota)
     request = Request(
         ninstances=ninstances,
         ncores_per_instance=ncores_per_instance,

@@ -6,6 +6,7 @@ import pytest
 
 import cpulaunch
 from tests.support.machines import files, machine, write
+from tests.support.running import run
 
 
 def python(code):
@@ -24,6 +25,18 @@ def test_plan(tmp_path):
 def test_a_bad_request_raises_the_projects_error(arguments):
     with pytest.raises(cpulaunch.CpulaunchError):
         cpulaunch.plan(**arguments)
+
+
+def test_a_declared_quota_counts_in_every_function_and_inside_a_worker(two_cpus, tmp_path):
+    assert [
+        worker.threads for worker in cpulaunch.plan(2, quota=4, sysroot=write(tmp_path, files(machine()))).workers
+    ] == [2, 2]
+    assert python("print([cpulaunch.available_cpus(quota=1.5), cpulaunch.pin(0, 1, quota=1).threads])")[0] == [1, 1]
+    assert (
+        run("--quota", 1, sys.executable, "-c", "import cpulaunch; print(cpulaunch.available_cpus())").stdout == "1\n"
+    )
+    with pytest.raises(cpulaunch.CpulaunchError, match="quota"):
+        cpulaunch.plan(quota=0)
 
 
 def test_it_loads_none_of_the_dependencies(two_cpus):

@@ -51,7 +51,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--keep-env", None, "Keep inherited thread and affinity variables."),
         ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
         ("--no-python-hook", None, "Load nothing into a Python worker."),
-        ("--memory-allocator", ALLOCATORS, "auto tunes glibc's; default leaves it alone."),
+        ("--memory-allocator", ALLOCATORS, "auto has glibc keep what torch frees; default does not."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
         ("--plain", None, "Start plain copies that share the CPUs, untuned."),
     ],

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any, Callable
 
-# Both are from sitecustomize.py.
+# Both are from start.py.
 helper: Callable[[str], dict[str, Any]] = globals()["helper"]
 warn: Callable[[str], None] = globals()["warn"]
 

@@ -16,6 +16,7 @@ from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
 from cpulaunch.planning import outer_launcher, variables
 from cpulaunch.planning.allocator import allocate
+from cpulaunch.planning.quota import declared_quota_variables
 from cpulaunch.planning.variables import Changes
 
 
@@ -142,6 +143,7 @@ def _jobs(
     plan: Plan, request: Request, settings: Settings, inherited: Mapping[str, str], backend: Backend
 ) -> tuple[Job, ...]:
     common = dict(settings.environment.env) | _common_variables(settings, inherited)
+    common |= declared_quota_variables(request)
     count = request.outer_ranks * len(plan.workers)
     jobs = []
     for worker in plan.workers:
