@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from cpulaunch.jobs.python_hook import HOOK_FOLDER
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import machines
-from tests.support.running import CPULAUNCH, Launch, alive
+from tests.support.running import CPULAUNCH, SERVE, Launch, alive, free_ports
 
 WATCHED_SECONDS = 20
 
@@ -62,10 +63,11 @@ def planning() -> None:
 def hook() -> None:
     """Compare with an empty sitecustomize, because the first file that Python compiles also starts its compiler."""
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as empty:
-        Path(ours, "sitecustomize.py").write_bytes(Path(HOOK_FOLDER, "sitecustomize.py").read_bytes())
+        shutil.copytree(HOOK_FOLDER, ours, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
         Path(empty, "sitecustomize.py").touch()
         for name, no_bytecode in ("compiled at each start", "1"), ("with bytecode", ""):
-            env = {"CPULAUNCH_WORKER_THREADS": "1", "PYTHONDONTWRITEBYTECODE": no_bytecode}
+            env = {"CPULAUNCH_WORKER_THREADS": "1", "CPULAUNCH_WORKER_MALLOC": "1", "CPULAUNCH_WORKER_SOCKETS": "a b 0"}
+            env["PYTHONDONTWRITEBYTECODE"] = no_bytecode
             costs = [import_time(PYTHONPATH=ours, **env) - import_time(PYTHONPATH=empty, **env) for _ in range(100)]
             print(f"the hook, {name}: {quartiles(costs)} ms")
 
@@ -108,6 +110,15 @@ def idle() -> None:
     at_rest("beside 4 idle workers", 4, "sh", "-c", "echo up; exec sleep 600")
 
 
+def production() -> None:
+    port = free_ports(2)
+    options = "--listen", f"127.0.0.1:{port}", "--metrics", f"127.0.0.1:{port + 1}", "--restart", "on-failure"
+    options += "--health", "/", "--max-memory", "1G", "--log-format", "json", "--env", f"PORT={port}"
+    with tempfile.TemporaryDirectory() as logs:
+        server = "sh", "-c", 'echo up; exec "$@"', "sh", sys.executable, SERVE
+        at_rest("the same with every production option", 4, *options, "--log-dir", logs, *server)
+
+
 def watching() -> None:
     code = """
 import threading, time
@@ -146,7 +157,7 @@ def restarts() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (start_up, planning, hook, idle, watching, crowd, restarts)}
+    parts = {part.__name__: part for part in (start_up, planning, hook, idle, production, watching, crowd, restarts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     for name in parser.parse_args().only or parts:

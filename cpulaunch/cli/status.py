@@ -15,8 +15,8 @@ SCHEMA = 1
 _INTERVAL = 0.1
 _NO_PORT = Note(
     "no-port",
-    "the launcher knows of no port, so a worker that runs counts as serving",
-    "with --listen or --health it can tell one that is still loading",
+    "the launcher knows of no port, so it guesses which workers serve",
+    "with --listen or --health it can tell",
 )
 
 

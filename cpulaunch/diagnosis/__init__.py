@@ -1,1 +1,1 @@
-"""What `ps` and `doctor` find."""
+"""How `ps` finds running workers, samples them and judges them."""

@@ -111,7 +111,7 @@ def _patch(socket_class: Any) -> None:
         real_close(self)
         if descriptor in _lent_descriptors:
             _lent_descriptors.discard(descriptor)
-            _ask([])  # The launcher's copy would keep the port open.
+            _ask(["closed"])  # The launcher's copy would keep the port open.
 
     def bind(self: Any, address: Any, /) -> None:
         port = _tcp_port(self, address)
@@ -130,7 +130,7 @@ def _patch(socket_class: Any) -> None:
         except OSError as error:
             if error.errno != errno.EADDRINUSE or port not in _lent_ports:
                 raise
-            _ask([])  # Native code may have closed the socket, of which the launcher still has a copy.
+            _ask(["closed"])  # Native code may have closed the socket, of which the launcher still has a copy.
             real_bind(self, address)
         _tried_ports.add(self.getsockname()[1])
 
@@ -140,4 +140,6 @@ def _patch(socket_class: Any) -> None:
 PATCHES = {
     "socket": lambda module: _patch(module.socket),
     "gevent._socket3": lambda module: _patch(module._wrefsocket),
+    # A program that imports one of these is likely to bind a port, and is still loading until it has.
+    **{name: lambda _: _ask(["imported"]) for name in ("uvicorn", "flask", "aiohttp.web", "http.server")},
 }

@@ -113,7 +113,8 @@ class PortFaults:
             slot = state.slots[key]
             has_served = slot.phase is Phase.RUNNING and (self._health or self._addresses.seats_of(key))
             a_change_judges_it = slot.on_trial and state.change is not None
-            if now >= slot.spawned + self._timeout and not has_served and not a_change_judges_it:
+            has_no_port = not (self._health or self._has_base_port or self._listen or self._addresses.listeners)
+            if now >= slot.spawned + self._timeout and not (has_served or a_change_judges_it or has_no_port):
                 overdue.append(key)
         unheard = [key for key in overdue if not any(seat.accepts for seat in self._addresses.seats_of(key))]
         elsewhere = self._own_ports(unheard) if unheard and self._addresses.listen_is_held else {}

@@ -1,7 +1,8 @@
 """The launcher's end of the channel on which the worker hook asks for a listening socket.
 
 The hook sends one message, with the socket that its program is about to bind, and gets one back, with the socket to
-use in its place or with none. hook/ports.py is the other end.
+use in its place or with none. A message without a socket is a notice: the program has `imported` a server, or `closed`
+a socket that it was lent. hook/ports.py is the other end.
 """
 
 import contextlib
@@ -25,10 +26,12 @@ _MAX_UNHEARD = 64
 class Handoff:
     """Knows each worker by a secret in its environment, which survives wrappers and a change of user."""
 
-    def __init__(self, loop: Loop, lend: Lend, release: Callable[[SlotId], None]) -> None:
+    def __init__(
+        self, loop: Loop, lend: Lend, release: Callable[[SlotId], None], expect: Callable[[SlotId], None]
+    ) -> None:
         self._loop = loop
         self._lend = lend
-        self._release = release
+        self._notices = {"closed": release, "imported": expect}
         self._secrets: dict[SlotId, str] = {}
         self._unheard: list[socket.socket] = []
         self._name = f"cpulaunch-sockets/{os.urandom(8).hex()}"
@@ -63,7 +66,11 @@ class Handoff:
 
     def _answer(self, connection: socket.socket) -> None:
         # A garbled request or a worker that has just died gets no socket, and needs none.
-        with connection, contextlib.ExitStack() as received, contextlib.suppress(OSError, ValueError, OverflowError):
+        with (
+            connection,
+            contextlib.ExitStack() as received,
+            contextlib.suppress(OSError, ValueError, KeyError, OverflowError),
+        ):
             message, descriptors, _, _ = socket.recv_fds(connection, _MESSAGE_LIMIT, 1)
             for descriptor in descriptors:
                 received.callback(os.close, descriptor)
@@ -72,7 +79,7 @@ class Handoff:
             if key is None:
                 return
             if not descriptors:
-                self._release(key)
+                self._notices[" ".join(address)](key)
                 return
             host, port, *scope = address
             offered = received.enter_context(socket.socket(fileno=os.dup(descriptors[0])))

@@ -31,13 +31,15 @@ class Ports:
         if settings.serving.health:
             self._health = Health(settings.serving, loop, self._addresses, console, descendants)
         self.stalls = Stalls(self._addresses, console, descendants)
-        self.readiness = Readiness(settings, self._addresses, self.stalls, self._health)
+        self.readiness = Readiness(settings, self._addresses, self.stalls, self._health, descendants)
         self._faults = PortFaults(settings, self._addresses, self._health, console, descendants)
         self._announced = ""
         self._handoff: Handoff | None = None
         if settings.lends_sockets:
             try:
-                self._handoff = Handoff(loop, self._addresses.lend, self._addresses.release_closed)
+                self._handoff = Handoff(
+                    loop, self._addresses.lend, self._addresses.release_closed, self.readiness.expect_port
+                )
             except OSError as error:
                 console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
 

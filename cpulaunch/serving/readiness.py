@@ -3,21 +3,34 @@
 from math import inf
 
 from cpulaunch.core.supervision import POLL, UP, Phase, Slot, SlotId, State
+from cpulaunch.host import processes
 from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.serving.addresses import Addresses
 from cpulaunch.serving.health import Health
 from cpulaunch.serving.stalls import Stalls
+from cpulaunch.serving.worker_processes import WorkerProcesses
 
 # Without a port nothing shows that a worker is ready, so it has to last this long.
 ASSUMED_START_UP = 0.5
 _SEARCH_INTERVAL = 0.1
+_QUIET, _NOISE = 0.3, 0.015  # seconds without computing, and the CPU time that does not count as that
 
 
 class Readiness:
     """A worker serves once it accepts connections on every port that is expected of it, and passes `--health`."""
 
-    def __init__(self, settings: Settings, addresses: Addresses, stalls: Stalls, health: Health | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        addresses: Addresses,
+        stalls: Stalls,
+        health: Health | None,
+        descendants: WorkerProcesses,
+    ) -> None:
+        self._descendants = descendants
+        self._will_bind: set[SlotId] = set()
+        self._computing: dict[SlotId, tuple[float, float]] = {}  # its CPU time, and when that last rose
         self._timeout = settings.policy.ready_timeout
         self._addresses = addresses
         self._stalls = stalls
@@ -30,7 +43,13 @@ class Readiness:
     def admit(self, key: SlotId, job: Job) -> None:
         self._job_ports[key] = job.port
 
+    def expect_port(self, key: SlotId) -> None:
+        """The worker has imported a server."""
+        self._will_bind.add(key)
+
     def forget(self, key: SlotId) -> None:
+        self._will_bind.discard(key)
+        self._computing.pop(key, None)
         self._job_ports.pop(key, None)
         self._own_ports.pop(key, None)
 
@@ -72,21 +91,39 @@ class Readiness:
                 return self._has_its_ports(key, slot)
             if key in holders:
                 return True
-            # Where others have a port, this one is taken to be loading: for a while, or for good if they share it.
-            if len(ranks_sharing) > 1 or (holders and not slot.late and now < slot.spawned + self._timeout):
+            if len(ranks_sharing) > 1:
+                return False
+            is_young = not slot.on_trial and now < slot.spawned + self._timeout
+            if is_young and self._seems_to_load(key, slot, now):
                 return False
             return now >= slot.spawned + ASSUMED_START_UP
 
         return frozenset(filter(serves, state.ids(*UP)))
 
+    def _seems_to_load(self, key: SlotId, slot: Slot, now: float) -> bool:
+        """Guess, for a worker that has no port so far, whether one is to come."""
+        if key in self._own_ports:
+            return False
+        if key in self._will_bind:
+            return True
+        if slot.phase is not Phase.STARTING:
+            return False
+        seconds = sum(map(processes.cpu_seconds, self._descendants.pids_of(key)))
+        if seconds > self._computing.setdefault(key, (0.0, slot.spawned))[0] + _NOISE:
+            self._computing[key] = seconds, now
+        return now < self._computing[key][1] + _QUIET
+
     def _search(self, state: State, now: float) -> None:
         """Find the ports that starting workers have opened without the launcher."""
-        if now < self._next_search or not self.expects_ports or self._addresses.listen_is_held:
+        if now < self._next_search or self._health or self._addresses.listen_is_held:
             return
-        self._next_search = now + _SEARCH_INTERVAL
-        if starting := state.ids(Phase.STARTING):
-            found = self._addresses.own_endpoints(starting)
-            self._own_ports = {key: {endpoint.port for endpoint in endpoints} for key, endpoints in found.items()}
+        unready = state.ids(*UP) - state.serving
+        if not self.expects_ports:
+            unready &= self._will_bind
+        if unready:
+            self._next_search = now + _SEARCH_INTERVAL
+            found = self._addresses.own_endpoints(unready)
+            self._own_ports |= {key: {endpoint.port for endpoint in endpoints} for key, endpoints in found.items()}
 
     def _has_its_ports(self, key: SlotId, slot: Slot) -> bool:
         seats, own_ports = self._addresses.seats_of(key), self._own_ports.get(key, set())

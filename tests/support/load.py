@@ -52,7 +52,8 @@ class Load:
     With `keep_alive` each client reuses its connection, and does not retry a request that meets a closed one.
     """
 
-    def __init__(self, port, path="/", clients=4, keep_alive=False):
+    def __init__(self, port, path="/", clients=4, keep_alive=False, timeout=PATIENCE, requests=_MAX_REQUESTS):
+        self._timeout, self._requests = timeout, requests
         self._headers = {} if keep_alive else {"Connection": "close"}
         self.served = Counter()
         self.lost = self.refused = 0
@@ -62,8 +63,8 @@ class Load:
 
     def _client(self, port, path):
         deadline = time.monotonic() + 4 * PATIENCE
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-        for _ in range(_MAX_REQUESTS):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=self._timeout)
+        for _ in range(self._requests):
             began = time.monotonic()
             if self._over.is_set() or began > deadline:
                 break
