@@ -18,7 +18,8 @@ def main(python: str | None = None) -> None:
     from cpulaunch.cli.main import run
     from cpulaunch.linux import signals
 
-    sys.exit(run(sys.argv[1:], signals.hold(_CALLERS_MASK), python))
+    # `run` has flushed what can be written. Python's own exit would try the rest again, and print a traceback.
+    os._exit(run(sys.argv[1:], signals.hold(_CALLERS_MASK), python))
 
 
 def _fill_closed_streams() -> None:

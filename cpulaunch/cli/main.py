@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
 from itertools import takewhile
@@ -54,16 +55,9 @@ def run(arguments: list[str], caller: signals.CallerSignals, python: str | None)
     except OSError as error:
         return _report(CpulaunchError(str(error), "check the limits on processes, open files and disk space"))
     finally:
-        _drop_unwritten_output()
-
-
-def _drop_unwritten_output() -> None:
-    """The failure has been reported. At its exit, Python would try again and print a traceback."""
-    try:
-        if sys.stdout:
-            sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):  # The write that failed has been reported.
+                stream.flush()
 
 
 def _report(error: CpulaunchError) -> int:

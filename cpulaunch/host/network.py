@@ -1,7 +1,7 @@
 """Which TCP ports are listened on, and which processes hold those sockets."""
 
-import ipaddress
 import os
+import socket
 import struct
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -37,8 +37,8 @@ def listening_sockets() -> dict[int, Listening]:
 def _host(digits: str) -> str:
     """The kernel prints an address as 32-bit numbers in the machine's own byte order."""
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return str(getattr(address, "ipv4_mapped", None) or address)
+    family = socket.AF_INET if len(words) == 1 else socket.AF_INET6
+    return socket.inet_ntop(family, struct.pack(f"={len(words)}I", *words)).removeprefix("::ffff:")
 
 
 def _sockets_of(pid: int) -> Iterator[int]:

@@ -2,7 +2,6 @@
 
 import socket
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 
@@ -16,23 +15,23 @@ from cpulaunch.serving.addresses import Addresses
 from cpulaunch.serving.health_check import Check
 from cpulaunch.serving.worker_processes import Activity, WorkerProcesses
 
-_INTERVAL = 2.0
+_INTERVAL = 5.0
 _INTERVAL_UNTIL_READY = 0.2
 _MAX_OPEN_CHECKS = 4
 _TIMEOUTS_WHILE_BUSY = 3
 
 
-@dataclass
 class _Patient:
-    next_check: float = 0.0
-    endpoint: Endpoint | None = None  # the one that has given a 2xx
-    attempts: int = 0
-    checks: list[Check] = field(default_factory=list)
-    healthy: bool = False
-    last_answer: str = "no answer"
-    deadline: float = inf
-    extensions: int = 0
-    activity: Activity | None = None
+    def __init__(self) -> None:
+        self.next_check = 0.0
+        self.endpoint: Endpoint | None = None  # the one that has given a 2xx
+        self.attempts = 0
+        self.checks: list[Check] = []
+        self.healthy = False
+        self.last_answer = "no answer"
+        self.deadline = inf
+        self.extensions = 0
+        self.activity: Activity | None = None
 
 
 class Health:

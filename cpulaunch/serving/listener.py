@@ -10,8 +10,6 @@ import socket
 import struct
 from collections.abc import Callable
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
-from socket import socket as Socket
 
 from cpulaunch.core.supervision import SlotId
 from cpulaunch.linux.endpoints import Endpoint
@@ -33,18 +31,18 @@ def inode(member: socket.socket) -> int:
     return os.fstat(member.fileno()).st_ino
 
 
-@dataclass
 class Seat:
     """One slot's socket, and what is known of the worker on it."""
 
-    socket: Socket
-    taken: bool = False  # the present worker has been given it
-    accepts: bool = False  # and has accepted a connection on it
-    proven: bool = False  # some worker has, so connections may wait here for its successor
-    abandoned: int = 0  # for how many patrols its worker has lived on without it
-    visitor: Socket | None = None
-    longest_queue: int = 0
-    busy_at: float = 0.0  # when a connection was last seen waiting
+    def __init__(self, listening: socket.socket) -> None:
+        self.socket = listening
+        self.taken = False  # the present worker has been given it
+        self.accepts = False  # and has accepted a connection on it
+        self.proven = False  # some worker has, so connections may wait here for its successor
+        self.abandoned = 0  # for how many patrols its worker has lived on without it
+        self.visitor: socket.socket | None = None
+        self.longest_queue = 0
+        self.busy_at = 0.0  # when a connection was last seen waiting
 
     @property
     def is_idle(self) -> bool:
@@ -106,7 +104,8 @@ class Listener:
     def adopt(self, key: SlotId, bound: socket.socket) -> None:
         """Begin the group with the socket that its first worker already has."""
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        seat = Seat(bound, taken=True)
+        seat = Seat(bound)
+        seat.taken = True
         if not seat.listens:
             bound.listen(_BACKLOG)
         self.seats[key] = seat

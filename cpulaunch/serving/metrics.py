@@ -3,9 +3,7 @@
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from http import HTTPStatus
 
 from cpulaunch.core.model import Address
 from cpulaunch.errors import UsageError
@@ -19,11 +17,11 @@ _REUSE_FACTOR = 20  # a page is served again for this many times as long as it t
 _PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
-@dataclass
 class _Client:
-    deadline: float
-    request: bytes = b""
-    answer: bytes = b""
+    def __init__(self, deadline: float) -> None:
+        self.deadline = deadline
+        self.request = b""
+        self.answer = b""
 
 
 class MetricsServer:
@@ -92,20 +90,18 @@ class MetricsServer:
         method, _, rest = request.partition(b" ")
         path = rest.partition(b" ")[0].partition(b"?")[0]
         if len(request) > _REQUEST_LIMIT:
-            status, body = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "the request is too large\n"
+            status, body = "431 Request Header Fields Too Large", "the request is too large\n"
         elif method not in (b"GET", b"HEAD"):
-            status, body = HTTPStatus.METHOD_NOT_ALLOWED, "only GET works here\n"
+            status, body = "405 Method Not Allowed", "only GET works here\n"
         elif path == b"/metrics":
-            status, body = HTTPStatus.OK, self._metrics()
+            status, body = "200 OK", self._metrics()
         elif path != b"/ready":
-            status, body = HTTPStatus.NOT_FOUND, "try /ready or /metrics\n"
+            status, body = "404 Not Found", "try /ready or /metrics\n"
         elif self._is_ready():
-            status, body = HTTPStatus.OK, "every worker serves\n"
+            status, body = "200 OK", "every worker serves\n"
         else:
-            status, body = HTTPStatus.SERVICE_UNAVAILABLE, "not every worker serves\n"
-        head = (
-            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
-        )
+            status, body = "503 Service Unavailable", "not every worker serves\n"
+        head = f"HTTP/1.1 {status}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
         return f"{head}Connection: close\r\n\r\n{'' if method == b'HEAD' else body}".encode()
 
     def _metrics(self) -> str:

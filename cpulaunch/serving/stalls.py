@@ -1,7 +1,5 @@
 """Notice a worker that has stopped accepting connections."""
 
-from dataclasses import dataclass
-
 from cpulaunch.console import Console
 from cpulaunch.core.model import Note
 from cpulaunch.core.supervision import Phase, SlotId, State
@@ -15,12 +13,12 @@ _REPORTED_AFTER = 5
 _REPORTED_DESPITE_COMPUTING_AFTER = 30
 
 
-@dataclass
 class _Stall:
-    waiting: int
-    activity: Activity
-    patrols: int = 0
-    reported: bool = False
+    def __init__(self, waiting: int, activity: Activity, reported: bool) -> None:
+        self.waiting = waiting
+        self.activity = activity
+        self.patrols = 0
+        self.reported = reported
 
 
 class Stalls:

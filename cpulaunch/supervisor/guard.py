@@ -7,7 +7,6 @@ import contextlib
 import os
 import signal
 import sys
-import tempfile
 
 from cpulaunch.host import processes
 from cpulaunch.linux import signals
@@ -82,8 +81,7 @@ def _nameless_file() -> int:
     try:
         return os.memfd_create("cpulaunch-guard")
     except (AttributeError, OSError):  # a Python built for an old C library, or a strict sandbox
-        with tempfile.TemporaryFile() as file:
-            return os.dup(file.fileno())
+        return os.open(os.environ.get("TMPDIR") or "/tmp", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def stand_by() -> None:

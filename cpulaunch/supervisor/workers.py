@@ -6,7 +6,6 @@ import signal
 import socket
 from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SlotId
@@ -26,18 +25,18 @@ from cpulaunch.supervisor.stopping import Stop, is_shell
 _SPARE_DESCRIPTORS = 64
 
 
-@dataclass
 class _Child:
-    pid: int
-    job: Job
-    # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
-    # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
-    on_terminal: bool
-    stop: Stop | None = None
-    group_signal: int | None = None
-    killed: bool = False
-    hung: str | None = None  # the evidence
-    ending: Exit | None = None  # of its own process, while its descendants finish
+    def __init__(self, pid: int, job: Job, on_terminal: bool) -> None:
+        self.pid = pid
+        self.job = job
+        # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
+        # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
+        self.on_terminal = on_terminal
+        self.stop: Stop | None = None
+        self.group_signal: int | None = None
+        self.killed = False
+        self.hung: str | None = None  # the evidence
+        self.ending: Exit | None = None  # of its own process, while its descendants finish
 
 
 class Workers:
