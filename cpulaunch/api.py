@@ -145,7 +145,11 @@ def pin(
     if early and os.environ.get("OMP_NUM_THREADS") != str(worker.threads):
         message = f"{', '.join(early)} loaded before pin() and may keep a pool sized for the whole machine"
         problems.append(f"{message}; import them after pin(), or set their thread count to {worker.threads}")
-    os.environ.update(changes.assign | _fit_numba(worker.threads))
+    numba_variable = _fit_numba(worker.threads)
+    if int(numba_variable.get(variables.NUMBA, 0)) > worker.threads:
+        message = "numba's pool started before pin(), so only this thread's count is lowered"
+        problems.append(f"{message}; call numba.set_num_threads({worker.threads}) in any other, or pin() earlier")
+    os.environ.update(changes.assign | numba_variable)
     for name in changes.remove:
         del os.environ[name]
     if numba := sys.modules.get("numba"):

@@ -3,19 +3,18 @@
 import os
 
 _FOLLOWERS = "CPULAUNCH_WORKER_FOLLOWERS"
-_NUMEXPR_CEILING = "64"
 
 
 def follow_openmp() -> None:
-    """Give OpenMP's count to each follower that still has the launcher's value."""
+    """Lower to OpenMP's count each follower that still has the launcher's value.
+
+    None is raised: the program may have set it to that same value, as 1 often is.
+    """
     count = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     planned, _, names = os.environ[_FOLLOWERS].partition(":")
-    if count == planned or not _is_count(count):
+    if not (_is_count(count) and _is_count(planned)) or int(count) >= int(planned):
         return
     untouched = [name for name in names.split(",") if os.environ.get(name) == planned]
-    ceiling = os.environ.get("NUMEXPR_MAX_THREADS") or _NUMEXPR_CEILING
-    if _is_count(ceiling) and int(count) > int(ceiling):
-        untouched = [name for name in untouched if name != "NUMEXPR_NUM_THREADS"]
     os.environ.update(dict.fromkeys(untouched, count))
     os.environ[_FOLLOWERS] = f"{count}:{','.join(untouched)}"
 

@@ -1,7 +1,8 @@
 """Have glibc keep the blocks that torch frees, up to a limit for the whole process.
 
 By default glibc hands large freed blocks back to the kernel, and a model faults them in again on every request.
-docs/performance.md has the measurements behind these values.
+The limit is on the end of the heap. Holes between live blocks would take a thread of our own to give back, and that
+breaks programs that fork. docs/performance.md has the measurements behind these values.
 """
 
 from __future__ import annotations
@@ -12,8 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-# All three are from start.py.
-helper: Callable[[str], dict[str, Any]] = globals()["helper"]
+# Both are from start.py.
 warn: Callable[[str], None] = globals()["warn"]
 shared: dict[str, bool] = globals()["shared"]
 
@@ -78,8 +78,6 @@ def _tune(_torch: Any) -> None:
         warn(f"malloc is not tuned for torch, because {extra_arenas} threads ran before its import; {remedy}")
         return
     kept = _KEPT - extra_arenas * _ARENA_TAIL
-    # The trimmer comes first: if it cannot run, nothing may be kept.
-    helper("trimmer.py")["start"](libc, kept)
     mallopt = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int)(("mallopt", libc))
     # The trim threshold holds for each arena, so all later threads share those that exist.
     mallopt(_M_ARENA_MAX, 1)

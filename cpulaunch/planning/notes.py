@@ -97,6 +97,10 @@ def _efficiency_notes(
     elif 0 < slow < len(workers) and not asked:
         message = f"{slow} of {len(workers)} workers run on efficiency cores and will be slower"
         yield Note("efficiency-used", message, "use fewer or smaller workers to stay on the fast cores")
+    mixed = [worker for worker in workers if worker.cpus & machine.efficiency and worker.cpus - machine.efficiency]
+    if mixed and len(workers) > 1:
+        message = f"worker {mixed[0].rank} mixes fast and efficiency cores, and its slowest thread sets its pace"
+        yield Note("kinds-mixed", message, "a --ncores-per-instance that each kind holds keeps them apart")
 
 
 def _memory_notes(machine: Machine, shares: Sequence[Share], workers: Sequence[Worker]) -> Iterator[Note]:

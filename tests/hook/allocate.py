@@ -1,11 +1,9 @@
 """A program that uses malloc in the ways that its arguments name, and prints a figure for those that have one."""
 
 import ctypes
-import os
 import resource
 import sys
 import threading
-import time
 
 MIB = 1 << 20
 libc = ctypes.CDLL(None)
@@ -30,13 +28,6 @@ def resident_mib():
 
 def resident():
     print(resident_mib(), flush=True)
-
-
-def settled():
-    deadline = time.monotonic() + 20
-    while resident_mib() > 256 and time.monotonic() < deadline:
-        time.sleep(0.05)
-    resident()
 
 
 def torch():
@@ -81,11 +72,6 @@ def holes():
     pairs = [(filled(10 * MIB), filled(120 << 10)) for _ in range(40)]
     for large, _ in pairs:
         libc.free(large)
-
-
-def fork():
-    if os.fork():
-        os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 
 for step in sys.argv[1:]:

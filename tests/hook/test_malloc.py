@@ -49,12 +49,6 @@ def test_with_torch_the_bound_holds_for_all_threads_together(figure):
     assert figure("torch threads resident") <= BOUND
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("steps", ["torch holes", "torch fork holes", "torch holes threads holes"])
-def test_with_torch_the_holes_in_the_heap_are_given_back(figure, steps):
-    assert figure(f"{steps} settled") <= BOUND
-
-
 def test_threads_that_have_their_own_heaps_already_prevent_the_tuning(launched):
     result = launched(*ALLOCATE, "threads", "torch", "faults")
     assert int(result.stdout) > FEW_FAULTS
@@ -95,10 +89,5 @@ def test_no_worker_is_given_huge_pages_or_any_other_tunable(launched):
     assert launched("printenv", "GLIBC_TUNABLES", GLIBC_TUNABLES="").stdout == "\n"
 
 
-def test_the_trimming_thread_is_not_listed_and_takes_no_signal(launched):
-    code = """
-import os, signal, threading, torch
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-os.kill(os.getpid(), signal.SIGTERM)
-print(signal.sigwait([signal.SIGTERM]).name, threading.active_count(), len(os.listdir("/proc/self/task")))"""
-    assert launched(sys.executable, "-c", code).stdout == "SIGTERM 1 2\n"
+def test_it_starts_no_thread_that_would_trouble_a_fork(launched):
+    assert launched(sys.executable, "-c", "import os, torch; print(len(os.listdir('/proc/self/task')))").stdout == "1\n"

@@ -156,3 +156,7 @@ def test_a_refusal_names_what_fits(host, asked, fragment):
     with pytest.raises(UsageError) as refusal:
         allocate(host, asked)
     assert fragment in refusal.value.hint
+
+
+def test_a_size_that_fits_only_by_mixing_kinds_gets_a_note():
+    assert "kinds-mixed" in codes(allocate(HYBRID, Request(2, 7, use_e_cores=True)))
