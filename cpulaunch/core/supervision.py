@@ -59,7 +59,7 @@ class Slot(NamedTuple):
     late: bool = False  # joins a launch that is already running
     signal: int = SIGTERM
     stale: bool = False  # the present change is to replace it
-    on_trial: bool = False  # a change started it, so its failure ends the change and not the launch
+    on_trial: bool = False  # a change that has not succeeded started it, so its failure does not end the launch
     replaces: SlotId | None = None  # the predecessor that runs on until this one serves
 
 

@@ -78,17 +78,18 @@ class Addresses:
     def count_held_by(self, key: SlotId) -> int:
         return len(self.seats_of(key)) + sum(claim.key == key for claim in self._claims.values())
 
-    def own_endpoints(self, keys: Iterable[SlotId]) -> dict[SlotId, set[Endpoint]]:
-        """Return where these workers listen on sockets that are not shared, for those that do."""
+    def own_endpoints(self, keys: Iterable[SlotId]) -> dict[SlotId, dict[Endpoint, int]]:
+        """Return where these workers listen on sockets that are not shared, and how many connections wait there."""
         ours = self.inodes
         others = {number: one for number, one in network.listening_sockets().items() if number not in ours}
-        found: dict[SlotId, set[Endpoint]] = {}
+        found: dict[SlotId, dict[Endpoint, int]] = {}
         if others:
             self._descendants.refresh()
             for key in keys:
                 held = set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
                 for number in held & others.keys():
-                    found.setdefault(key, set()).add(endpoint_at(others[number].host, others[number].port))
+                    host, port, waiting = others[number]
+                    found.setdefault(key, {})[endpoint_at(host, port)] = waiting
         return found
 
     def seats_of(self, key: SlotId) -> list[Seat]:

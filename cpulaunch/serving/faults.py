@@ -93,6 +93,8 @@ class PortFaults:
                 return None
             port = siblings[slot.replaces][0]
             return f"the old worker {slot.rank} holds port {port}; if the new one needs that, use --replace stop-first"
+        if slot.late and len(state.wanted) > 1:
+            return None  # Workers of this program have run side by side already.
         if siblings:
             port = siblings[min(siblings)][0]
             holder = state.slots[min(siblings)].rank

@@ -52,6 +52,9 @@ class Health:
     def is_healthy(self, key: SlotId) -> bool:
         return key in self._patients and self._patients[key].healthy
 
+    def open_checks(self, key: SlotId) -> int:
+        return sum(check.pending for check in self._patients.get(key, _Patient()).checks)
+
     def last_answer(self, key: SlotId) -> str:
         return f"GET {self._path} gave {self._patients.get(key, _Patient()).last_answer}"
 

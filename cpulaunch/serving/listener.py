@@ -42,6 +42,7 @@ class Seat:
         self.abandoned = 0  # for how many patrols its worker has lived on without it
         self.visitor: socket.socket | None = None
         self.longest_queue = 0
+        self.last_queue = 0  # while it drains
         self.busy_at = 0.0  # when a connection was last seen waiting
 
     @property

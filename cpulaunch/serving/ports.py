@@ -11,7 +11,7 @@ from cpulaunch.serving.addresses import Addresses
 from cpulaunch.serving.faults import PortFaults
 from cpulaunch.serving.handoff import Handoff
 from cpulaunch.serving.health import Health
-from cpulaunch.serving.listener import Listener
+from cpulaunch.serving.listener import Listener, Seat
 from cpulaunch.serving.readiness import Readiness
 from cpulaunch.serving.stalls import Stalls
 from cpulaunch.serving.worker_processes import WorkerProcesses
@@ -30,7 +30,7 @@ class Ports:
         self._health: Health | None = None
         if settings.serving.health:
             self._health = Health(settings.serving, loop, self._addresses, console, descendants)
-        self.stalls = Stalls(self._addresses, console, descendants)
+        self.stalls = Stalls(self._addresses, self._health, console, descendants)
         self.readiness = Readiness(settings, self._addresses, self.stalls, self._health, descendants)
         self._faults = PortFaults(settings, self._addresses, self._health, console, descendants)
         self._announced = ""
@@ -95,8 +95,14 @@ class Ports:
             listener.steer(self._targets(listener, state))
             for key in list(listener.seats):
                 if key not in state.slots or state.slots[key].phase is Phase.DONE:
+                    self._warn_of_lost(listener.seats[key])
                     listener.discard(key)
         self._addresses.close_empty(stopping=state.stopping)
+
+    def _warn_of_lost(self, seat: Seat) -> None:
+        if seat.proven and seat.waiting() > 1:  # One may be the launcher's own.
+            message = f"a worker has ended with {seat.waiting()} connections still waiting for it, which are lost"
+            self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
 
     def _targets(self, listener: Listener, state: State) -> set[SlotId]:
         up, coming = state.ids(*UP), state.ids(Phase.WAITING, *UP)
@@ -149,15 +155,19 @@ class Ports:
         self.stalls.patrol(state, now)
         return self._faults.check_overdue(state, now)
 
-    def drained(self, state: State, now: float) -> frozenset[SlotId]:
-        """Name the draining workers that have accepted all they will, and have had time to read those requests."""
-        drained = set()
+    def drains(self, state: State, now: float) -> tuple[frozenset[SlotId], frozenset[SlotId]]:
+        """Name the draining workers that are done and have had time to read their requests, and those that progress."""
+        drained, progressing = set(), set()
         for key in state.ids(Phase.DRAINING):
             seats = self._addresses.seats_of(key)
             for seat in seats:
-                only_our_visitor = not seat.accepts and seat.waiting() <= 1
+                waiting = seat.waiting()
+                if waiting < seat.last_queue:
+                    progressing.add(key)
+                seat.last_queue = waiting
+                only_our_visitor = not seat.accepts and waiting <= 1
                 if not seat.is_idle and not only_our_visitor:
                     seat.busy_at = now
             if all(now >= seat.busy_at + SETTLE for seat in seats):
                 drained.add(key)
-        return frozenset(drained)
+        return frozenset(drained), frozenset(progressing)

@@ -5,6 +5,7 @@ from cpulaunch.core.model import Note
 from cpulaunch.core.supervision import Phase, SlotId, State
 from cpulaunch.host import processes
 from cpulaunch.serving.addresses import Addresses
+from cpulaunch.serving.health import Health
 from cpulaunch.serving.worker_processes import Activity, WorkerProcesses
 
 # In patrols, which are a second apart. One long request is enough to be passed over, but not to be reported.
@@ -24,8 +25,11 @@ class _Stall:
 class Stalls:
     """A worker accepts if its queue gets shorter, or if it holds a connection that it did not hold before."""
 
-    def __init__(self, addresses: Addresses, console: Console, descendants: WorkerProcesses) -> None:
+    def __init__(
+        self, addresses: Addresses, health: Health | None, console: Console, descendants: WorkerProcesses
+    ) -> None:
         self._addresses = addresses
+        self._health = health
         self._console = console
         self._descendants = descendants
         self._stalls: dict[SlotId, _Stall] = {}
@@ -46,6 +50,8 @@ class Stalls:
         for key in state.ids(Phase.RUNNING):
             seats, pids = self._addresses.seats_of(key), self._descendants.pids_of(key)
             waiting = sum(seat.waiting() for seat in seats if seat.accepts)
+            if self._health:
+                waiting = max(0, waiting - self._health.open_checks(key))
             stopped = bool(seats and pids) and processes.is_stopped(pids[0])
             before = self._stalls.pop(key, None)
             if not (waiting or stopped):

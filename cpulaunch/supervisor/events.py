@@ -48,9 +48,10 @@ class Serving(NamedTuple):
 
 
 class Drained(NamedTuple):
-    """No connection waits for these draining workers."""
+    """No connection waits for these draining workers. Fewer than before wait for those that are `progressing`."""
 
     slots: frozenset[SlotId]
+    progressing: frozenset[SlotId] = frozenset()
 
 
 class Paused(NamedTuple):

@@ -72,7 +72,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     elif isinstance(event, Serving):
         _serving(turn, event.slots)
     elif isinstance(event, Drained):
-        _drained(turn, event.slots)
+        _drained(turn, event)
     elif isinstance(event, Paused):
         _paused(turn, event.seconds)
     else:
@@ -86,6 +86,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
 
 def _exited(turn: Turn, ending: Exit) -> None:
     key, slot = ending.slot, turn.slots[ending.slot]
+    if slot.phase is Phase.RUNNING and turn.now >= slot.since + HEALTHY_AFTER and turn.state.change is None:
+        slot = slot._replace(on_trial=False)
     turn.slots[key] = slot._replace(last_status=ending.status)
     turn.enter(key, Phase.DONE)
     if turn.state.stopping:
@@ -97,13 +99,13 @@ def _exited(turn: Turn, ending: Exit) -> None:
         rollout.refill(turn, key)
         return
     turn.slots[key] = turn.slots[key]._replace(stale=False)
-    if turn.state.hung_up and ending.status == 128 + SIGHUP:
-        _fail(turn, ending, "")
-        return
     if _fails_its_trial(turn, slot, ending):
         rollout.stop(turn, key, f"new worker {slot.rank} {ending.cause}")
         if key not in turn.slots:
             return
+    elif turn.state.hung_up and ending.status == 128 + SIGHUP:
+        _fail(turn, ending, "")
+        return
     if turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and ending.status):
         _restart(turn, ending, slot)
     elif ending.status:
@@ -206,14 +208,15 @@ def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
         if slot.phase is Phase.RUNNING:
             turn.slots[key] = slot._replace(serves=key in keys)
         elif slot.phase is Phase.STARTING and key in keys:
-            turn.slots[key] = slot._replace(on_trial=slot.on_trial and turn.state.change is not None)
             turn.enter(key, Phase.RUNNING)
 
 
-def _drained(turn: Turn, keys: frozenset[SlotId]) -> None:
-    for key in sorted(keys & turn.state.ids(Phase.DRAINING)):
-        if turn.now >= turn.slots[key].since + SETTLE:
+def _drained(turn: Turn, event: Drained) -> None:
+    for key in sorted(turn.state.ids(Phase.DRAINING)):
+        if key in event.slots and turn.now >= turn.slots[key].since + SETTLE:
             turn.signal(key)
+        elif key in event.progressing and not turn.state.stopping:  # Only a stop is in a hurry.
+            turn.slots[key] = turn.slots[key]._replace(deadline=turn.now + turn.policy.grace)
 
 
 def _paused(turn: Turn, seconds: float) -> None:
@@ -230,7 +233,7 @@ def _tick(turn: Turn) -> None:
         if slot is None or turn.now < slot.deadline:
             continue  # A change that stopped a moment ago has dealt with it.
         if slot.phase is Phase.STARTING:
-            waited = f"new worker {slot.rank} does not serve after {turn.policy.ready_timeout:g} s"
+            waited = f"new worker {slot.rank} does not serve after {turn.ready_timeout:g} s"
             turn.slots[key] = slot._replace(deadline=inf)
             rollout.stop(turn, key, f"{waited} (a large model may need minutes: raise --ready-timeout)")
         elif slot.phase is Phase.DRAINING:
@@ -243,5 +246,5 @@ def _tick(turn: Turn) -> None:
     for key in [key for key in due if key in waiting][:SPAWNS_PER_STEP]:
         slot = turn.slots[key] = turn.slots[key]._replace(spawned=turn.now)
         is_awaited = slot.on_trial and turn.state.change is not None
-        turn.enter(key, Phase.STARTING, turn.ready_deadline() if is_awaited else inf)
+        turn.enter(key, Phase.STARTING, turn.now + turn.ready_timeout if is_awaited else inf)
         turn.actions.append(Spawn(key))

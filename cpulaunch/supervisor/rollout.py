@@ -15,11 +15,13 @@ def begin(turn: Turn, event: ChangeRequested) -> None:
     wanted = event.change.wanted
     turn.state = turn.state._replace(change=event.change)
     for key, slot in list(turn.slots.items()):
+        is_lost = slot.phase is Phase.DONE and (slot.last_status or event.change.servers)
+        left_by_a_failed_change = slot.phase is Phase.STARTING and slot.on_trial
         if slot.rank not in wanted or slot.phase in LEAVING:
             turn.slots[key] = slot._replace(on_trial=False)
-        elif slot.phase is Phase.WAITING or (slot.phase is Phase.DONE and slot.last_status):
+        elif slot.phase is Phase.WAITING or is_lost:
             turn.slots[key] = _newcomer(turn, slot.rank)
-        elif slot.phase in UP and key in event.stale:
+        elif left_by_a_failed_change or (slot.phase in UP and key in event.stale):
             turn.slots[key] = slot._replace(stale=True, on_trial=False, deadline=inf)
     for rank in sorted(wanted - {slot.rank for slot in turn.slots.values() if slot.phase not in LEAVING}):
         turn.add(_newcomer(turn, rank))
@@ -52,6 +54,8 @@ def advance(turn: Turn) -> None:
     if change.failure:
         _end(turn, change.failure)
         return
+    if change.servers:
+        _await_restarts(turn, change)
     if any(_is_awaited(slot) for slot in turn.slots.values()):
         return
     stale = [key for key, slot in turn.slots.items() if slot.stale]
@@ -71,6 +75,17 @@ def advance(turn: Turn) -> None:
         advance(turn)
 
 
+def _await_restarts(turn: Turn, change: Change) -> None:
+    """A server that is starting for another reason loads the same model, so the change answers for it too."""
+    for key, slot in turn.slots.items():
+        if slot.rank not in change.wanted or slot.stale or _is_awaited(slot):
+            continue
+        if slot.phase is Phase.WAITING:
+            turn.slots[key] = _newcomer(turn, slot.rank)
+        elif slot.phase is Phase.STARTING:
+            turn.slots[key] = slot._replace(on_trial=True, restarts=0, deadline=turn.now + turn.ready_timeout)
+
+
 def _is_awaited(slot: Slot) -> bool:
     return slot.on_trial and slot.phase in (Phase.WAITING, Phase.STARTING) and not slot.restarts
 
@@ -86,7 +101,7 @@ def _retire_predecessors(turn: Turn) -> None:
 def _replace(turn: Turn, key: SlotId, change: Change) -> None:
     slot = turn.slots[key]
     others = turn.state.ids(Phase.WAITING, *UP) - {key}
-    if slot.serves and change.overlap:
+    if slot.phase is Phase.RUNNING and change.overlap:  # It may be only busy, if it does not serve just now.
         turn.slots[key] = slot._replace(stale=False)
         turn.add(_newcomer(turn, slot.rank, replaces=key))
     elif others and turn.state.serving == {key}:
@@ -134,5 +149,5 @@ def stop(turn: Turn, blamed: SlotId | None, failure: str) -> None:
 def _end(turn: Turn, failure: str | None) -> None:
     turn.state = turn.state._replace(change=None)
     for key, slot in turn.slots.items():
-        turn.slots[key] = slot._replace(stale=False, on_trial=slot.on_trial and slot.phase is not Phase.RUNNING)
+        turn.slots[key] = slot._replace(stale=False, on_trial=slot.on_trial and failure is not None)
     turn.actions.append(ChangeEnded(failure))

@@ -35,18 +35,17 @@ class Stop:
         ignores = number in processes.ignored_signals(pid)
         children = [member.pid for member in members if member.parent == pid]
         if ignores:
-            unreached = children
+            unreached = dict.fromkeys(children, number)
         elif is_shell(processes.arguments(pid)):
-            # A shell runs no trap while it waits for a command. It can pass a signal only to a background job.
-            unreached = [child for child in children if not _is_background_job(child, pid)]
+            unreached = _unreached_behind_shell(pid, children, number)
         else:
-            unreached = []
+            unreached = {}
         signals.send(pid, number)
         self.told.add(pid)
         if not ignores:
             self._awaited.add(pid)
-        for child in unreached:
-            self.tell(child, number, members)
+        for child, its_signal in unreached.items():
+            self.tell(child, its_signal, members)
 
     def tell_again(self, number: int, members: Sequence[Process]) -> None:
         for member in members:
@@ -60,6 +59,25 @@ class Stop:
             for member in members:
                 if member.parent not in living and member.pid not in self.told:
                     self.tell(member.pid, signal.SIGTERM, members)
+
+
+def _unreached_behind_shell(shell: int, children: list[int], number: int) -> dict[int, int]:
+    """A shell runs no trap while it waits for a command. It can pass a signal only to a background job, with `kill`."""
+    commands = [child for child in children if not _is_background_job(child, shell)]
+    if commands:
+        return dict.fromkeys(commands, number)
+    if number in processes.caught_signals(shell) and not _mentions_kill(shell):
+        return dict.fromkeys(children, signal.SIGTERM)
+    return {}
+
+
+def _mentions_kill(shell: int) -> bool:
+    """Look in the shell's arguments, and in its script, which it keeps open as descriptor 255 (bash) or 10."""
+    texts = [processes.read(shell, "cmdline")]
+    for name in "fd/255", "fd/10":
+        if os.path.isfile(f"/proc/{shell}/{name}"):
+            texts.append(processes.read(shell, name))
+    return any(b"kill" in text for text in texts)
 
 
 def _is_background_job(child: int, shell: int) -> bool:

@@ -155,8 +155,9 @@ class Supervisor:
         serving = self._ports.readiness.serving(self._state, now)
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
-        if drained := self._ports.drained(self._state, now):
-            self._dispatch(events.Drained(drained))
+        drained, progressing = self._ports.drains(self._state, now)
+        if drained or progressing:
+            self._dispatch(events.Drained(drained, progressing))
         self._ports.announce(self._state)
         if self._recycling:
             self._recycling.measure_fresh(self._state)

@@ -221,11 +221,12 @@ class Workers:
     def _lives_on(self, key: SlotId) -> bool:
         """Pass the stop on to what a worker has left, and tell whether any of that is still in its session."""
         child, members = self._children[key], self._descendants.members_of(key)
-        if child.killed or child.on_terminal:
+        if child.killed or (child.on_terminal and not child.stop):
             return False
         if child.stop:
             child.stop.go_on(members)
-        return any(member.session == child.pid for member in members) or signals.send(-child.pid, 0)
+        session = os.getsid(0) if child.on_terminal else child.pid
+        return any(member.session == session for member in members) or signals.send(-child.pid, 0)
 
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:

@@ -25,6 +25,15 @@ def test_a_good_a_crashing_and_a_hanging_model_lose_no_request(service, server):
     assert (load.lost, load.refused) == (0, 0)
 
 
+@pytest.mark.parametrize("model", ["crash", "hang"])
+def test_gunicorn_on_its_own_port_does_not_serve_just_because_it_listens(service, model):
+    running = service("-n", 2, "--ready-timeout", 3, server="gunicorn", ports="--base-port").wait_until_serving()
+    old = running.pids()
+    running.model.write_text(model)
+    assert (running.reload().returncode, running.status().returncode, running.pids()[1]) == (125, 1, old[1])
+    assert json.loads(get(running.port + 1))["version"] == "one"
+
+
 @servers
 def test_a_stopped_a_deadlocked_and_a_leaking_worker_are_each_replaced(service, server):
     options = "--restart", "on-failure", "--health", "/health", "--health-timeout", 2, "--max-memory", "200M"

@@ -53,7 +53,8 @@ class Launch(RuleBasedStateMachine):
         if self.state.stopping and not before.stopping and isinstance(event, events.Exited):
             (ending,) = event.exits
             others = before.ids(Phase.WAITING, *UP) - {ending.slot}
-            assert not (before.slots[ending.slot].on_trial and others), "a new worker ended the launch"
+            is_new = before.change and before.slots[ending.slot].on_trial
+            assert not (is_new and others), "a new worker ended the launch"
 
     def check_who_was_retired(self, before, event):
         if self.state.stopping:
@@ -80,9 +81,7 @@ class Launch(RuleBasedStateMachine):
             assert self.state.wanted == change.wanted
             assert sorted(slot.rank for slot in self.state.slots.values()) == sorted(change.wanted)
             assert outdated.isdisjoint(self.alive.values()), "success, with an old worker still running"
-            assert not any(
-                slot.on_trial and not slot.restarts for slot in self.state.slots.values() if slot.phase in UP
-            )
+            assert not (change.servers and self.state.ids(Phase.WAITING, Phase.STARTING)), "success, too early"
         elif not self.state.stopping:
             assert self.state.wanted in (earlier, change.wanted)
             assert sorted(slot.rank for slot in self.state.slots.values()) == sorted(self.state.wanted)

@@ -5,7 +5,7 @@ from signal import SIGTERM
 import pytest
 
 from cpulaunch.core.supervision import Phase
-from cpulaunch.supervisor.events import ChangeStopped, Paused, Send, Serving, Spawn, StopRequested
+from cpulaunch.supervisor.events import ChangeStopped, Drained, HungUp, Paused, Send, Serving, Spawn, StopRequested
 from tests.supervisor.history import History
 
 
@@ -114,10 +114,66 @@ def test_a_rank_that_a_failed_change_has_lost_fails_the_launch_in_the_end():
     assert history.outcome == 3
 
 
-def test_a_worker_that_does_not_serve_is_replaced_first():
+def test_a_worker_that_does_not_serve_is_replaced_first_but_with_overlap_not_given_up():
+    stop_first, overlap = History(), History()
+    for history in stop_first, overlap:
+        history.feed(Serving(frozenset({0})))
+    assert stop_first.change(2, stale={0, 1}) == [Send(1, SIGTERM)]
+    assert (overlap.change(2, stale={0, 1}, overlap=True), overlap.state.slots[2].replaces) == ([], 1)
+
+
+def test_a_worker_that_a_failed_change_left_hanging_blocks_no_later_change():
+    history = History(ready_timeout=3)
+    history.change(2, stale={0, 1})
+    history.exit(0, 143)
+    history.tick()
+    history.tick(3)
+    assert history.change(2) == [Send(0, SIGTERM)]
+
+
+def test_a_model_that_keeps_crashing_just_after_it_serves_takes_no_old_worker_with_it():
+    history = History(restart="on-failure", max_restarts=2)
+    history.change(2, stale={0, 1}, overlap=True)
+    history.tick()
+    history.serve(2)
+    history.exit(0, 143)
+    history.tick()
+    history.exit(2, 7)
+    history.exit(3, 143)
+    for _ in range(2):
+        assert history.tick(1) == [Spawn(2)]
+        history.serve(2)
+        assert history.exit(2, 7, after=2) == []
+    assert (history.serving_ranks, history.outcome) == ([1], None)
+
+
+def test_a_change_answers_for_a_server_that_restarts_meanwhile():
+    history = History(restart="on-failure", ready_timeout=3)
+    history.change(3)
+    history.tick()
+    history.exit(0, 1)
+    history.tick(1)
+    history.serve(2)
+    assert history.answers == []
+    history.tick(3)
+    history.exit(2, 143)
+    assert "worker 0 does not serve" in history.answers[0]
+
+
+def test_a_hup_that_kills_a_successor_stops_only_the_change():
     history = History()
-    history.feed(Serving(frozenset({0})))
-    assert history.change(2, stale={0, 1}, overlap=True) == [Send(1, SIGTERM)]
+    history.change(2, stale={0}, overlap=True)
+    history.tick()
+    history.feed(HungUp())
+    assert (history.exit(2, 129), history.serving_ranks) == ([], [0, 1])
+
+
+def test_a_predecessor_drains_for_as_long_as_its_queue_gets_shorter():
+    history = History(drains=True, grace=2)
+    history.change(1)
+    for _ in range(5):
+        assert history.feed(Drained(frozenset(), frozenset({1})), after=1.5) == history.tick() == []
+    assert history.tick(2) == [Send(1, SIGTERM)]
 
 
 def test_scaling_ends_even_if_jobs_never_live_long_enough_to_count_as_serving():

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.running import WORKER, alive, require, until
+from tests.support.running import WORKER, alive, require, script, until
 from tests.support.worker import LEAVE
 
 # Its model is a subprocess that dies of TERM. The worker says whether that was still there when it had drained.
@@ -28,6 +28,8 @@ WRAPPERS = {
     "two shells": ("bash", "-c", 'trap : TERM INT; sh -c \'trap : TERM INT; "$@"; exit\' sh "$@"; exit', "bash"),
     "a shell that forwards": ("bash", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "bash"),
     "dash, forwarding": ("sh", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "sh"),
+    "a shell that waits, no stdin": ("bash", "-c", 'trap : TERM; "$@" </dev/null; exit', "bash"),
+    "a trap that does not forward": ("sh", "-c", 'trap : TERM; "$@" & wait; wait', "sh"),
     "a background job": ("sh", "-c", '"$@" & wait', "sh"),
     "Python, which dies": (sys.executable, "-Sc", "import subprocess, sys; subprocess.run(sys.argv[1:])"),
     "one that ignores it": ("env", "--ignore-signal=TERM", "flock", "--shared", "/", "env", "--default-signal=TERM"),
@@ -56,8 +58,10 @@ def test_the_server_gets_term_once_at_once_and_has_the_whole_grace(launch, wrapp
     assert heard(running) == ["SIGTERM"] * 2
 
 
-def test_a_forwarding_shell_is_trusted_even_if_its_job_restores_every_signal(launch):
-    running = launch("-n", 2, *WRAPPERS["a shell that forwards"], "env", "--default-signal", *WORKER, "stubborn")
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_forwarding_script_is_trusted_even_if_its_job_restores_every_signal(launch, tmp_path, shell):
+    entrypoint = script(tmp_path / "entrypoint", f'#!/bin/{shell}\n"$@" & trap "kill $!" TERM; wait; wait')
+    running = launch("-n", 2, entrypoint, "env", "--default-signal", *WORKER, "stubborn")
     workers = running.ready(2)
     running.signal(signal.SIGTERM)
     running.events("signal", 2)

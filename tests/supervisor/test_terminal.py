@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.running import CPULAUNCH, WORKER, Transcript, require, until
+from tests.support.running import CPULAUNCH, WORKER, Transcript, alive, require, run, until
 from tests.support.worker import LEAVE
 
 CTRL_C, CTRL_Z = "\x03", "\x1a"
@@ -92,6 +92,17 @@ def test_pdb_works_with_one_worker(terminal, options):
     terminal.expect("4242")
     terminal.type("c\n")
     assert terminal.status(2) == 0
+
+
+def test_a_replaced_worker_behind_a_wrapper_has_its_grace_on_a_terminal_too(terminal):
+    terminal.launch("--supervise", "--grace", 600, "sh", "-c", '"$@"; exit', "sh", *WORKER, "stubborn")
+    (worker,) = terminal.events("ready", 1)
+    launcher = psutil.Process(worker["pid"]).parent().ppid()
+    with subprocess.Popen([CPULAUNCH, "reload", "--pid", str(launcher)], stdout=subprocess.DEVNULL) as reloading:
+        terminal.events("signal", 1)
+        assert (run("status", "--pid", launcher).returncode, alive(worker["pid"])) == (1, True)
+        os.kill(worker["pid"], LEAVE)
+    assert reloading.returncode == 0
 
 
 def test_bench_draws_a_progress_bar(terminal):
