@@ -26,7 +26,7 @@ def run(values: Values) -> int:
         workers = [_document(usage) for usage in usages]
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})
     elif usages:
-        header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "on node", "command"
+        header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "PSS", "on node", "command"
         rows = [_row(usage) for usage in usages]
         show("\n".join(maps.table([header, *rows]) + maps.note_lines(findings)))
     else:
@@ -47,6 +47,7 @@ def _document(usage: Usage) -> dict[str, Any]:
         "threads_outside": [{"id": stray.id, "name": stray.name, "cpus": list(stray.cpus)} for stray in usage.strays],
         "cpu_percent": round(usage.cpu_percent, 1),
         "memory_bytes": usage.memory,
+        "pss_bytes": usage.proportional_memory,
         "memory_by_node": usage.memory_by_node,
         "throttled_periods": usage.throttled,
     }
@@ -63,6 +64,7 @@ def _row(usage: Usage) -> list[str]:
         str(usage.busy),
         f"{usage.cpu_percent:.0f}",
         f"{usage.memory / 2**20:.0f} MiB",
+        "-" if usage.proportional_memory is None else f"{usage.proportional_memory / 2**20:.0f} MiB",
         _memory_percentages(usage) or "-",
         usage.command[:_COMMAND_WIDTH] if os.isatty(1) else usage.command,
     ]

@@ -35,10 +35,11 @@ class Usage(NamedTuple):
     cpus: CpuSet
     threads: tuple[Thread, ...]
     cpu_percent: float
-    memory: int
+    memory: int  # resident sizes, summed
     memory_by_node: Mapping[int, int]
     throttled: int  # scheduler periods in which the quota paused its cgroup
     quota: float | None
+    proportional_memory: int | None = None  # None where the kernel does not show it
 
     @property
     def busy(self) -> int:

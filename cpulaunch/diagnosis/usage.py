@@ -45,6 +45,22 @@ def resident_bytes(members: Iterable[psutil.Process]) -> int:
     return total
 
 
+def proportional_bytes(members: Iterable[psutil.Process]) -> int | None:
+    """Sum the proportional set sizes, which divide each shared page among its users. None if one is hidden.
+
+    The kernel walks the page tables for this, so do not ask often.
+    """
+    total = 0
+    for member in members:
+        try:
+            total += member.memory_full_info().pss
+        except psutil.NoSuchProcess:
+            continue
+        except (psutil.Error, OSError):
+            return None
+    return total
+
+
 def _family(subject: Subject) -> list[psutil.Process]:
     members = tree(subject.pid)
     if not members:
@@ -96,6 +112,7 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
                 memory_by_node=_memory_by_node(members),
                 throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
                 quota=quota[0] if quota else None,
+                proportional_memory=proportional_bytes(members),
             )
         )
     return usages
