@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import psutil
 
-from cpulaunch.bench import trial_launcher
+from cpulaunch.bench import load_reports, trial_launcher
 from cpulaunch.bench.child import OUTPUT_LIMIT, Child
-from cpulaunch.bench.measure import Measure, Sample, read_outputs
+from cpulaunch.bench.measure import Measure, Sample, read_outputs, without_colour
+from cpulaunch.bench.memory import PeakMemory
 from cpulaunch.bench.results import Arm
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.diagnosis import usage
@@ -25,6 +26,7 @@ from cpulaunch.planning.variables import RANK
 from cpulaunch.supervisor import control
 
 _LOOK_INTERVAL = 0.1
+_LEAST_SEARCH_SECONDS = 1.0  # for the output of a trial that ended just in time
 _STOPPED_BY_US = 128 + signal.SIGTERM, 128 + signal.SIGKILL
 
 
@@ -57,9 +59,10 @@ class _Trial:
         self._folder = folder
         self._grace = asked.settings.policy.grace
         self._deadline = time.monotonic() + setup.timeout
-        self._peak_memory = 0
+        self._socket_errors = 0
         self._throttled_before = _throttled_seconds()
         self._launcher = Child(trial_launcher.command_for(asked, folder), keep_stdout=False)
+        self._memory = PeakMemory(self._launcher.pid)
 
     def run(self) -> Sample:
         launcher, measure = self._launcher, self._setup.measure
@@ -69,23 +72,27 @@ class _Trial:
             launcher.stop(self._grace + 5)
         if launcher.status and not (measure.client and launcher.status in _STOPPED_BY_US):
             raise self._launch_failed()
-        value, latency = read_outputs(measure, outputs)
+        throttled = _throttled_seconds() - self._throttled_before
+        value, latency = read_outputs(measure, outputs, max(self._deadline, time.monotonic() + _LEAST_SEARCH_SECONDS))
         assert launcher.usage is not None
         return Sample(
             value=value or wall,
             score=measure.score(value or wall, self._arm.workers),
-            latency=latency,
+            latency=latency.value if latency else None,
             wall_seconds=wall,
             # The kernel's totals include processes too short-lived for sampling to see.
             cpu_seconds=launcher.usage.ru_utime + launcher.usage.ru_stime,
-            peak_memory_bytes=self._peak_memory,
+            peak_memory_bytes=self._memory.resident,
             involuntary_switches=launcher.usage.ru_nivcsw,
-            throttled_seconds=_throttled_seconds() - self._throttled_before,
+            throttled_seconds=throttled,
+            peak_pss_bytes=self._memory.proportional,
+            latency_unit=latency.time_unit if latency else "",
+            socket_errors=self._socket_errors,
         )
 
     def _wait_for(self, done: Callable[[], bool], what: str) -> None:
         while not done():
-            self._peak_memory = max(self._peak_memory, usage.resident_bytes(usage.tree(self._launcher.pid)[1:]))
+            self._memory.look()
             if time.monotonic() > self._deadline:
                 message = f"timed out after {self._setup.timeout:g} s, waiting for {what}"
                 raise TrialError(message, "raise --timeout; a server needs --client", self._last_output())
@@ -112,6 +119,11 @@ class _Trial:
             raise TrialError(
                 f"the client exited with status {client.status}", "run it by hand to see why", client.output
             )
+        report = without_colour(client.output)
+        if failure := load_reports.failure(report):
+            hint = "check its URL, and that the server bears the load"
+            raise TrialError(f"the client reports failed requests ({failure})", hint, client.output)
+        self._socket_errors = load_reports.socket_errors(report)
         return client.ended - client.began, [("the client", client.output)]
 
     def _has_ended(self, client: Child) -> bool:

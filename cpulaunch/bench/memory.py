@@ -1,0 +1,40 @@
+"""Follow a trial's peak memory without slowing it."""
+
+import time
+
+from cpulaunch.diagnosis import usage
+
+_REST = 100  # times as long as the last reading took, which keeps the readings to 1% of one CPU
+_STEADY = 0.02
+_STEADY_SECONDS = 2.0
+
+
+class PeakMemory:
+    """Resident sizes are counters, and are read at every look. Proportional ones take a walk of the page tables."""
+
+    def __init__(self, launcher: int) -> None:
+        self.resident = 0
+        self.proportional: int | None = None
+        self._launcher = launcher
+        self._read_at = 0.0
+        self._rest = 0.0
+        self._resident_then = 0
+
+    def look(self) -> None:
+        members = usage.tree(self._launcher)[1:]
+        resident = usage.resident_bytes(members)
+        self.resident = max(self.resident, resident)
+        if not resident or not self._is_due(resident):
+            return
+        began = time.thread_time()
+        if proportional := usage.proportional_bytes(members):
+            self.proportional = max(self.proportional or 0, proportional)
+        self._rest = _REST * (time.thread_time() - began)
+        self._read_at = time.monotonic()
+        self._resident_then = resident
+
+    def _is_due(self, resident: int) -> bool:
+        rested = time.monotonic() - self._read_at
+        has_grown = resident > self._resident_then * (1 + _STEADY)
+        # Even at a steady size, forked workers stop sharing the pages that they write to.
+        return rested >= self._rest and (has_grown or rested >= _STEADY_SECONDS)
