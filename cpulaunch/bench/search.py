@@ -5,6 +5,7 @@ from contextlib import suppress
 from math import ceil
 from typing import NamedTuple
 
+from cpulaunch.bench import statistics
 from cpulaunch.bench.measure import Sample
 from cpulaunch.bench.results import Arm, Results, mean_latency, mean_score
 from cpulaunch.bench.rounds import Trial, run_round
@@ -14,6 +15,7 @@ from cpulaunch.errors import TrialError
 
 _SURVIVING_FRACTION = 1 / 4
 _HOPELESS = 0.75  # of the leader's score
+_CLOSE = 0.95  # of the leader's score
 _FEWEST_ROUNDS = 2
 _FAILURES_BEFORE_GIVING_UP = 3
 _MORE_TIME = "raise --budget, or shorten the command"
@@ -61,7 +63,8 @@ class Search:
         variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
         leader = self._race([best, *variants])[0]
         finalists = [leader, best] if leader != best else ranked[:2]  # the winner and its nearest rival
-        self._confirm([self._arm(choice) for choice in reversed(finalists)])
+        arms = [self._arm(choice) for choice in reversed(finalists)]
+        self._confirm(self._with_simpler_rival(arms))
         if self._untried:
             message = f"the budget ran out with {counted(self._untried, 'candidate')} untried"
             self._results.notes.append(Note("budget", message, _MORE_TIME, warning=True))
@@ -143,6 +146,19 @@ class Search:
         if not results.explored and len(results.left_out) >= _FAILURES_BEFORE_GIVING_UP:
             raise error
 
+    def _with_simpler_rival(self, finalists: list[Arm]) -> list[Arm]:
+        """A simpler launch that lost the search by a little may have lost by luck, so it gets fresh rounds too."""
+        results = self._results
+        lead = max(mean_score(results.explored[arm.name]) for arm in finalists)
+        close = []
+        for name, samples in results.explored.items():
+            if results.meets_latency(samples) and mean_score(samples) >= lead * _CLOSE:
+                close.append(results.arms[name])
+        simplest = min([*finalists, *close], key=_complexity)
+        if simplest in finalists or not self._affords((len(finalists) + 1) * _FEWEST_ROUNDS):
+            return finalists
+        return [simplest, *finalists]
+
     def _confirm(self, arms: list[Arm]) -> None:
         """The search favours lucky samples, so the verdict rests on new ones alone."""
         done = 0
@@ -160,13 +176,32 @@ class Search:
             self._results.notes.append(Note("unconfirmed", message, _MORE_TIME, warning=True))
 
 
+def _complexity(arm: Arm) -> tuple[int, int]:
+    """Fewer options are simpler, and then fewer workers, each of which holds a model."""
+    return sum(word.startswith("--") for word in arm.options), len(arm.plan.get("workers", ()))
+
+
 def recommended(results: Results) -> Arm | None:
-    """Return the fastest arm within the latency limit: by fresh rounds if there were any, else by the search."""
+    """Return the simplest of the arms that tie for the fastest."""
+    return min(tied_for_fastest(results), key=_complexity, default=None)
+
+
+def tied_for_fastest(results: Results) -> list[Arm]:
+    """List them within the latency limit, fastest first: by fresh rounds if there were any, else by the search."""
     fresh = results.samples if all(results.samples.values()) else {}
     others = {name: samples for name, samples in results.explored.items() if name not in fresh}
     for samples in fresh, others:
         within = [name for name in samples if results.meets_latency(samples[name])]
+        within.sort(key=lambda name: mean_score(samples[name]), reverse=True)
         if within:
-            fastest = max(within, key=lambda name: mean_score(samples[name]))
-            return results.arms[fastest]
-    return None
+            fastest = samples[within[0]]
+            return [results.arms[name] for name in within if _ties(samples[name], fastest, samples is fresh)]
+    return []
+
+
+def _ties(ours: Sequence[Sample], fastest: Sequence[Sample], in_same_rounds: bool) -> bool:
+    behind = mean_score(ours) / mean_score(fastest)
+    if not in_same_rounds or min(len(ours), len(fastest)) < _FEWEST_ROUNDS:
+        return behind >= _CLOSE
+    beaten = statistics.beats([sample.score for sample in fastest], [sample.score for sample in ours])
+    return not beaten and behind >= _HOPELESS  # A few noisy rounds prove nothing, however wide the gap.

@@ -8,7 +8,7 @@ import click
 
 from cpulaunch.bench import space
 from cpulaunch.bench.results import Arm
-from cpulaunch.bench.search import Search, recommended
+from cpulaunch.bench.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
 from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, show
@@ -54,6 +54,9 @@ def run(values: Values) -> int:
         if best := recommended(results):
             words = "cpulaunch", *as_words(maker.as_given), *chosen[best.name].options, "--", *results.command
             results.launch_command = " ".join(map(_quoted, words))
+            if len(tied := tied_for_fastest(results)) > 1:
+                message = f"the command is that of {best.name}, the simplest of the {len(tied)} that tie"
+                results.notes.append(Note("simplest", message))
         elif results.explored:
             message = f"no candidate has a latency of {results.max_latency:g} or less"
             results.notes.append(Note("latency", message, "raise --max-latency", warning=True))
