@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cpulaunch.bench import baseline
+from cpulaunch.bench import result_file
 from cpulaunch.bench.measure import Measure
 from tests.support.running import run_json
 
@@ -10,8 +10,10 @@ STORED = Path(__file__).with_name("stored")
 
 
 def test_a_benchmark_result_of_schema_1():
-    loaded = baseline.load(str(STORED / "bench-1.json"), Measure(r"rate (\d+)"))
+    loaded = result_file.load(str(STORED / "bench-1.json"), Measure(r"rate (\d+)"))
     assert (loaded.scores, loaded.workers) == ({"default": [20, 20], "pinned": [22, 22]}, {"default": 2, "pinned": 2})
+    [night] = loaded.nights
+    assert (night.date, night.machine["brand"], round(night.arms["pinned"].value)) == (None, "AMD EPYC", 22)
 
 
 def test_a_topology_dump_of_schema_1():

@@ -1,18 +1,24 @@
-"""Compare a run with an earlier one. Runners differ from night to night, so ratios between arms are compared."""
+"""Compare a run with earlier nights, and say what could not be compared."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import log
 from typing import Any, NamedTuple
 
-from cpulaunch.bench import statistics
-from cpulaunch.bench.measure import Measure
-from cpulaunch.bench.results import SCHEMA, Comparison, Results
+from cpulaunch.bench import history, statistics, trend
+from cpulaunch.bench.history import Measured, Night
+from cpulaunch.bench.results import Comparison, Results
+from cpulaunch.bench.trend import Level, Trend
 from cpulaunch.core.model import Note
-from cpulaunch.errors import UsageError
 
-_MACHINE_FACTS = "brand", "allowed_cpus", "allowed_cores", "quota"
-_MEASURE_FIELDS = "metric", "lower_is_better", "split_work"
+# The noise between nights that is assumed at first. A slow night slows all arms, so their ratios are steadier.
+_SPEED_NOISE = 0.05
+_RATIO_NOISE = 0.015
+# How often each kind of check may cry wolf. Together that is under 2% of nights.
+_SPEED_TAIL = 0.008
+_FIRST_SPEED_TAIL = 0.015  # One earlier night says so little that a stricter check would miss a loss of 25%.
+_RATIO_TAIL = 0.004
+_DRIFT_TAIL = 0.001
+_NEW_BASELINE = "this run's --json can be the next baseline"
 
 
 class Baseline(NamedTuple):
@@ -22,82 +28,120 @@ class Baseline(NamedTuple):
     command: list[str]
     machine: Mapping[str, Any]
     workers: Mapping[str, int]
+    values: Mapping[str, float] = {}
+    options: Mapping[str, list[str]] = {}
+    client: Sequence[str] = ()
+    date: str | None = None
+    complete: bool = True
+    regressed: bool = False
+    earlier: Sequence[Night] = ()
 
-
-def load(path: str, measure: Measure) -> Baseline:
-    """Read a file that `--json` wrote. Do it before measuring, so that a bad one wastes no run."""
-    hint = "name a file that `cpulaunch bench --json` wrote"
-    try:
-        with open(path, "rb") as file:
-            document = json.loads(file.read())
-        if document["schema"] != SCHEMA:
-            raise UsageError(
-                f"--baseline {path!r} has schema {document['schema']!r}, not {SCHEMA}", "upgrade cpulaunch"
-            )
-        scores = {}
-        for arm in document["arms"]:
-            scores[arm["name"]] = [float(sample["score"]) for sample in arm["samples"]]
-        if not scores or not all(_are_usable(values) for values in scores.values()):
-            raise UsageError(f"--baseline {path!r} holds no usable samples", hint)
-        if any(document["measure"][name] != getattr(measure, name) for name in _MEASURE_FIELDS):
-            raise UsageError(f"--baseline {path!r} has another measure", "use the same, or make a new baseline")
-        workers = {arm["name"]: len(arm["plan"]["workers"]) for arm in document["arms"]}
-        return Baseline(scores, list(document["command"]), dict(document["machine"]), workers)
-    except OSError as error:
-        raise UsageError(f"--baseline: cannot read {path!r}: {error.strerror}", hint) from None
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-        raise UsageError(f"--baseline {path!r} is not a whole benchmark result", hint) from None
-
-
-def _are_usable(scores: Sequence[float]) -> bool:
-    return len(scores) > 0 and all(0 < score < 1e300 for score in scores)
-
-
-def _log_scores(scores: Mapping[str, list[float]], name: str, against: str | None) -> list[float]:
-    """Return the logarithms of an arm's scores, relative to another arm if one is named."""
-    if against:
-        return statistics.log_ratios(scores[name], scores[against])
-    return [log(score) for score in scores[name]]
+    @property
+    def nights(self) -> list[Night]:
+        """Its own history and then itself."""
+        arms = {}
+        for name, scores in self.scores.items():
+            arms[name] = Measured(self.workers[name], self.values.get(name, 0.0), scores)
+        itself = Night(self.date, self.machine, self.client, arms, self.regressed)
+        return [*self.earlier, itself][-history.MAX_NIGHTS :]
 
 
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:
     """An arm has regressed if it lost more than `max_regression` percent and noise cannot explain the loss."""
-    now = results.scores
-    before = baseline.scores
-    common = [name for name in now if name in before]
-    differences = [
-        f"{fact} {baseline.machine.get(fact)} then, {results.machine[fact]} now"
-        for fact in _MACHINE_FACTS
-        if baseline.machine.get(fact) != results.machine[fact]
-    ]
-    notes = []
-    if differences:
-        message = f"the baseline is from another machine ({'; '.join(differences)})"
-        hint = "even ratios between arms can differ with the hardware"
-        notes.append(Note("other-machine", message, hint, warning=True))
-    if list(results.command) != baseline.command:
-        notes.append(Note("other-command", "the baseline ran another command", "make a new one if the work changed"))
-    resized = [name for name in common if len(results.arms[name].plan["workers"]) != baseline.workers[name]]
-    if resized:
-        message = f"the baseline ran {resized[0]} with another number of workers"
-        notes.append(Note("other-launch", message, "make a new one with these options", warning=True))
-
-    def judged(name: str, against: str | None) -> Comparison:
-        # Each further comparison is one more chance of a false alarm, so they divide the tail among them.
-        tail = statistics.TAIL / max(1, len(common) - 1)
-        change = statistics.change(_log_scores(now, name, against), _log_scores(before, name, against), tail)
-        regressed = change.high < 1 and change.value < 1 - max_regression / 100
-        return Comparison(name, against, change, regressed)
-
-    if len(common) > 1:
-        comparisons = [judged(name, common[0]) for name in common[1:]]
-    elif common and not differences and not resized:
-        comparisons = [judged(common[0], None)]
-    else:
-        message = "nothing was compared with the baseline: the runs share too few arms"
-        notes.append(Note("no-comparison", message, "run the same two or more arms in both", warning=True))
-        return [], notes
-    if not comparisons[0].change.low:
-        message = "one round cannot tell a regression from noise"
+    tonight, nights = results.night(), baseline.nights
+    comparisons = list(_ratios(tonight, nights, max_regression))
+    for name in tonight.arms:
+        comparisons += _speed(name, tonight, nights, max_regression)
+    timed = {one.arm for one in comparisons if one.kind == "speed"}
+    notes = [*_obstacles(tonight, nights[-1], timed), *_caveats(results, baseline)]
+    if not comparisons:
+        notes.append(Note("no-comparison", "nothing was compared with the baseline", _NEW_BASELINE, warning=True))
+    elif any(len(arm.scores) < 2 for night in (tonight, nights[-1]) for arm in night.arms.values()):
+        message = "one round cannot show its noise, so only a large regression would be caught"
         notes.append(Note("one-round", message, "use --rounds 2 or more", warning=True))
     return comparisons, notes
+
+
+def _level(night: Night, name: str, against: str | None = None) -> Level:
+    scores = night.arms[name].scores
+    if against is None:
+        return trend.level([log(score) for score in scores], night.regressed)
+    return trend.level(statistics.log_ratios(scores, night.arms[against].scores), night.regressed)
+
+
+def _ratios(tonight: Night, nights: Sequence[Night], limit: float) -> Iterator[Comparison]:
+    """Compare each arm's ratio to the reference, which means something even on another machine."""
+    common = [name for name in tonight.arms if name in nights[-1].arms]
+    for name in common[1:]:
+        reference = common[0]
+        alike = [night for night in history.comparable(nights, tonight, name) if night.has_same(reference, tonight)]
+        past = Trend([_level(night, name, reference) for night in alike or nights[-1:]], _RATIO_NOISE)
+        # Each further comparison is one more chance of a false alarm, so they divide the tail among them.
+        change = past.change(_level(tonight, name, reference), _RATIO_TAIL / (len(common) - 1))
+        yield Comparison(name, reference, change, change.is_loss(limit), "ratio", len(past.recent), past.noise)
+
+
+def _speed(name: str, tonight: Night, nights: Sequence[Night], limit: float) -> Iterator[Comparison]:
+    alike = history.comparable(nights, tonight, name)
+    if not alike:
+        return
+    past = Trend([_level(night, name) for night in alike], _SPEED_NOISE)
+    now = _level(tonight, name)
+    # The arms share a night's luck. Only their own noise gives each a further chance of a false alarm.
+    own_part = now.variance / (now.variance + past.noise**2)
+    chances = round(1 + (len(tonight.arms) - 1) * own_part, 1)
+    tail = _FIRST_SPEED_TAIL if len(alike) == 1 else _SPEED_TAIL
+    change = past.change(now, tail / chances)
+    yield Comparison(name, None, change, change.is_loss(limit), "speed", len(past.recent), past.noise)
+    if drifted := past.drift(now, _DRIFT_TAIL / chances):
+        drift, nights_ago = drifted
+        mended = change.low > 1  # Tonight is clearly better than the slow nights before it.
+        yield Comparison(name, None, drift, drift.is_loss(limit) and not mended, "drift", nights_ago, past.noise)
+
+
+def _obstacles(tonight: Night, last: Night, timed: set[str]) -> Iterator[Note]:
+    """Say why an arm, or its speed, was not compared with the baseline's. `timed` are those whose speed was."""
+    common = [name for name in tonight.arms if name in last.arms]
+
+    def consequence(names: Sequence[str]) -> str:
+        untimed = [name for name in names if name not in timed]
+        if not timed:
+            return "so speed was not compared"
+        if untimed:
+            return f"so the speed of {', '.join(untimed)} was not compared"
+        return "so speed was compared only with the earlier nights that match"
+
+    if differences := history.machine_differences(last.machine, tonight.machine):
+        message = f"the baseline is from another kind of machine ({'; '.join(differences)}), {consequence(common)}"
+        hint = "--against compares two versions on one machine"
+        yield Note("other-machine", message, hint, warning=True)
+    if list(last.client) != list(tonight.client):
+        message = f"the baseline had another --client, {consequence(common)}"
+        yield Note("other-client", message, _NEW_BASELINE, warning=True)
+    if resized := [name for name in common if not last.has_same(name, tonight)]:
+        message = f"the baseline ran {', '.join(resized)} with another number of workers, {consequence(resized)}"
+        yield Note("other-launch", message, _NEW_BASELINE, warning=True)
+    if added := [name for name in tonight.arms if name not in common]:
+        message = f"the baseline has no arm named {', '.join(added)}, {consequence(added)}"
+        yield Note("new-arm", message, _NEW_BASELINE, warning=True)
+    if missing := [name for name in last.arms if name not in common]:
+        message = f"only the baseline has {', '.join(missing)}, which was not compared"
+        yield Note("missing-arm", message, "run the same arms, under the same names", warning=True)
+
+
+def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
+    """Say what else bears on the comparisons that were made."""
+    if not baseline.complete:
+        message = "the baseline is incomplete: its run ended early, and the rounds that it lacks were not compared"
+        yield Note("incomplete-baseline", message, _NEW_BASELINE, warning=True)
+    if list(results.command) != baseline.command:
+        yield Note("other-command", "the baseline ran another command", "make a new one if the work changed")
+    changed = []
+    for name, options in baseline.options.items():
+        if name in results.arms and list(results.arms[name].options) != options:
+            changed.append(name)
+    if changed:
+        yield Note("other-options", f"the baseline ran {', '.join(changed)} with other launch options")
+    if baseline.regressed:
+        message = "the baseline was itself a regression, and its speed is now the standard"
+        yield Note("accepted", message, "to hold the old one, name the last result that passed", warning=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from cpulaunch.bench import summary
+from cpulaunch.bench import gate_summary, summary
 from cpulaunch.bench.results import Results
 from cpulaunch.console import printable
 
@@ -29,15 +29,24 @@ def _table(rows: summary.Table) -> str:
     return "\n".join([header, alignment, *body])
 
 
+def _history(results: Results) -> list[str]:
+    if not results.history or not results.scores:
+        return []
+    title = f"**Night by night** ({_text(summary.axis_title(results))})"
+    return [title, _table(gate_summary.history_table(results))]
+
+
 def render(results: Results) -> str:
     blocks = [
         f"### cpulaunch {results.verb}",
-        _code_block(summary.command(results)),
-        f"**{_text(summary.verdict(results))}**",
+        *map(_code_block, summary.commands(results)),
+        *(f"**{_text(verdict)}**" for verdict in gate_summary.headlines(results)),
         _table(summary.comparison_table(results)),
+        _table(gate_summary.table(results)),
         f"Machine: {_text(summary.heading(results))}.",
         _table(summary.search_table(results)),
         "\n".join(f"- {_text(line)}" for line in summary.remarks(results)),
+        *_history(results),
     ]
     if results.launch_command:
         blocks.append(_code_block(results.launch_command))

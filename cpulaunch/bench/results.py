@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from cpulaunch import __version__
 from cpulaunch.bench import statistics
+from cpulaunch.bench.history import Measured, Night
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.core.model import Note
@@ -28,12 +29,18 @@ class Arm(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """How one arm has changed since the baseline."""
+    """How one arm has changed since the baseline, or since the older version."""
 
     arm: str
-    against: str | None  # None where absolute values had to be compared
+    against: str | None  # None where speed itself is compared
     change: Ratio
     regressed: bool
+    kind: Literal["ratio", "speed", "drift", "version"]
+    nights: int = 0  # how far back it looks
+    noise: float = 0.0  # the standard deviation between nights that it allows for
+
+    def document(self) -> dict[str, Any]:
+        return self._asdict() | {"change": _bounds(self.change)}
 
 
 Samples = dict[str, list[Sample]]
@@ -46,6 +53,10 @@ def typical(values: Iterable[float | None]) -> float | None:
 
 def mean_score(samples: Sequence[Sample]) -> float:
     return typical(sample.score for sample in samples) or 0.0
+
+
+def mean_value(samples: Sequence[Sample]) -> float:
+    return typical(sample.value for sample in samples) or 0.0
 
 
 def mean_latency(samples: Sequence[Sample]) -> float | None:
@@ -69,6 +80,24 @@ class Results:
     max_latency: float | None = None
     launch_command: str | None = None
     complete: bool = False
+    date: str | None = None
+    history: list[Night] = field(default_factory=list)  # the baseline is the last
+    older_command: Sequence[str] = ()  # of --against
+    older_arms: dict[str, str] = field(default_factory=dict)  # for an arm, the one that launches that command alike
+    max_regression: float | None = None  # None without a gate
+
+    @property
+    def regressed(self) -> bool:
+        return any(comparison.regressed for comparison in self.comparisons)
+
+    def night(self) -> Night:
+        """Return this run as a later one's history will hold it."""
+        arms = {}
+        for name, scores in self.scores.items():
+            if name not in self.older_arms.values():
+                arms[name] = Measured(len(self.arms[name].plan["workers"]), mean_value(self.samples[name]), scores)
+        regressed = any(one.regressed for one in self.comparisons if one.kind != "version")
+        return Night(self.date, self.machine, self.measure.client, arms, regressed)
 
     @property
     def scores(self) -> dict[str, list[float]]:
@@ -109,11 +138,14 @@ class Results:
         def described(name: str, samples: Sequence[Sample]) -> dict[str, Any]:
             return self.arms[name]._asdict() | {"samples": [sample._asdict() for sample in samples]}
 
+        versions = [one.document() for one in self.comparisons if one.kind == "version"]
+        against = {"command": list(self.older_command), "comparisons": versions}
         return {
             "schema": SCHEMA,
             "cpulaunch": __version__,
             "verb": self.verb,
             "complete": self.complete,
+            "date": self.date,
             "command": list(self.command),
             "measure": self.measure._asdict(),
             "machine": self.machine,
@@ -122,7 +154,11 @@ class Results:
             "arms": [described(name, self.samples[name]) | {"ratio": _bounds(ratio)} for name, ratio in ratios.items()],
             "explored": [described(name, samples) for name, samples in self.explored.items()],
             "left_out": [{"name": name, "reason": reason} for name, reason in self.left_out.items()],
-            "baseline": [one._asdict() | {"change": _bounds(one.change)} for one in self.comparisons],
+            "baseline": [one.document() for one in self.comparisons if one.kind != "version"],
+            "against": against if self.older_command else None,
+            "max_regression": self.max_regression,
+            "regressed": self.regressed,
+            "history": [night.document() for night in self.history],
             "max_latency": self.max_latency,
             "launch_command": self.launch_command,
             "notes": [note._asdict() for note in self.notes],

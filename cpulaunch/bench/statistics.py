@@ -11,6 +11,7 @@ TAIL = 0.025  # of a two-sided 95% interval
 WINNER_TAIL = 0.02
 WINNER_MARGIN = 1.01
 _LARGEST_LOG = 700.0  # exp() overflows a little past this
+_MOST_DEGREES = 100  # More would hardly change t, and take longer.
 
 
 class Ratio(NamedTuple):
@@ -19,6 +20,13 @@ class Ratio(NamedTuple):
     value: float
     low: float = 0.0
     high: float = inf
+
+    def is_below(self, percent: float) -> bool:
+        return self.value < 1 - percent / 100
+
+    def is_loss(self, percent: float) -> bool:
+        """Whether it has fallen by more than `percent`, and noise cannot explain the fall."""
+        return self.high < 1 and self.is_below(percent)
 
 
 def _central_probability(t: float, degrees: int) -> float:
@@ -42,7 +50,7 @@ def _cosine_series(angle: float, first_power: int, degrees: int) -> float:
 def t_quantile(tail: float, degrees: int) -> float:
     """Return the t that is exceeded with probability `tail`."""
     low, high = 0.0, 1e4
-    for _ in range(50):
+    for _ in range(30):
         middle = (low + high) / 2
         if _central_probability(middle, degrees) < 1 - 2 * tail:
             low = middle
@@ -72,20 +80,11 @@ def paired_ratio(scores: Sequence[float], reference: Sequence[float], tail: floa
     return _ratio(fmean(logs), t_quantile(tail, len(logs) - 1) * standard_error)
 
 
-def change(now: Sequence[float], before: Sequence[float], tail: float) -> Ratio:
-    """Compare two independent runs of logarithms with Welch's interval."""
-    difference = fmean(now) - fmean(before)
-    if min(len(now), len(before)) < 2:
-        return Ratio(exp(difference))
-    variance_now = variance(now) / len(now)  # of the mean
-    variance_before = variance(before) / len(before)
-    total = variance_now + variance_before
-    degrees = 1
-    if total:
-        weight_now = (variance_now / total) ** 2 / (len(now) - 1)
-        weight_before = (variance_before / total) ** 2 / (len(before) - 1)
-        degrees = int(1 / (weight_now + weight_before))
-    return _ratio(difference, t_quantile(tail, max(1, degrees)) * sqrt(total))
+def welch_ratio(difference: float, parts: Sequence[tuple[float, int]], tail: float) -> Ratio:
+    """Put an interval around a difference of logarithms whose error has independent (variance, degrees) parts."""
+    total = sum(part for part, _ in parts)
+    degrees = 1 / sum((part / total) ** 2 / part_degrees for part, part_degrees in parts)
+    return _ratio(difference, t_quantile(tail, max(1, min(_MOST_DEGREES, int(degrees)))) * sqrt(total))
 
 
 def beats(scores: Sequence[float], other: Sequence[float]) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cpulaunch.bench import statistics
 from cpulaunch.bench.measure import Measure, Sample
-from cpulaunch.bench.results import Results, mean_latency, mean_score, typical
+from cpulaunch.bench.results import Results, mean_latency, mean_score, mean_value, typical
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.console import labelled
 from cpulaunch.core.model import counted
@@ -21,12 +21,36 @@ class Point(NamedTuple):
     speed: float  # against the fastest
     latency: float | None
     unbeaten: bool  # no other is both faster and quicker to answer
+    value: float
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def with_unit(value: float | None, unit: str) -> str:
+    return f"{figure(value)} {unit}".rstrip()
+
+
+def latency_unit(results: Results) -> str:
+    """Return the unit of the latencies, if the program printed one."""
+    if not _has_own_figures(results.measure):
+        return "s"
+    every_arm = [*results.samples.values(), *results.explored.values()]
+    units = {sample.latency_unit for samples in every_arm for sample in samples}
+    return units.pop() if len(units) == 1 else ""
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB" if size else "-"
+
+
+def _memory_cells(samples: list[Sample]) -> list[str]:
+    resident = max(sample.peak_memory_bytes for sample in samples)
+    proportional = max(sample.peak_pss_bytes or 0 for sample in samples)
+    return [_mebibytes(resident), _mebibytes(proportional)]
 
 
 def interval(ratio: Ratio) -> str:
@@ -43,29 +67,38 @@ def heading(results: Results) -> str:
     return f"{machine['brand']}, {counted(machine['allowed_cpus'], 'CPU')}{quota}; {rounds}"
 
 
-def command(results: Results) -> str:
-    return shlex.join(results.command)
+def commands(results: Results) -> list[str]:
+    lines = [shlex.join(results.command)]
+    if results.older_command:
+        lines.append(f"old: {shlex.join(results.older_command)}")
+    return lines
+
+
+def axis_title(results: Results) -> str:
+    measure = results.measure
+    if not measure.metric:
+        return "wall time in seconds; lower is faster"
+    direction = "higher" if measure.is_rate else "lower"
+    return f"{measure.unit or 'the metric'}; {direction} is faster"
 
 
 def comparison_table(results: Results) -> Table:
     """One row an arm. Columns that would be empty are left out."""
-    rows = [
-        ["arm", results.measure.title, "speed", "95% interval", "latency", "CPU s", "memory", "switches", "throttled"]
-    ]
+    speed_columns = "arm", results.measure.title, "speed", "95% interval", "latency"
+    rows = [[*speed_columns, "CPU s", "memory", "PSS", "switches", "throttled"]]
     for index, (name, ratio) in enumerate(results.ratios().items()):
         samples = results.samples[name]
-        memory = max(sample.peak_memory_bytes for sample in samples)
         throttled = median(sample.throttled_seconds for sample in samples)
         is_reference = index == 0
         rows.append(
             [
                 name,
-                figure(typical(sample.value for sample in samples)),
+                figure(mean_value(samples)),
                 f"{ratio.value:.2f}x",
                 "reference" if is_reference else interval(ratio),
                 figure(mean_latency(samples)),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",
-                f"{memory / 2**20:,.0f} MiB" if memory else "-",
+                *_memory_cells(samples),
                 f"{median(sample.involuntary_switches for sample in samples):,.0f}",
                 f"{throttled:.2f} s" if throttled else "-",
             ]
@@ -92,19 +125,26 @@ def points(results: Results) -> list[Point]:
     for name in sorted(speeds, key=lambda name: speeds[name], reverse=True):
         latency = _latency(results.measure, results.explored[name])
         unbeaten = latency is not None and all(latency < (faster.latency or 0) for faster in found)
-        found.append(Point(name, speeds[name] / max(speeds.values()), latency, unbeaten))
+        value = mean_value(results.explored[name])
+        found.append(Point(name, speeds[name] / max(speeds.values()), latency, unbeaten, value))
     return found
+
+
+def _has_own_figures(measure: Measure) -> bool:
+    return bool(measure.metric or measure.latency or measure.client)
 
 
 def _latency(measure: Measure, samples: list[Sample]) -> float | None:
     """Return the measured latency. Where only the whole command is timed, its wall time stands in."""
-    if measure.metric or measure.latency or measure.client:
+    if _has_own_figures(measure):
         return mean_latency(samples)
     return typical(sample.wall_seconds for sample in samples)
 
 
 def search_table(results: Results) -> Table:
-    rows = [["workers x threads", "trials", results.measure.title, "of the best", "latency", "trade-off"]]
+    rows = [
+        ["workers x threads", "trials", results.measure.title, "of the best", "latency", "memory", "PSS", "trade-off"]
+    ]
     for point in points(results):
         samples = results.explored[point.name]
         if not results.meets_latency(samples):
@@ -113,8 +153,8 @@ def search_table(results: Results) -> Table:
             trade_off = "unbeaten"
         else:
             trade_off = "-"
-        value = figure(typical(sample.value for sample in samples))
-        rows.append([point.name, str(len(samples)), value, f"{point.speed:.0%}", figure(point.latency), trade_off])
+        figures = figure(point.value), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
+        rows.append([point.name, str(len(samples)), *figures, trade_off])
     return _without_empty_columns(rows)
 
 
@@ -129,7 +169,7 @@ def verdict(results: Results) -> str:
         lead = statistics.paired_ratio(scores[winner], scores[rival])
         return f"winner: {winner}, {lead.value:.2f}x as fast as {rival} (95% interval {interval(lead)})"
     if len(ranked) < 2:
-        return "no clear winner: there was nothing to compare"
+        return _verdict_without_rivals(results)
     if min(map(len, scores.values())) < 2:
         return "no clear winner: one round cannot tell a difference from noise"
     tied = [name for name in ranked if not statistics.beats(scores[ranked[0]], scores[name])]
@@ -141,12 +181,19 @@ def verdict(results: Results) -> str:
     return text
 
 
+def _verdict_without_rivals(results: Results) -> str:
+    measured = results.scores or results.explored
+    if len(measured) == 1:
+        [name] = measured
+        samples = results.samples.get(name) or results.explored[name]
+        return f"{name}: {with_unit(mean_value(samples), results.measure.unit)}"
+    if results.scores:
+        return "no winner: no finalist is within the latency limit"
+    return "no clear winner: the candidates did not meet in fresh rounds"
+
+
 def remarks(results: Results) -> list[str]:
     lines = [f"left out: {name} ({reason})" for name, reason in results.left_out.items()]
-    for one in results.comparisons:
-        subject = f"{one.arm} against {one.against}" if one.against else one.arm
-        outcome = "a regression" if one.regressed else "no regression"
-        lines.append(f"baseline: {subject} is at {one.change.value:.2f}x ({interval(one.change)}): {outcome}")
     if not results.complete:
         lines.append("incomplete: the run ended early, and this is what it had measured")
     return lines + [labelled(note) for note in results.notes]

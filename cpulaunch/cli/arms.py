@@ -58,6 +58,11 @@ def as_words(given: Given) -> tuple[str, ...]:
     return tuple(words)
 
 
+def require_program(prepared: Prepared) -> None:
+    first_job = next(iter(prepared.started.values()))
+    executables.require(first_job.command[0], first_job.environ)
+
+
 class ArmMaker:
     """Holds the launch options that were given, and what each arm that it has made launches."""
 
@@ -71,8 +76,7 @@ class ArmMaker:
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
         self.launches: dict[str, Asked] = {}
         self.base = self.prepared(self.common)
-        first_job = next(iter(self.base.started.values()))
-        executables.require(first_job.command[0], first_job.environ)
+        require_program(self.base)
 
     @property
     def notes(self) -> list[Note]:

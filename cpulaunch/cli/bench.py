@@ -5,15 +5,16 @@ from contextlib import contextmanager
 
 import click
 
-from cpulaunch.bench import baseline
+from cpulaunch.bench import baseline, result_file, versions
 from cpulaunch.bench.results import Results
 from cpulaunch.bench.rounds import run_round
 from cpulaunch.cli import types
-from cpulaunch.cli.arms import ArmMaker, launch_parameters, parse_options
+from cpulaunch.cli.arms import ArmMaker, launch_parameters, parse_options, require_program
 from cpulaunch.cli.base import Command, Option, Values, command_argument
-from cpulaunch.cli.measuring import Session, measuring_options
+from cpulaunch.cli.measuring import Session, command_words, measuring_options
+from cpulaunch.cli.request import Given
 from cpulaunch.core.model import Note
-from cpulaunch.errors import UsageError
+from cpulaunch.errors import CpulaunchError, UsageError
 
 _DEFAULT_MAX_REGRESSION = 5.0
 _SHORT_TRIAL = 0.2
@@ -27,6 +28,7 @@ Arms:
 
 Examples:
   cpulaunch bench -n 4 --metric '([\\d.]+) items/s' -- python work.py
+  cpulaunch bench -n 4 --against 'python old/work.py' --max-regression 10 -- python work.py
   cpulaunch bench -n 4 --listen 127.0.0.1:8000 --reserve-cores 1 \\
       --client 'wrk -d5 http://127.0.0.1:{port}/' --metric 'Requests/sec: *([\\d.]+)' -- python serve.py
 """
@@ -35,14 +37,23 @@ Examples:
 def run(values: Values) -> int:
     """Compare ways to launch COMMAND in interleaved rounds, and say which wins, if one does."""
     maker = ArmMaker(click.get_current_context())
-    if values["max_regression"] is not None and values["baseline"] is None:
-        raise UsageError("--max-regression has nothing to compare with", "add --baseline FILE")
+    is_gate = values["baseline"] is not None or values["against"] is not None
+    if values["max_regression"] is not None and not is_gate:
+        raise UsageError("--max-regression has nothing to compare with", "add --baseline FILE or --against 'COMMAND'")
+    limit = _DEFAULT_MAX_REGRESSION if values["max_regression"] is None else values["max_regression"]
     session = Session("bench", values, maker)
     results = session.results
-    _choose_arms(results, maker, values["arms"], values["arm"])
+    results.max_regression = limit if is_gate else None
+    picked = values["arms"]
+    if picked is None and values["against"] is not None:
+        picked = "pinned"  # The question is the program, not the launch.
+    launches = _choose_arms(results, maker, picked, values["arm"])
+    if values["against"] is not None:
+        _add_older_version(results, maker, launches, values["against"])
     earlier = None
     if values["baseline"] is not None:
-        earlier = baseline.load(values["baseline"], session.measure)
+        earlier = result_file.load(values["baseline"], session.measure)
+        results.history = earlier.nights
         session.protect(values["baseline"])
     arms = list(results.arms.values())
 
@@ -56,16 +67,21 @@ def run(values: Values) -> int:
         walls = [sample.wall_seconds for samples in results.samples.values() for sample in samples]
         if walls and max(walls) < _SHORT_TRIAL and not session.measure.metric:
             results.notes.append(Note("short", "trials this short mostly time process start-up", "give it more work"))
+        if results.older_arms and results.complete:
+            results.comparisons += versions.compare(results, limit)
         if earlier and results.complete:
-            limit = _DEFAULT_MAX_REGRESSION if values["max_regression"] is None else values["max_regression"]
-            results.comparisons, notes = baseline.compare(results, earlier, limit)
+            comparisons, notes = baseline.compare(results, earlier, limit)
+            results.comparisons += comparisons
             results.notes += notes
 
     status = session.run(work, conclude, steps=len(arms) * (values["warmup"] + values["rounds"]))
-    return status or int(any(comparison.regressed for comparison in results.comparisons))
+    return status or int(results.regressed)
 
 
-def _choose_arms(results: Results, maker: ArmMaker, picked: str | None, own: Sequence[tuple[str, str]]) -> None:
+def _choose_arms(
+    results: Results, maker: ArmMaker, picked: str | None, own: Sequence[tuple[str, str]]
+) -> dict[str, Given]:
+    """Fill in the arms, and return the options of each."""
     known = {
         "default": maker.plain,
         "omp1": maker.plain.plus({"env": [("OMP_NUM_THREADS", "1")]}),
@@ -92,6 +108,26 @@ def _choose_arms(results: Results, maker: ArmMaker, picked: str | None, own: Seq
             results.left_out[name] = "the same as pinned, because there are no SMT siblings to add"
         else:
             results.left_out[name] = f"the same as {twins[0]}"
+    return {name: known[name] for name in results.arms}
+
+
+def _add_older_version(results: Results, maker: ArmMaker, launches: dict[str, Given], text: str) -> None:
+    """Put before each arm one that launches the older command in the same way."""
+    older_command = results.older_command = command_words("--against", text)
+    if not older_command:
+        raise UsageError("--against names no command", "write it like --against 'python old/work.py'")
+    present, results.arms = results.arms, {}
+    for name, given in launches.items():
+        older_name = results.older_arms[name] = f"{name} (old)"
+        if older_name in present:
+            raise UsageError(f"--arm: --against needs the name {older_name!r}", "choose another name")
+        older = given._replace(command=older_command)
+        try:
+            require_program(maker.prepared(older))
+        except CpulaunchError as error:
+            raise type(error)(f"--against: {error.message}", error.hint) from None
+        results.arms[older_name], _ = maker.arm(older_name, older)
+        results.arms[name] = present[name]
 
 
 @contextmanager
@@ -116,13 +152,17 @@ command = Command(
             help="Add an arm with more launch options. Repeatable.",
         ),
         *measuring_options(),
+        Option("--baseline", type=types.PATH, metavar="FILE", heading="Gate", help="Compare with an earlier --json."),
         Option(
-            "--baseline", type=types.PATH, metavar="FILE", heading="Reports", help="Compare with an earlier --json."
+            "--against",
+            metavar="'COMMAND'",
+            heading="Gate",
+            help="Compare with this older version of COMMAND, in the same rounds.",
         ),
         Option(
             "--max-regression",
             type=types.Number("percent", most=100),
-            heading="Reports",
+            heading="Gate",
             help=f"Exit 1 on a loss above this and beyond noise. Default: {_DEFAULT_MAX_REGRESSION:g}.",
         ),
         *launch_parameters(),

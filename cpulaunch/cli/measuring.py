@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 from types import FrameType
 from typing import Any
 
 import click
 
-from cpulaunch.bench import markdown, summary, svg
+from cpulaunch.bench import gate_summary, markdown, summary, svg
 from cpulaunch.bench.measure import Measure, Sample, check_pattern
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.trial import Setup, run_trial
@@ -19,6 +20,7 @@ from cpulaunch.cli import files, maps, topology, types
 from cpulaunch.cli.arms import ArmMaker
 from cpulaunch.cli.base import Option, Values, invocation, show
 from cpulaunch.console import Console, printable
+from cpulaunch.core.model import Note
 from cpulaunch.errors import TrialError, UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.processor import read_processor
@@ -27,6 +29,9 @@ from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
+_SOCKET_ERRORS = Note(
+    "socket-errors", "the client reports socket errors or timeouts", "run it by hand to see which", warning=True
+)
 _RENDERERS: dict[str, Callable[[Results], str]] = {
     "json": lambda results: json.dumps(results.document(), indent=1) + "\n",
     "markdown": markdown.render,
@@ -57,11 +62,17 @@ def measuring_options() -> list[Option]:
     ]
 
 
+def command_words(flag: str, text: str) -> tuple[str, ...]:
+    """Split a command that was given as one option."""
+    words = tuple(types.words(text))
+    if operators := _SHELL_OPERATORS.intersection(words):
+        raise UsageError(f"{flag} runs no shell, so {min(operators)!r} would be an argument", "wrap it in sh -c")
+    return words
+
+
 def _read_measure(values: Values, has_port: bool) -> Measure:
-    client = tuple(types.words(values["client"] or ""))
+    client = command_words("--client", values["client"] or "")
     if values["client"] is not None:
-        if operators := _SHELL_OPERATORS.intersection(client):
-            raise UsageError(f"--client runs no shell, so {min(operators)!r} would be an argument", "wrap it in sh -c")
         if not has_port and any("{port}" in word for word in client):
             raise UsageError("{port} in --client has no value", "give --listen or --base-port")
         executables.require(client[0] if client else "", os.environ)
@@ -103,6 +114,7 @@ class Session:
             "topology": topology.document(machine),
         }
         self.results = Results(verb, settings.program.command, self.measure, facts, notes=maker.notes)
+        self.results.date = datetime.now(timezone.utc).isoformat(timespec="seconds")
 
     def protect(self, path: str) -> None:
         """Let no unfinished run replace this file."""
@@ -111,6 +123,8 @@ class Session:
     def trial(self, arm: Arm) -> Sample:
         sample = run_trial(self._setup, arm, self._launches[arm.name])
         self._advance(f"{arm.name}: {summary.figure(sample.value)}{'' if self.measure.metric else ' s'}")
+        if sample.socket_errors and _SOCKET_ERRORS not in self.results.notes:
+            self.results.notes.append(_SOCKET_ERRORS)
         return sample
 
     def recorded(self) -> None:
@@ -171,14 +185,17 @@ class Session:
 
 
 def _lines(results: Results) -> Iterator[str]:
-    yield from (printable(summary.command(results)), summary.heading(results), "")
+    yield from (*map(printable, summary.commands(results)), summary.heading(results), "")
     if search := summary.search_table(results):
         yield from (*maps.table(search), "")
     if comparison := summary.comparison_table(results):
         bars = ["", *_bars([ratio.value for ratio in results.ratios().values()])]
         yield from maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)])
         yield ""
-    yield click.style(printable(summary.verdict(results)), bold=True)
+    if checks := gate_summary.table(results):
+        yield from (*maps.table(checks), "")
+    for verdict in gate_summary.headlines(results):
+        yield click.style(printable(verdict), bold=True)
     yield from map(printable, summary.remarks(results))
 
 

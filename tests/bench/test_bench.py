@@ -83,6 +83,14 @@ def test_wall_time_and_resource_use(bench):
     assert sample["cpu_seconds"] > 0
 
 
+def test_proportional_memory_counts_shared_pages_once(bench):
+    code = "import os, time; held = b'x' * (64 << 20); os.fork(); os.fork(); time.sleep(2.5)"
+    document, shown = bench("--arms", "pinned", "--rounds", 1, sys.executable, "-c", code)
+    sample = document["arms"][0]["samples"][0]
+    assert 64 << 20 < sample["peak_pss_bytes"] < sample["peak_memory_bytes"] / 2
+    assert "PSS" in shown
+
+
 def test_users_text_stays_text_in_every_report(bench, tmp_path):
     name, argument = "<img src>|*a*&\x1b[2J", b"```</text>\xff\n# title"
     reports = "--markdown", tmp_path / "out.md", "--svg", tmp_path / "out.svg"
@@ -127,6 +135,9 @@ def test_a_trial_that_goes_wrong_fails_the_run(options, code, fragments, tmp_pat
         (["--baseline", __file__], "not a whole benchmark result"),
         (["--max-regression", "5"], "--baseline"),
         (["--client", "wrk | tee log"], "no shell"),
+        (["--against", "cd old && true"], "no shell"),
+        (["--against", " "], "no command"),
+        (["--against", "true", "--arm", "pinned (old)=--threads 7"], "needs the name"),
     ],
 )
 def test_bad_input_is_refused_before_any_trial(arguments, fragment):
@@ -154,6 +165,37 @@ def test_a_baseline_fails_the_run_only_on_a_regression(bench, tmp_path):
     compared = "--baseline", tmp_path / "before.json", "--max-regression", 10, *arguments
     assert "no regression" in bench(*compared, env={"PINNED": "95"})[1]
     assert bench(*compared, env={"PINNED": "80"}, status=1)[0]["baseline"][0]["change"]["value"] == pytest.approx(0.8)
+
+
+def test_a_model_that_is_slower_in_every_arm_fails_the_run(bench, tmp_path):
+    arguments = *METRIC, "--arms", "default,pinned", "--", "sh", "-c", "echo rate $RATE"
+    bench(*arguments, env={"RATE": "60"})
+    compared = "--baseline", tmp_path / "out.json", "--max-regression", 10, *arguments
+    document, shown = bench(*compared, env={"RATE": "20"}, status=1)
+    assert "0.33x the baseline's speed" in shown
+    assert "no regression" not in shown
+    assert document["history"][0]["arms"]["pinned"]["scores"] == [60, 60]
+
+
+@pytest.mark.parametrize(("rate", "status"), [(95, 0), (50, 1)])
+def test_against_gates_on_two_versions_under_the_same_launch(bench, tmp_path, rate, status):
+    (tmp_path / "work").write_text('echo "$2$CPULAUNCH_WORKER_THREADS" >>order; echo rate $1')
+    options = "--threads", 3, "--against", "sh work 100 old", "--max-regression", 10
+    document, _ = bench(*METRIC, *options, "sh", "work", rate, "new", status=status, cwd=tmp_path)
+    assert (tmp_path / "order").read_text().split() == ["old3", "new3", "new3", "old3"]
+    assert document["against"]["comparisons"][0]["change"]["value"] == pytest.approx(rate / 100)
+
+
+def test_a_missing_older_version_is_refused():
+    assert_refused(run("bench", "--against", "old/work.py", "true"), "--against", "old/work.py", status=127)
+
+
+def test_error_pages_do_not_count_as_speed():
+    options = "--listen", "127.0.0.1:17414", "--arms", "pinned", "--metric", r"Requests/sec: +([\d.]+)"
+    client = "--client", "echo '  Non-2xx or 3xx responses: 4120\nRequests/sec: 4120'"
+    result = run("bench", *options, *client, SERVE, env={"PORT": "17414"})
+    assert result.returncode == 125
+    assert "failed requests (Non-2xx or 3xx responses: 4120)" in result.stderr
 
 
 CLIENT = """

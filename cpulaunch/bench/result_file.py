@@ -1,0 +1,112 @@
+"""Read a stored result as a baseline, trusting nothing in it."""
+
+import json
+from statistics import geometric_mean
+from typing import Any, TypeVar
+
+from cpulaunch.bench.baseline import Baseline
+from cpulaunch.bench.history import MAX_NIGHTS, Measured, Night
+from cpulaunch.bench.measure import Measure
+from cpulaunch.bench.results import SCHEMA
+from cpulaunch.errors import LimitError, UsageError
+
+SIZE_LIMIT = 32 << 20
+_BRACKET_LIMIT = 1_000_000  # An empty list is 2 bytes in the file, and 40 times that in memory.
+_MEASURE_FIELDS = "metric", "lower_is_better", "split_work"
+_HINT = "name a file that `cpulaunch bench --json` wrote"
+
+_Value = TypeVar("_Value")
+
+
+def load(path: str, measure: Measure) -> Baseline:
+    """Read a file that `--json` wrote. Do it before measuring, so that a bad one wastes no run."""
+    try:
+        document = json.loads(_content(path))
+        if document["schema"] != SCHEMA:
+            message = f"--baseline {path!r} has schema {document['schema']!r:.40}, not {SCHEMA}"
+            raise UsageError(message, "upgrade cpulaunch")
+        if not document["arms"]:
+            raise UsageError(f"--baseline {path!r} holds no usable samples", _HINT)
+        for name in _MEASURE_FIELDS:
+            if document["measure"][name] != getattr(measure, name):
+                message = f"--baseline {path!r} has another measure: its {name} is {document['measure'][name]!r:.60}"
+                raise UsageError(message, "use the same, or make a new baseline")
+        return _baseline(document)
+    except OSError as error:
+        raise UsageError(f"--baseline: cannot read {path!r}: {error.strerror}", _HINT) from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise UsageError(f"--baseline {path!r} is not a whole benchmark result", _HINT) from None
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        content = file.read(SIZE_LIMIT + 1)
+    if len(content) > SIZE_LIMIT:
+        raise LimitError(f"--baseline {path!r} is past the limit of {SIZE_LIMIT >> 20} MiB for a result", _HINT)
+    if content.count(b"[") + content.count(b"{") > _BRACKET_LIMIT:
+        raise LimitError(f"--baseline {path!r} is past the limit of {_BRACKET_LIMIT:,} lists and objects", _HINT)
+    return content
+
+
+def _baseline(document: dict[str, Any]) -> Baseline:
+    arms = {_typed(arm["name"], str): arm for arm in document["arms"]}
+    if len(arms) < len(document["arms"]):
+        raise ValueError("two arms have one name")
+    for comparison in (document.get("against") or {}).get("comparisons", ()):
+        arms.pop(comparison["against"], None)  # The older version is no part of that night.
+
+    def each_sample(arm: dict[str, Any], key: str) -> list[float]:
+        return _rates([sample[key] for sample in arm["samples"]])
+
+    return Baseline(
+        scores={name: each_sample(arm, "score") for name, arm in arms.items()},
+        command=_words(document["command"]),
+        machine=_machine(document["machine"]),
+        workers={name: len(arm["plan"]["workers"]) for name, arm in arms.items()},
+        values={name: geometric_mean(each_sample(arm, "value")) for name, arm in arms.items()},
+        options={name: _words(arm["options"]) for name, arm in arms.items()},
+        client=_words(document["measure"]["client"]),
+        date=_date(document),
+        complete=_typed(document["complete"], bool),
+        regressed=any(_typed(comparison["regressed"], bool) for comparison in document["baseline"]),
+        earlier=[_night(night) for night in document.get("history", [])[-MAX_NIGHTS:]],
+    )
+
+
+def _night(night: dict[str, Any]) -> Night:
+    arms = {}
+    for name, arm in night["arms"].items():
+        arms[name] = Measured(_typed(arm["workers"], int), _rates([arm["value"]])[0], _rates(arm["scores"]))
+    regressed = _typed(night["regressed"], bool)
+    return Night(_date(night), _machine(night["machine"]), _words(night["client"]), arms, regressed)
+
+
+def _typed(value: object, kind: type[_Value]) -> _Value:
+    if not isinstance(value, kind):
+        raise TypeError(kind)
+    return value
+
+
+def _words(value: object) -> list[str]:
+    return [_typed(word, str) for word in _typed(value, list)]
+
+
+def _rates(value: object) -> list[float]:
+    rates = [float(rate) for rate in _typed(value, list)]
+    if not rates or not all(1e-120 < rate < 1e120 for rate in rates):
+        raise ValueError("no trial gives that")
+    return rates
+
+
+def _date(owner: dict[str, Any]) -> str | None:
+    return None if owner.get("date") is None else _typed(owner["date"], str)[:40]
+
+
+def _machine(machine: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "brand": _typed(machine["brand"], str)[:200],
+        "allowed_cpus": int(machine["allowed_cpus"]),
+        "allowed_cores": int(machine["allowed_cores"]),
+        "quota": None if machine.get("quota") is None else float(machine["quota"]),
+        "instruction_sets": _words(machine.get("instruction_sets") or []),
+    }
