@@ -15,7 +15,7 @@ _SPEED_NOISE = 0.05
 _RATIO_NOISE = 0.015
 # How often each kind of check may cry wolf. Together that is under 2% of nights.
 _SPEED_TAIL = 0.008
-_FIRST_SPEED_TAIL = 0.015  # One earlier night says so little that a stricter check would miss a loss of 25%.
+_FIRST_SPEED_TAIL = 0.013  # One earlier night says so little that a stricter check would miss a loss of 25%.
 _RATIO_TAIL = 0.004
 _DRIFT_TAIL = 0.001
 _NEW_BASELINE = "this run's --json can be the next baseline"

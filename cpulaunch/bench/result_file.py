@@ -22,7 +22,7 @@ def load(path: str, measure: Measure) -> Baseline:
     """Read a file that `--json` wrote. Do it before measuring, so that a bad one wastes no run."""
     try:
         document = json.loads(_content(path))
-        if document["schema"] != SCHEMA:
+        if float(document["schema"]) != SCHEMA:
             message = f"--baseline {path!r} has schema {document['schema']!r:.40}, not {SCHEMA}"
             raise UsageError(message, "upgrade cpulaunch")
         if not document["arms"]:
@@ -34,6 +34,9 @@ def load(path: str, measure: Measure) -> Baseline:
         return _baseline(document)
     except OSError as error:
         raise UsageError(f"--baseline: cannot read {path!r}: {error.strerror}", _HINT) from None
+    except json.JSONDecodeError as error:
+        message = f"--baseline {path!r} is not a whole benchmark result: its JSON breaks at line {error.lineno}"
+        raise UsageError(message, _HINT) from None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise UsageError(f"--baseline {path!r} is not a whole benchmark result", _HINT) from None
 
@@ -76,7 +79,7 @@ def _baseline(document: dict[str, Any]) -> Baseline:
 def _night(night: dict[str, Any]) -> Night:
     arms = {}
     for name, arm in night["arms"].items():
-        arms[name] = Measured(_typed(arm["workers"], int), _rates([arm["value"]])[0], _rates(arm["scores"]))
+        arms[name] = Measured(int(arm["workers"]), _rates([arm["value"]])[0], _rates(arm["scores"]))
     regressed = _typed(night["regressed"], bool)
     return Night(_date(night), _machine(night["machine"]), _words(night["client"]), arms, regressed)
 

@@ -44,7 +44,7 @@ def latency_unit(results: Results) -> str:
 
 
 def _mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.0f} MiB" if size else "-"
+    return f"{max(1, size / 2**20):,.0f} MiB" if size else "-"
 
 
 def _memory_cells(samples: list[Sample]) -> list[str]:

@@ -4,24 +4,24 @@ import io
 import json
 import lzma
 import os
-import posixpath
+import stat
 import tarfile
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from cpulaunch.errors import LimitError, UsageError
 from cpulaunch.host import topology
+from cpulaunch.host.archive import Archive
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import STATUS, read_affinity
 from cpulaunch.host.numa import NODE_FOLDER
-from cpulaunch.host.sysroot import FILE_LIMIT, Sysroot, fields
+from cpulaunch.host.sysroot import Sysroot, fields
 
 SCHEMA = 1
 MANIFEST = "/cpulaunch-dump.json"
 
-_ARCHIVE_LIMIT = 256 << 20
-_MAX_LINKS = 8
+_HINT = "name a folder that holds proc/ and sys/, or an archive from `cpulaunch topology --dump`"
+_UNREADABLE = OSError, EOFError, ValueError, RecursionError, MemoryError, tarfile.TarError, zlib.error, lzma.LZMAError
 _CPUINFO_KEYS = "processor", "physical id", "core id", "vendor_id", "model name", "flags", "Features"
 _CACHE_FILES = "level", "type", "shared_cpu_list", "shared_cpu_map"
 _GROUP_FILES = [f"topology/{name}" for name in topology.CORE_FILES + topology.PACKAGE_FILES]
@@ -29,68 +29,50 @@ _CPU_FILES = "online", *topology.SPEED_FILES, *_GROUP_FILES
 _NODE_FILES = "cpulist", "cpumap", "distance", "meminfo"
 
 
-class _Archive(Sysroot):
-    """An archive's files, held in memory so that none is ever written to disk."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__("")
-        self._files: dict[str, bytes] = {}
-        self._links: dict[str, str] = {}
-        self._folders: dict[str, set[str]] = defaultdict(set)
-        size = 0
-        with tarfile.open(path) as archive:
-            for member in archive:
-                size += tarfile.BLOCKSIZE + member.size
-                if size > _ARCHIVE_LIMIT:
-                    raise LimitError(f"{path!r} unpacks to more than 256 MiB", "name a topology dump")
-                self._add(archive, member)
-
-    def _add(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-        name = posixpath.normpath("/" + member.name.lstrip("/"))
-        if member.issym() or member.islnk():
-            base = posixpath.dirname(name) if member.issym() else "/"
-            self._links[name] = posixpath.normpath(posixpath.join(base, member.linkname))
-        elif member.isfile():
-            content = archive.extractfile(member)
-            if content is not None:
-                self._files[name] = content.read(FILE_LIMIT + 1)
-        while name != "/":
-            name, entry = posixpath.split(name)
-            self._folders[name].add(entry)
-
-    def _resolved(self, path: str) -> str:
-        resolved = ""
-        for part in filter(None, path.split("/")):
-            resolved += "/" + part
-            for _ in range(_MAX_LINKS):
-                resolved = self._links.get(resolved, resolved)
-        return resolved
-
-    def _bytes(self, path: str) -> bytes:
-        content = self._files.get(self._resolved(path))
-        if content is None:
-            raise FileNotFoundError(path)
-        return content
-
-    def names(self, path: str) -> list[str]:
-        return list(self._folders.get(self._resolved(path), ()))
-
-    def is_folder(self, path: str) -> bool:
-        return self._resolved(path) in self._folders
-
-
 def open_dump(path: str) -> Sysroot:
     """Open a folder or a tar archive that holds `proc/` and `sys/`."""
-    hint = "name a folder that holds proc/ and sys/, or an archive from `cpulaunch topology --dump`"
+    root = _open_root(path)
+    manifest = root.text(MANIFEST)
+    if manifest is None:
+        return root  # Other tools' dumps have none.
     try:
-        root = Sysroot(os.path.abspath(path)) if os.path.isdir(path) else _Archive(path)
-    except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or "not a whole tar archive"
-        raise UsageError(f"--sysroot: cannot read {path!r}: {reason}", hint) from None
-    manifest = root.parse(MANIFEST, json.loads)
-    if isinstance(manifest, dict) and manifest.get("schema") != SCHEMA:
-        raise UsageError(f"{path!r} is a dump of schema {manifest.get('schema')!r}, not {SCHEMA}", "upgrade cpulaunch")
+        facts = json.loads(os.fsencode(manifest))
+        if facts["schema"] != SCHEMA:
+            raise UsageError(f"{path!r} is a dump of schema {facts['schema']!r:.40}, not {SCHEMA}", "upgrade cpulaunch")
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise UsageError(f"--sysroot: {MANIFEST[1:]} in {path!r} is damaged", "make the dump again") from None
+    # A compressor has a checksum of its own, and a folder is there to be edited. A bare tar needs ours.
+    if not isinstance(root, Archive) or root.is_compressed or "crc32" not in facts:
+        return root
+    if facts["crc32"] != _checksum(_stored_files(root)):
+        hint = "copy it again; if you edited it, name the unpacked folder"
+        raise UsageError(f"--sysroot: {path!r} does not match its checksum", hint)
     return root
+
+
+def _open_root(path: str) -> Sysroot:
+    try:
+        mode = os.stat(path).st_mode
+        if stat.S_ISDIR(mode):
+            return Sysroot(os.path.abspath(path))
+        if not stat.S_ISREG(mode):  # A device may never end, and a pipe may never begin.
+            raise UsageError(f"--sysroot: {path!r} is neither a file nor a folder", _HINT)
+        return Archive(path)
+    except LimitError as error:
+        raise LimitError(f"--sysroot: cannot read {path!r}: {error.message}", error.hint) from None
+    except _UNREADABLE as error:
+        reason = getattr(error, "strerror", None) or "not a whole tar archive (plain, gzip, bzip2 or xz)"
+        raise UsageError(f"--sysroot: cannot read {path!r}: {reason}", _HINT) from None
+
+
+def _checksum(files: Mapping[str, str]) -> int:
+    return zlib.crc32(json.dumps(files, sort_keys=True).encode())
+
+
+def _stored_files(archive: Archive) -> dict[str, str]:
+    """Read all of `proc/` and `sys/`, without the hidden files that macOS adds."""
+    paths = [path for path in archive.paths() if path.startswith(("/proc/", "/sys/")) and "/." not in path]
+    return {path: archive.text(path) or "" for path in paths}
 
 
 def make_dump(root: Sysroot) -> bytes:
@@ -100,7 +82,8 @@ def make_dump(root: Sysroot) -> bytes:
         text = root.text(path)
         if text is not None:
             files[path] = text
-    files.update(_summaries(root))
+    files.update((path, text.strip()) for path, text in _summaries(root))
+    files[MANIFEST] = json.dumps({"schema": SCHEMA, "crc32": _checksum(files)})
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for path, text in sorted(files.items()):
@@ -130,7 +113,6 @@ def _sysfs_paths(root: Sysroot) -> Iterator[str]:
 
 def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     """Write the files that would hold names anew, with only their limits in them."""
-    yield MANIFEST, json.dumps({"schema": SCHEMA})
     yield "/proc/cpuinfo", _anonymous_cpuinfo(root)
     memory = fields(root.text(STATUS)).get("Mems_allowed_list")
     status = {"Cpus_allowed_list": read_affinity(root), "Mems_allowed_list": memory}

@@ -191,9 +191,10 @@ def test_a_missing_older_version_is_refused():
 
 
 def test_error_pages_do_not_count_as_speed():
-    options = "--listen", "127.0.0.1:17414", "--arms", "pinned", "--metric", r"Requests/sec: +([\d.]+)"
+    port = free_ports()
+    options = "--listen", f"127.0.0.1:{port}", "--arms", "pinned", "--metric", r"Requests/sec: +([\d.]+)"
     client = "--client", "echo '  Non-2xx or 3xx responses: 4120\nRequests/sec: 4120'"
-    result = run("bench", *options, *client, SERVE, env={"PORT": "17414"})
+    result = run("bench", *options, *client, SERVE, env={"PORT": str(port)})
     assert result.returncode == 125
     assert "failed requests (Non-2xx or 3xx responses: 4120)" in result.stderr
 

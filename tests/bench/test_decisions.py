@@ -62,13 +62,13 @@ def test_rounds_rotate():
 @pytest.mark.parametrize(
     ("speeds", "noise", "least", "most"),
     [
-        ({"a": 0.5, "b": 1.0}, 0.02, 0, 0),  # a runner that is half as fast
+        ({"a": 0.5, "b": 1.0}, 0.02, 0, 0),  # all arms half as fast, which is for the check of speed to catch
         ({"a": 1, "b": 2}, 0.2, 0, 40),  # nothing but noise
         ({"a": 1, "b": 1.96}, 0.002, 0, 0),  # real, but within the allowance
         ({"a": 1, "b": 1.6}, 0.02, 1000, 1000),
     ],
 )
-def test_only_a_regression_beyond_noise_counts(speeds, noise, least, most):
+def test_only_a_fall_in_a_ratio_beyond_noise_counts(speeds, noise, least, most):
     dice, regressions = random.Random(3), 0
     for _ in range(1000):
         before = baseline.Baseline(simulate({"a": 1, "b": 2}, noise, dice).scores, ["work"], FACTS, {"a": 0, "b": 0})

@@ -25,9 +25,9 @@ def nightly(dice, speeds, **noise):
             earlier = as_baseline(tonight)
 
 
-def test_false_alarms_are_rare_from_the_first_night_on(dice):
-    assert sum(sum(nightly(dice, [1])) for _ in range(1000)) <= 20
-    assert sum(sum(nightly(dice, [1] * 25)) for _ in range(24)) <= 12
+@pytest.mark.parametrize(("nights", "runs"), [(1, 1000), (25, 24)])
+def test_false_alarms_are_rare_from_the_first_night_on(dice, nights, runs):
+    assert sum(sum(nightly(dice, [1] * nights)) for _ in range(runs)) <= 0.02 * nights * runs
 
 
 @pytest.mark.parametrize(("nights", "runs"), [(1, 1000), (8, 200)])
