@@ -1,6 +1,7 @@
 """A tar archive as a root. It is held in memory, so that no file of it is ever written to disk."""
 
 import io
+import os
 import posixpath
 import tarfile
 from collections import defaultdict
@@ -38,6 +39,7 @@ class Archive(Sysroot):
         self._links: dict[str, str] = {}
         self._folders: dict[str, set[str]] = defaultdict(set)
         self._entries = 0
+        _check_before_opening(path)
         size = 0
         with tarfile.open(path, tarinfo=_Member) as archive:
             self.is_compressed = not isinstance(archive.fileobj, io.BufferedReader)
@@ -102,6 +104,14 @@ class Archive(Sysroot):
 
     def is_folder(self, path: str) -> bool:
         return self._resolved(path) in self._folders
+
+
+def _check_before_opening(path: str) -> None:
+    if os.path.getsize(path) > _SIZE_LIMIT:
+        raise _past("256 MiB")
+    with open(path, "rb") as file:
+        if file.read(1) == b"\0":  # lzma would take a file of zeros for millions of empty streams.
+            raise tarfile.ReadError("no archive begins so")
 
 
 def _read_to_end(archive: tarfile.TarFile, room: int) -> None:

@@ -93,6 +93,8 @@ def test_what_would_fill_the_memory_is_refused(read):
         read(packed("a/" * 1000, b""))
     with pytest.raises(UsageError, match="not a whole"):
         read(packed("a/" * 100_000, b""))
+    with pytest.raises(UsageError, match="not a whole"):
+        read(bytes(1 << 20))
 
 
 def test_a_device_or_a_pipe_is_refused(tmp_path):
