@@ -14,7 +14,7 @@ from cpulaunch.core.model import Note
 _SPEED_NOISE = 0.05
 _RATIO_NOISE = 0.015
 # How often each kind of check may cry wolf. Together that is under 2% of nights.
-_SPEED_TAIL = 0.008
+_SPEED_TAIL = 0.004
 _FIRST_SPEED_TAIL = 0.013  # One earlier night says so little that a stricter check would miss a loss of 25%.
 _RATIO_TAIL = 0.004
 _DRIFT_TAIL = 0.001
