@@ -2,15 +2,22 @@
 #   docker build -f examples/Dockerfile -t cpulaunch-example .
 #   docker run --rm -p 8000:8000 --cpuset-cpus 0-3 -e CPULAUNCH_NINSTANCES=2 cpulaunch-example
 ARG BASE_IMAGE=python:3.12-slim
+
+# The library behind --hide-other-cpus needs a C compiler, which stays in this stage.
+FROM ${BASE_IMAGE} AS build
+RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
+COPY pyproject.toml README.md LICENSE /src/
+COPY cpulaunch /src/cpulaunch
+RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src
+
 FROM ${BASE_IMAGE}
 
 # numactl keeps each worker's memory on its own NUMA node. Without it, the workers are still pinned.
 RUN command -v numactl || (apt-get update && apt-get install -y --no-install-recommends numactl \
     && rm -rf /var/lib/apt/lists/*)
 
-COPY pyproject.toml README.md LICENSE /src/
-COPY cpulaunch /src/cpulaunch
-RUN python3 -m pip install --no-cache-dir "/src[example]"
+COPY --from=build /wheels /wheels
+RUN python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)[example]"
 COPY examples/serve.py /app/
 
 WORKDIR /app

@@ -14,7 +14,7 @@ from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import backends
+from cpulaunch.jobs import backends, hidden_cpus
 from cpulaunch.jobs.settings import BACKENDS
 from cpulaunch.linux import fence
 from cpulaunch.planning import variables
@@ -23,6 +23,7 @@ from cpulaunch.planning.isolation import ISOLATED_CPUS
 from cpulaunch.planning.quota import hidden_quota_notes
 
 SCHEMA = 1
+_HIDING = "hide-other-cpus"
 _BACKEND_REMEDIES = {
     "numactl": backends.MEMORY_REMEDY,
     "taskset": "install util-linux, or let the launcher make the system call itself",
@@ -38,12 +39,15 @@ def run(values: Values) -> int:
     environ: dict[str, str] = {}
     faults: dict[str, str | None] = {}
     library_paths: dict[str, str | None] = {}
+    hiding_fault = None
     # The backends, variables and libraries here say nothing about the machine in a dump.
     if root.live:
         environ = dict(os.environ)
         faults = _backend_faults(machine, environ)
         python = executables.which("python", environ)
         library_paths = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES}
+        hiding_fault = hidden_cpus.fault()
+        library_paths[_HIDING] = None if hiding_fault else hidden_cpus.LIBRARY
     findings = [
         *plan.notes,
         *_isolation_findings(machine, plan),
@@ -52,6 +56,8 @@ def run(values: Values) -> int:
         *_variable_findings(environ, plan.workers[0]),
         *_throttling_findings(root),
     ]
+    if hiding_fault:
+        findings.append(hiding_fault)
     report: dict[str, Any] = {
         "schema": SCHEMA,
         "cpu": read_processor(root)._asdict(),
@@ -118,16 +124,19 @@ def _throttling_findings(root: Sysroot) -> Iterator[Note]:
         yield Note("throttled", message, "run no more busy threads than the quota, or raise it", warning=True)
 
 
+def _absence(library: str) -> str:
+    if library == _HIDING:
+        return "not usable (see below)"
+    return f"not found (optional: {libraries.LIBRARIES[library].install})"
+
+
 def _sections(report: Mapping[str, Any], machine: Machine) -> Iterator[str]:
     cpu = report["cpu"]
     sections: dict[str, list[tuple[str, ...]]] = {
         "CPU": [("brand", cpu["brand"]), ("instructions", " ".join(cpu["instruction_sets"]) or "unknown")],
         "Limits": list(maps.limit_rows(machine)),
         "Backends": [(name, found["reason"] or "works") for name, found in report["backends"].items()],
-        "Libraries": [
-            (name, path or f"not found (optional: {libraries.LIBRARIES[name].install})")
-            for name, path in report["libraries"].items()
-        ],
+        "Libraries": [(name, path or _absence(name)) for name, path in report["libraries"].items()],
     }
     for title, rows in sections.items():
         if rows:

@@ -50,6 +50,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--env", types.ASSIGNMENT, "Set a variable in the workers. Repeatable."),
         ("--keep-env", None, "Keep inherited thread and affinity variables."),
         ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
+        ("--hide-other-cpus", None, "Have a worker's programs count only its own CPUs."),
         ("--no-python-hook", None, "Load nothing into a Python worker."),
         ("--memory-allocator", ALLOCATORS, "auto has glibc keep what torch frees; default does not."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),

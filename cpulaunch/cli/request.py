@@ -21,6 +21,7 @@ _EXCLUSIVE = (
     ("plain", "backend"),
     ("plain", "threads"),
     ("plain", "confine"),
+    ("plain", "hide_other_cpus"),
     ("plain", "memory_allocator"),
     ("plain", "omp_runtime"),
 )

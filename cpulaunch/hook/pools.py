@@ -118,4 +118,66 @@ def _patch_numba(module: Any) -> None:
     module.set_num_threads = ufunc.set_num_threads = parallel.set_num_threads = set_num_threads
 
 
-PATCHES = {"onnxruntime": _patch_onnxruntime, "duckdb": _patch_duckdb, "torch": _patch_torch, "numba": _patch_numba}
+def _patch_openvino(module: Any) -> None:
+    """These become the device's defaults, which the program's `set_property` or a model's own config replaces."""
+    original = module.Core.__init__
+
+    @functools.wraps(original)
+    def sized(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        threads = _threads()
+        if not threads:
+            return
+        defaults = {"INFERENCE_NUM_THREADS": str(threads)}
+        if threads < len(os.sched_getaffinity(0)):
+            # It would take the mask's first CPUs, which under a quota are the same in every container.
+            defaults["ENABLE_CPU_PINNING"] = "NO"
+        try:
+            self.set_property("CPU", defaults)
+        except RuntimeError as error:
+            warn(f"cannot size the pool of openvino ({error!r}); set its thread count in the program")
+
+    module.Core.__init__ = sized
+
+
+_LLAMA_COUNTS = "n_threads", "n_threads_batch"
+
+
+def _patch_llama_cpp(module: Any) -> None:
+    import inspect
+
+    original = module.Llama.__init__
+    signature = inspect.signature(original)
+    counts = [name for name in _LLAMA_COUNTS if name in signature.parameters]
+
+    @functools.wraps(original)
+    def sized(*args: Any, **kwargs: Any) -> None:
+        for name in counts:
+            is_positional = name in list(signature.parameters)[: len(args)]  # Older releases allow that.
+            if not is_positional and not kwargs.get(name):
+                kwargs[name] = _threads("LLAMA_ARG_THREADS") or None
+        original(*args, **kwargs)
+
+    module.Llama.__init__ = sized
+
+
+def _patch_llama_cpp_server(module: Any) -> None:
+    """The server works out defaults of its own, which `Llama` would take for the program's choice."""
+    threads = _threads("LLAMA_ARG_THREADS")
+    if not threads:
+        return
+    for settings in module.ModelSettings, module.Settings:
+        for name in _LLAMA_COUNTS:
+            settings.model_fields[name].default = threads
+        settings.model_rebuild(force=True)
+
+
+PATCHES = {
+    "onnxruntime": _patch_onnxruntime,
+    "duckdb": _patch_duckdb,
+    "torch": _patch_torch,
+    "numba": _patch_numba,
+    "openvino": _patch_openvino,
+    "llama_cpp": _patch_llama_cpp,
+    "llama_cpp.server.settings": _patch_llama_cpp_server,
+}

@@ -113,7 +113,7 @@ def _arrange(patch: "tuple[str, str, str]", names: "Iterable[str]", if_loaded: b
 
 def size_pools() -> None:
     _arrange(_POOL, ["onnxruntime", "duckdb", "torch"], if_loaded=False)  # Their pools may be running.
-    _arrange(_POOL, ["numba"])
+    _arrange(_POOL, ["numba", "openvino", "llama_cpp", "llama_cpp.server.settings"])
 
 
 def _correct_listen_variables() -> None:

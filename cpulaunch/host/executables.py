@@ -4,6 +4,7 @@ numactl exits 1 whatever went wrong, and both it and taskset hand an unknown for
 """
 
 import os
+import stat
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Literal
@@ -79,6 +80,14 @@ def _script_interpreter(head: bytes) -> bytes:
 
 def _elf_loader(head: bytes) -> bytes | None:
     """Return the dynamic loader that a 64-bit program names, if it does so in its first page."""
+    for start, size in _loader_places(head) or ():
+        if start + size <= len(head):
+            return head[start : start + size].rstrip(b"\0")
+    return None
+
+
+def _loader_places(head: bytes) -> list[tuple[int, int]] | None:
+    """Return the offset and size of the loader's name: none in a static program, and None if `head` cannot tell."""
     if head[4:5] != _ELF_64_BIT:
         return None
     order: Literal["little", "big"] = "little" if head[5:6] == b"\1" else "big"
@@ -89,13 +98,16 @@ def _elf_loader(head: bytes) -> bytes | None:
     table = number(32, 8)  # e_phoff
     entry_size = number(54, 2)  # e_phentsize
     entries = number(56, 2)  # e_phnum
+    places = []
     for index in range(entries):
         entry = table + index * entry_size
         start = number(entry + 8, 8)  # p_offset
         size = number(entry + 32, 8)  # p_filesz
-        if number(entry, 4) == _PT_INTERP and start + size <= len(head):
-            return head[start : start + size].rstrip(b"\0")
-    return None
+        if number(entry, 4) == _PT_INTERP:
+            places.append((start, size))
+    if not places and table + entries * entry_size > len(head):
+        return None
+    return places
 
 
 def is_native(path: str) -> bool:
@@ -114,3 +126,40 @@ def is_foreign(path: str) -> bool:
     """Tell whether a program is neither a script nor built for this machine. The kernel may still have an emulator."""
     head = _head(path)
     return head is not None and not head.startswith(b"#!") and not is_native(path)
+
+
+def behind_script(path: str) -> str:
+    """Return the program that the kernel starts for `path`: a script's interpreter, or else `path` itself."""
+    head = _head(path) or b""
+    if head.startswith(b"#!") and b"\0" not in (interpreter := _script_interpreter(head)):
+        return os.fsdecode(interpreter)
+    return path
+
+
+def is_static(path: str) -> bool:
+    head = _head(path) or b""
+    return head.startswith(_ELF_MAGIC) and _loader_places(head) == []
+
+
+def has_other_loader(path: str) -> bool:
+    """Tell whether a program is for another processor than this interpreter, or for musl where that is for glibc."""
+    head = _head(path) or b""
+    if not head.startswith(_ELF_MAGIC):
+        return False
+    theirs, ours = _elf_loader(head), _elf_loader(_head(sys.executable) or b"")
+    if theirs and ours and (b"ld-musl" in theirs) != (b"ld-musl" in ours):
+        return True
+    return not is_native(path)
+
+
+def gains_privilege(path: str) -> bool:
+    """Tell whether running a program changes this user's privileges, in which case its loader ignores LD_PRELOAD."""
+    try:
+        status = os.stat(path)
+        if status.st_mode & stat.S_ISUID and status.st_uid != os.getuid():
+            return True
+        if status.st_mode & stat.S_ISGID and status.st_gid != os.getgid():
+            return True
+        return os.getuid() != 0 and "security.capability" in os.listxattr(path)
+    except OSError:
+        return False

@@ -8,7 +8,7 @@ from cpulaunch.core.model import MAX_PORT, Machine, Note, Plan, Request, Worker,
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import backends, malloc_and_openmp, placeholders, python_hook
+from cpulaunch.jobs import backends, hidden_cpus, malloc_and_openmp, placeholders, python_hook
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
@@ -51,6 +51,8 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
     notes += _command_notes(settings, environ)
+    if settings.environment.hide_other_cpus:
+        notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
     if request.strict:
         refuse_warnings(notes)
@@ -195,6 +197,8 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     if not settings.plain:
         program = executables.which(command[0], environ) if command else None
         found |= malloc_and_openmp.variables(wanted, environ, program)
+        if wanted.hide_other_cpus:
+            found |= hidden_cpus.variables(environ | found, program)
     if _loads_hook(settings):
         found["PYTHONPATH"] = python_hook.path_with_hook(environ)
     return found

@@ -36,6 +36,7 @@ class Environment(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
     keep_env: bool = False
     no_python_hook: bool = False
+    hide_other_cpus: bool = False
     memory_allocator: str = "auto"
     keep_memory: bool = False  # jemalloc never returns memory to the kernel
     omp_runtime: str = "auto"

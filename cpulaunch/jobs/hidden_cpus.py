@@ -1,0 +1,74 @@
+"""`--hide-other-cpus`: preload native/hide_cpus.c, and say where it cannot do its job."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from cpulaunch.core.model import Machine, Note, Worker, counted
+from cpulaunch.errors import UsageError
+from cpulaunch.host import executables
+
+FLAG = "--hide-other-cpus"
+LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native", "libcpulaunch_hide_cpus.so")
+
+_REBUILD = "install a C compiler (apt install gcc libc6-dev), then reinstall cpulaunch with pip's --no-cache-dir"
+
+
+def fault() -> Note | None:
+    """Return why the library cannot be preloaded here, or None if it can."""
+    import ctypes
+
+    if not os.path.exists(LIBRARY):
+        cause, hint = "its library was not compiled when cpulaunch was installed", _REBUILD
+    elif " " in LIBRARY or ":" in LIBRARY:
+        cause = f"LD_PRELOAD cannot name {LIBRARY!r}, which holds a space or a colon"
+        hint = "install cpulaunch in a plainer folder"
+    else:
+        try:
+            ctypes.CDLL(LIBRARY)  # Loaded this way, it replaces none of the launcher's own functions.
+            return None
+        except OSError as error:
+            cause, hint = f"its library does not load ({error})", _REBUILD
+    return Note("no-hide-other-cpus", f"{FLAG} does not work: {cause}", hint)
+
+
+def variables(environ: Mapping[str, str], program: str | None) -> dict[str, str]:
+    """Return what to set on top of `environ`. The library takes the count from the worker's own variables."""
+    if note := fault():
+        raise UsageError(note.message, note.hint)
+    preloaded = environ.get("LD_PRELOAD", "")
+    # Another kind of loader would complain of the library, or refuse to start the program.
+    if LIBRARY in preloaded or (program and executables.has_other_loader(executables.behind_script(program))):
+        return {}
+    return {"LD_PRELOAD": f"{preloaded}:{LIBRARY}" if preloaded else LIBRARY}
+
+
+def notes(
+    machine: Machine, workers: Sequence[Worker], programs: Iterable[str], environ: Mapping[str, str]
+) -> Iterator[Note]:
+    for name in sorted(programs):
+        path = executables.which(name, environ)
+        if path is None:
+            continue
+        path = executables.behind_script(path)
+        if obstacle := _obstacle(path):
+            message = f"{FLAG} cannot reach {path!r}, which {obstacle}"
+            yield Note("cpus-not-hidden", message, "set its thread count yourself: --expand fills in {threads}", True)
+    for worker in workers:
+        cores = sum(not core.isdisjoint(worker.cpus) for core in machine.cores)
+        if worker.threads > cores:
+            message = (
+                f"ONNX Runtime before 1.29 counts cores, so in a native program it starts "
+                f"{counted(cores, 'thread')}, not {worker.threads}"
+            )
+            yield Note("counts-cores", message, "for more, set intra_op_num_threads in the program")
+            break
+
+
+def _obstacle(path: str) -> str | None:
+    if executables.has_other_loader(path):
+        return "is built for another processor or C library"
+    if executables.is_static(path):
+        return "is linked statically"
+    if executables.gains_privilege(path):
+        return "is setuid, setgid or has file capabilities"
+    return None
