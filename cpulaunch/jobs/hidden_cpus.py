@@ -11,6 +11,7 @@ FLAG = "--hide-other-cpus"
 LIBRARY = os.path.join(os.path.dirname(os.path.dirname(__file__)), "native", "libcpulaunch_hide_cpus.so")
 
 _REBUILD = "install a C compiler (apt install gcc libc6-dev), then reinstall cpulaunch with pip's --no-cache-dir"
+_OWN_COUNT = "set its thread count yourself: --expand fills in {threads}"
 
 
 def fault() -> Note | None:
@@ -52,7 +53,11 @@ def notes(
         path = executables.behind_script(path)
         if obstacle := _obstacle(path):
             message = f"{FLAG} cannot reach {path!r}, which {obstacle}"
-            yield Note("cpus-not-hidden", message, "set its thread count yourself: --expand fills in {threads}", True)
+            yield Note("cpus-not-hidden", message, _OWN_COUNT, warning=True)
+        elif os.path.basename(path) == "ollama":
+            message = f"{FLAG} cannot reach ollama's own runner, whose threads are counted without the C library"
+            hint = "set num_thread in the Modelfile or in each request"
+            yield Note("cpus-not-hidden", message, hint, warning=True)
     for worker in workers:
         cores = sum(not core.isdisjoint(worker.cpus) for core in machine.cores)
         if worker.threads > cores:

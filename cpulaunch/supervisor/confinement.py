@@ -1,12 +1,15 @@
 """`--confine watch`: find threads that have left their worker's CPUs, and put them back."""
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import counted
 from cpulaunch.host import processes
+from cpulaunch.jobs.job import Job
 from cpulaunch.linux import affinity
 from cpulaunch.supervisor.replanning import CurrentPlan
 
@@ -27,29 +30,36 @@ class Confinement:
         self._current = current
         self._console = console
         self._warned: set[tuple[int, str]] = set()
+        self._oversized: set[int] = set()
 
     def enforce(self, ranks_by_pid: Mapping[int, int]) -> None:
         if self._current.prepared.settings.pinning.confine == "off":
             return
-        strays = list(self._strays(ranks_by_pid))
+        strays = []
+        for pid, rank in ranks_by_pid.items():
+            job = self._current.jobs.get(rank)
+            if job is not None and job.pinned:
+                masks = _masks(pid)
+                strays += _strays(job, pid, masks)
+                self._check_pool(job, masks)
         # When the cpuset changes the kernel moves threads itself, and that is no fault of theirs.
         if strays and not self._current.limits_have_changed():
             for stray in strays:
                 self._bring_back(stray)
 
-    def _strays(self, ranks_by_pid: Mapping[int, int]) -> Iterator[_Stray]:
-        """A narrower mask is the worker's own business."""
-        for pid, rank in ranks_by_pid.items():
-            job = self._current.jobs.get(rank)
-            if job is None or not job.pinned:
-                continue
-            for thread in processes.threads(pid):
-                try:
-                    mask = os.sched_getaffinity(thread)
-                except OSError:
-                    continue  # It has ended.
-                if not mask <= job.worker.cpus and not _is_exempt(pid):
-                    yield _Stray(rank, pid, thread, CpuSet(mask))
+    def _check_pool(self, job: Job, masks: Mapping[int, set[int]]) -> None:
+        """Under a quota the mask is wide, so a pool that is sized for the host can pin itself without leaving it."""
+        places = {frozenset(mask) for mask in masks.values() if mask < job.worker.cpus}
+        if len(places) > job.worker.threads and job.rank not in self._oversized:
+            self._oversized.add(job.rank)
+            planned = counted(job.worker.threads, "thread")
+            message = f"worker {job.rank} has {planned} planned, but has pinned threads to {len(places)} places"
+            self._console.warn(f"{message}; {self._sizing_remedy()}", "pool-too-large", job.rank)
+
+    def _sizing_remedy(self) -> str:
+        if self._current.prepared.settings.environment.hide_other_cpus:
+            return "set that library's thread count"
+        return "add --hide-other-cpus, or set that library's thread count"
 
     def _bring_back(self, stray: _Stray) -> None:
         cpus, name = self._current.jobs[stray.rank].worker.cpus, processes.thread_name(stray.pid, stray.thread)
@@ -59,10 +69,25 @@ class Confinement:
             self._warned.add(kind)
             self._console.warn(
                 f"thread {name!r} of worker {stray.rank} left CPUs {cpus} for {stray.cpus}; {outcome}; "
-                "set that library's thread count, or use --confine fence",
+                f"{self._sizing_remedy()}, or use --confine fence",
                 "thread-outside-mask",
                 stray.rank,
             )
+
+
+def _masks(pid: int) -> dict[int, set[int]]:
+    masks = {}
+    for thread in processes.threads(pid):
+        with contextlib.suppress(OSError):  # It has ended.
+            masks[thread] = os.sched_getaffinity(thread)
+    return masks
+
+
+def _strays(job: Job, pid: int, masks: Mapping[int, set[int]]) -> Iterator[_Stray]:
+    """A narrower mask is the worker's own business."""
+    for thread, mask in masks.items():
+        if not mask <= job.worker.cpus and not _is_exempt(pid):
+            yield _Stray(job.rank, pid, thread, CpuSet(mask))
 
 
 def _is_exempt(pid: int) -> bool:
