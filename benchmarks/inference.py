@@ -35,11 +35,13 @@ class Work(NamedTuple):
     model: str
     old_onnx: bool = False
     under_quota: bool = False
+    native: bool = False
 
 
 WORKS = {
     "minilm-onnx": Work("minilm-onnx"),
     "minilm-onnx-1.19.2": Work("minilm-onnx", old_onnx=True),
+    "native-minilm-onnx-1.19.2": Work("minilm-onnx", old_onnx=True, native=True),
     "resnet-torch": Work("resnet-torch"),
     "minilm-torch": Work("minilm-torch"),
     "quota-minilm-onnx": Work("minilm-onnx", under_quota=True),
@@ -57,15 +59,19 @@ def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str
     ]
     run_cpu = [sys.executable, "-m", "torch.backends.xeon.run_cpu", f"--ninstances={count}"]
     ours = [sys.executable, "-m", "cpulaunch", f"--ninstances={count}"]
-    found = {
-        "cpulaunch": [ours],
-        "no launcher": [[sys.executable]] * count,
-        "OMP_NUM_THREADS=1": [["env", "OMP_NUM_THREADS=1", sys.executable]] * count,
-        "run_cpu": [[*run_cpu, "--disable-iomp", "--use-default-allocator"]],
-        "by hand": [[*words, sys.executable] for words in by_hand],
-    }
-    if prefix := preloads_for_run_cpu(scratch):
-        found["run_cpu, tcmalloc, Intel OpenMP"] = [["env", f"CONDA_PREFIX={prefix}", *run_cpu]]
+    if work.native:
+        found = {"cpulaunch without --hide-other-cpus": [ours], "no launcher": [[]] * count, "by hand": by_hand}
+        ours = [*ours, "--hide-other-cpus"]
+    else:
+        found = {
+            "no launcher": [[sys.executable]] * count,
+            "OMP_NUM_THREADS=1": [["env", "OMP_NUM_THREADS=1", sys.executable]] * count,
+            "run_cpu": [[*run_cpu, "--disable-iomp", "--use-default-allocator"]],
+            "by hand": [[*words, sys.executable] for words in by_hand],
+        }
+        if prefix := preloads_for_run_cpu(scratch):
+            found["run_cpu, tcmalloc, Intel OpenMP"] = [["env", f"CONDA_PREFIX={prefix}", *run_cpu]]
+    found["cpulaunch"] = [ours]
     if work.old_onnx:
         edited = f"EDITED_PROGRAM_THREADS={cpulaunch.plan(count).workers[0].threads}"
         found["by hand, program edited"] = [["env", edited, *words] for words in found["by hand"]]
@@ -99,14 +105,21 @@ def started(command: list[str], environ: dict[str, str], log: Path):
             child.wait()
 
 
+def worker_command(work: Work, scratch: Path, old_onnx: str) -> list[str]:
+    """Return the worker's script or program, and its arguments up to the socket's address."""
+    if not work.native:
+        return [str(Path(__file__).with_name("turn_taker.py")), work.model]
+    program = scratch / "native_minilm"
+    if not program.exists():
+        subprocess.run(["cc", "-O2", "-o", program, Path(__file__).with_name("native_minilm.c"), "-ldl"], check=True)
+    return [str(program), f"{old_onnx}/onnxruntime/capi/libonnxruntime.so.1.19.2", models.minilm_onnx_file()]
+
+
 def start_arm(stack: contextlib.ExitStack, work: Work, commands: list[list[str]], address: Path, old_onnx: str) -> list:
     """Start an arm's workers and return a stream to each, once all have loaded the model."""
     environ = os.environ | ({"PYTHONPATH": old_onnx} if work.old_onnx else {})
     enter = stack.enter_context(quota.one_cpu()) if work.under_quota else []
-    log, script = (
-        address.with_suffix(".log"),
-        [str(Path(__file__).with_name("turn_taker.py")), work.model, str(address)],
-    )
+    log, script = address.with_suffix(".log"), [*worker_command(work, address.parent, old_onnx), str(address)]
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(address))
         server.listen()

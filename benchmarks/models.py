@@ -15,16 +15,21 @@ from itertools import pairwise
 Model = Callable[[int, int], object]
 
 
-def minilm_onnx() -> Model:
-    import numpy as np
-    import onnxruntime
+def minilm_onnx_file() -> str:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     name = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
+    return try_to_load_from_cache(*name) or hf_hub_download(*name)
+
+
+def minilm_onnx() -> Model:
+    import numpy as np
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     # Stands for a user who edits the program; it is 0, the default, in every other arm.
     options.intra_op_num_threads = int(os.environ.get("EDITED_PROGRAM_THREADS", "0"))
-    session = onnxruntime.InferenceSession(try_to_load_from_cache(*name) or hf_hub_download(*name), options)
+    session = onnxruntime.InferenceSession(minilm_onnx_file(), options)
 
     def run(batch: int, length: int) -> object:
         ids = np.arange(1000, 1000 + batch * length, dtype=np.int64).reshape(batch, length)
