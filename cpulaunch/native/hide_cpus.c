@@ -18,11 +18,13 @@
 #include <unistd.h>
 
 #define FOLDER "/sys/devices/system/cpu/"
-#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+/* The function that one of ours replaces. It is looked up at the start, since dlsym waits for any running dlopen. */
+#define NEXT(name) ((__typeof__(&name))(next_##name ? next_##name : dlsym(RTLD_NEXT, #name)))
+static void *next_fopen, *next_fopen64, *next_pthread_setaffinity_np;
 #ifdef __GLIBC__
 extern long __sysconf(int);
 #else
-#define __sysconf NEXT(sysconf)
+#define __sysconf ((long (*)(int))dlsym(RTLD_NEXT, "sysconf"))
 #endif
 
 enum { MOST = 8192, BYTES = MOST / 8 }; /* the kernel's limit */
@@ -38,7 +40,13 @@ static int threads(void) {
     return count > 0 && count < 1000000 ? (int)count : threads_at_start;
 }
 
-__attribute__((constructor)) static void remember(void) { threads_at_start = threads(); }
+__attribute__((constructor)) static void remember(void) {
+    threads_at_start = threads();
+    next_fopen = dlsym(RTLD_NEXT, "fopen");
+    next_fopen64 = dlsym(RTLD_NEXT, "fopen64");
+    next_pthread_setaffinity_np = dlsym(RTLD_NEXT, "pthread_setaffinity_np");
+    dlerror(); /* A name that this C library lacks is no error of the program's. */
+}
 
 /* A core is named by its lowest CPU. */
 static int core_of(int cpu) {

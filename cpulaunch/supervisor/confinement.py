@@ -35,7 +35,7 @@ class Confinement:
     def enforce(self, ranks_by_pid: Mapping[int, int]) -> None:
         if self._current.prepared.settings.pinning.confine == "off":
             return
-        strays = []
+        strays: list[_Stray] = []
         for pid, rank in ranks_by_pid.items():
             job = self._current.jobs.get(rank)
             if job is not None and job.pinned:
