@@ -9,12 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.guest import base_image
+from tests.guest import base_image, native_checks
+from tests.peers import native
 from tests.support.load import answering_pids, get
 from tests.support.running import ROOT, thread_masks, until
 
 FILES = Path(os.environ.get("DOCKER_FILES", ""))
 PATH = f"{FILES}/docker/usr/bin:{FILES}/docker/usr/sbin:/usr/sbin:/usr/bin"
+CONTAINERD = Path("/run/containerd/containerd.sock")
 ENV = os.environ | {"PATH": PATH, "DOCKER_BUILDKIT": "0"}
 
 
@@ -27,18 +29,23 @@ def docker(*arguments):
 @pytest.fixture(scope="module", autouse=True)
 def image(tmp_path_factory):
     command = ["dockerd", "-s", "overlay2", "--data-root=/run/docker-data", "--bridge=none", "--iptables=false"]
-    engine = subprocess.Popen(command, env=ENV, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quietly = {"env": ENV, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    # The engine would start containerd itself, but gives it too little time on a busy host.
+    containerd = subprocess.Popen(["containerd", "--root=/run/containerd-data"], **quietly)
+    until(CONTAINERD.exists, "containerd")
+    engine = subprocess.Popen([*command, f"--containerd={CONTAINERD}"], **quietly)
     until(lambda: subprocess.run(["docker", "version"], env=ENV, capture_output=True).returncode == 0, "the engine")
     docker("import", *(f"--change=ENV {setting}" for setting in base_image.SETTINGS), FILES / "base.tar", "base")
     context = tmp_path_factory.mktemp("context")
     for name in "cpulaunch", "examples":
-        shutil.copytree(ROOT / name, context / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, context / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for name in "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, context)
     dockerfile = context / "examples" / "Dockerfile"
     docker("build", "--network=none", "--build-arg=BASE_IMAGE=base", "--tag=example", "--file", dockerfile, context)
     yield
     engine.terminate()
+    containerd.terminate()
 
 
 @contextlib.contextmanager
@@ -85,3 +92,17 @@ def test_a_quota_a_healthy_container_and_a_reload():
         assert b"cpulaunch_ready 1" in get(9100, "/metrics")
         docker("exec", name, "cpulaunch", "reload")
         assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
+@pytest.mark.parametrize(
+    ("limit", "check"), [("--cpuset-cpus=4-7", native_checks.check_cpuset), ("--cpus=4", native_checks.check_quota)]
+)
+def test_native_programs_on_onnx_runtime(limit, check, hidden):
+    """The image's user is not root, and its library comes from the first stage."""
+    not_a_server = [f"--env=CPULAUNCH_{name}=" for name in ("LISTEN", "RESTART", "HEALTH", "METRICS")]
+    options = "--rm", "--network=none", "--no-healthcheck", "--cap-drop=ALL", "--read-only", limit, *not_a_server
+    mount = f"--volume={os.environ['NATIVE_ONNX']}:/native:ro"
+    launch = native_checks.options(hidden)
+    command = native.both_onnx_programs("/native")
+    check(docker("run", *options, mount, "--entrypoint=cpulaunch", "example", *launch, "--", *command), hidden)

@@ -4,6 +4,7 @@ Node 0 is CPUs 0-3,8-11, node 1 is 4-7,12-15, and siblings are N and N+8. Python
 """
 
 import compileall
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.guest import base_image
+from tests.peers import native
 from tests.peers.old_onnx import old_onnx_folder
 from tests.support.running import ROOT
 
@@ -24,8 +26,17 @@ def in_guest(*tests, options=(), **env):
     compileall.compile_dir(ROOT / "cpulaunch", quiet=1)
     env |= {"CI": "true", "TEST_PATIENCE": 240, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     inside = [sys.executable, "-m", "pytest", "-q", "--assert=plain", "-l", "--tb=short", "-p", "no:cacheprovider"]
+    if not os.environ.get("THOROUGH"):
+        inside += ["-m", "not thorough"]
     command = ["env", *(f"{name}={value}" for name, value in env.items()), *inside, *(HERE / test for test in tests)]
-    boot = [sys.executable, HERE / "numa-guest", "--timeout", "900", *options, "--"]
+    boot = [
+        sys.executable,
+        HERE / "numa-guest",
+        "--timeout",
+        "1800" if os.environ.get("THOROUGH") else "900",
+        *options,
+        "--",
+    ]
     result = subprocess.run([*boot, *command], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
     assert re.search(r"\d+ passed", result.stdout)
@@ -42,12 +53,15 @@ def test_a_node_without_memory(version):
 
 
 def test_scaling_and_libraries():
-    in_guest("inside_scaling.py", "inside_libraries.py", OLD_ONNX=old_onnx_folder())
+    native.openvino_folder()  # The guest has no network.
+    folders = {"OLD_ONNX": old_onnx_folder(), "NATIVE_ONNX": native.onnx_programs()}
+    in_guest("inside_scaling.py", "inside_libraries.py", "inside_hidden_cpus.py", **folders)
 
 
 def test_docker(tmp_path):
     subprocess.run(["apt-get", "download", "docker.io", "containerd", "runc", "tini"], cwd=tmp_path, check=True)
     for package in tmp_path.glob("*.deb"):
         subprocess.run(["dpkg", "-x", package, tmp_path / "docker"], check=True)
-    base_image.build(tmp_path)
-    in_guest("inside_docker.py", DOCKER_FILES=tmp_path)
+    programs = native.onnx_programs()
+    base_image.build(tmp_path, mounted=[programs / "node", native.onnx_library(programs)])
+    in_guest("inside_docker.py", DOCKER_FILES=tmp_path, NATIVE_ONNX=programs)

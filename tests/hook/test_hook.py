@@ -41,6 +41,15 @@ InferenceSession("model", sess_options=options)"""
     assert worker(code, "--no-python-hook").stdout == "0 cpu\n0 None\n7 None\n"
 
 
+def test_llama_cpp_python_gets_the_counts_that_the_program_left_unset(worker):
+    library = """
+class Llama:
+    def __init__(self, model_path, n_threads=None, *, n_threads_batch=None):
+        print(n_threads, n_threads_batch)"""
+    code = "from llama_cpp import Llama; Llama(''); Llama('', 5); Llama('', n_threads=None, n_threads_batch=7)"
+    assert worker(code, llama_cpp=library).stdout == "3 3\n5 3\n3 7\n"
+
+
 def test_it_imports_nothing_early_and_leaves_the_path_clean(worker):
     code = "import sys; print(sorted(set(sys.modules) - {'sitecustomize'}), sys.path)"
     assert worker(code, onnxruntime=OLD_ONNX).stdout == worker(code, "--no-python-hook").stdout
@@ -56,7 +65,7 @@ def test_the_users_broken_sitecustomize_is_reported_as_without_the_hook(worker):
     assert (result.stdout, result.stderr) == ("on\n", worker("print('on')", "--no-python-hook").stderr)
 
 
-@pytest.mark.parametrize("library", ["onnxruntime", "duckdb", "torch", "numba"])
+@pytest.mark.parametrize("library", ["onnxruntime", "duckdb", "torch", "numba", "openvino", "llama_cpp"])
 def test_a_library_that_it_does_not_understand_still_imports(worker, library):
     result = worker(f"import {library} as m; print(m.value, type(m.__loader__).__name__)", **{library: "value = 1"})
     assert (result.returncode, result.stdout) == (0, "1 SourceFileLoader\n")

@@ -1,6 +1,8 @@
 """Installed away from the checkout, as a user would."""
 
 import json
+import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -11,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support.load import answering_pids, get
-from tests.support.running import ROOT, SERVE, UNPRIVILEGED, free_ports, require, thread_masks
+from tests.support.running import ROOT, SERVE, UNPRIVILEGED, assert_refused, free_ports, require, thread_masks
 
 pytestmark = pytest.mark.peers
 
@@ -62,3 +64,25 @@ def test_a_real_minilm_server_answers_from_four_pinned_workers(launch, tmp_path,
     assert masks == [(cpu,) for cpu in two_cpus for _ in range(2)]
     cat, kitten, tax = (json.loads(get(port, f"/embed/{word}"))["embedding"] for word in ("cat", "kitten", "tax"))
     assert numpy.dot(cat, kitten) > numpy.dot(cat, tax) + 0.2
+
+
+def test_the_wheel_holds_the_library_and_names_its_platform(from_wheel):
+    (wheel,) = from_wheel.parents[1].glob("cpulaunch-*.whl")
+    assert wheel.name.endswith(f"-py3-none-linux_{platform.machine()}.whl")
+    command = from_wheel / "cpulaunch", "--hide-other-cpus", "--threads", "37", "getconf", "_NPROCESSORS_ONLN"
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "37\n"
+
+
+def test_without_a_compiler_only_the_flag_is_lost(tmp_path):
+    build = sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT
+    subprocess.run(build, env=os.environ | {"CC": "/missing/cc"}, check=True)
+    (wheel,) = tmp_path.glob("cpulaunch-*-py3-none-any.whl")
+    shutil.unpack_archive(wheel, tmp_path, "zip")
+    assert not list(tmp_path.rglob("*.so"))
+
+    def installed(*words):
+        return subprocess.run([sys.executable, "-m", "cpulaunch", *words], cwd=tmp_path, capture_output=True, text=True)
+
+    assert installed("true").returncode == 0
+    assert_refused(installed("--hide-other-cpus", "true"), "C compiler")
+    assert "C compiler" in installed("doctor").stdout

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.hook.test_hook import OLD_ONNX
+from tests.peers import native
 from tests.peers.old_onnx import old_onnx_folder
 from tests.support.running import PATIENCE, reports, run
 
@@ -178,3 +179,24 @@ def test_behind_opentelemetry_workers_share_a_port(launch, two_cpus):
             break
     server = sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", port
     launch("-n", 2, *INSTRUMENTED, *server, env=NO_EXPORTERS).expect("Serving HTTP", 2)
+
+
+def test_openvino_has_the_planned_pool_unless_the_program_chooses(two_cpus):
+    code = """
+import openvino as ov
+given = ov.opset13.parameter([64, 64], ov.Type.f32)
+model, core, own = ov.Model([ov.opset13.relu(given)], [given]), ov.Core(), {"INFERENCE_NUM_THREADS": 2}
+models = [ov.compile_model(model, "CPU"), core.compile_model(model, "CPU"), core.compile_model(model, "CPU", own)]
+core.set_property("CPU", own)
+for compiled in *models, core.compile_model(model, "CPU"):
+    print(compiled.get_property("INFERENCE_NUM_THREADS"), compiled.get_property("ENABLE_CPU_PINNING"))"""
+    env = {"PYTHONPATH": native.openvino_folder()}
+    assert printed(code, "--quota", 1, env=env) == "1 False\n1 False\n2 False\n2 False\n"
+
+
+@pytest.mark.parametrize("allocator", ["tcmalloc", "jemalloc"])
+def test_hiding_other_cpus_changes_no_result(two_cpus, allocator):
+    """The worker's CPU has an id that is not below the count that it sees."""
+    options = "-n", 2, "--rank", 1, "--memory-allocator", allocator
+    worker = native.results_with_the_flag(options, ["numpy", "torch", "openvino"])
+    assert (worker["count"], worker["cpus"], worker["allocators"]) == (1, two_cpus[1:], [allocator])

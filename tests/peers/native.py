@@ -1,0 +1,66 @@
+"""Native programs and libraries for the tests of --hide-other-cpus, each installed beside this Python on first use."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.peers import pools
+from tests.support.running import PATIENCE, reports, require
+
+HERE = Path(__file__).parent
+
+
+def openvino_folder():
+    """Without its dependencies, one of which reports usage over the network."""
+    folder = Path(sys.prefix, "openvino")
+    if not (folder / "openvino").exists():
+        install = ["install", "--quiet", "--no-deps", "--target", folder, "openvino"]
+        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+    return str(folder)
+
+
+def onnx_programs():
+    """Return a folder that holds Node, npm's ONNX Runtime 1.19.2, a C and a Node program on it, and a model."""
+    folder = Path(sys.prefix, "native-onnx")
+    if not (folder / "node_modules" / "onnxruntime-node").exists():
+        # Its install script would download CUDA libraries.
+        install = ["install", "--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", folder]
+        subprocess.run(["npm", *install, "onnxruntime-node@1.19.2"], check=True)
+    shutil.copy(shutil.which("node"), folder)
+    shutil.copy(HERE / "onnx_pool.js", folder)
+    counting_program(folder)
+    subprocess.run(["cc", "-o", folder / "onnx_pool", HERE / "onnx_pool.c", "-ldl"], check=True)
+    (folder / "relu.onnx").write_bytes(pools.relu_model())
+    return folder
+
+
+def onnx_library(folder):
+    return f"{folder}/node_modules/onnxruntime-node/bin/napi-v3/linux/x64/libonnxruntime.so.1"
+
+
+def both_onnx_programs(folder):
+    """Return a command that runs the C program and then the Node program."""
+    model = f"{folder}/relu.onnx"
+    in_c, in_node = f"{folder}/onnx_pool {onnx_library(folder)} {model}", f"{folder}/node {folder}/onnx_pool.js {model}"
+    return "sh", "-ec", f"{in_c}; {in_node}"
+
+
+def counting_program(folder, *flags):
+    """Compile tests/jobs/count_cpus.c into `folder`."""
+    program = Path(folder, "count_cpus")
+    subprocess.run(
+        [require("cc"), *flags, "-o", program, HERE.parent / "jobs" / "count_cpus.c", "-pthread"], check=True
+    )
+    return program
+
+
+def results_with_the_flag(options, libraries, **details):
+    """Return what results.py reports under --hide-other-cpus, having checked that only its count of CPUs differs."""
+    command = sys.executable, HERE / "results.py", *libraries
+    # Without the second, OpenVINO's oneTBB aborts beside any preloaded allocator, with or without a launcher.
+    env = {"PYTHONPATH": openvino_folder(), "TBB_ENABLE_SANITIZERS": "1"}
+    details |= {"command": command, "env": env, "timeout": 4 * PATIENCE}
+    (seen,), (hidden,) = reports(*options, **details), reports(*options, "--hide-other-cpus", **details)
+    assert hidden | {"count": seen["count"]} == seen
+    return hidden
