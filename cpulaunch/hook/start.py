@@ -8,7 +8,6 @@ import os
 import stat
 import sys
 from _frozen_importlib_external import SourceFileLoader
-from _thread import start_new_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,12 +27,21 @@ _READ_FOLLOWERS = "numpy", "torch", "numexpr"
 
 
 def _warn(message: str) -> None:
-    if sys.stderr:
-        sys.stderr.write(f"cpulaunch: warning: {message}\n")
+    """Write as the launcher's `-q` and `--log-format` ask. No helper does it, since one may be what failed."""
+    style, line = os.environ.get("CPULAUNCH_WORKER_LOG"), f"cpulaunch: warning: {message}"
+    if style == "json":
+        import json
+        from datetime import datetime, timezone
+
+        time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        rank = int(os.environ.get("CPULAUNCH_WORKER_RANK", "0"))
+        line = json.dumps({"time": time, "level": "warning", "event": "hook", "rank": rank, "message": message})
+    if sys.stderr and style != "quiet":
+        sys.stderr.write(f"{line}\n")
 
 
-# What every helper finds in its globals. `start_new_thread` is taken now, before gevent can replace it.
-_GIVEN = {"__name__": "cpulaunch_hook", "warn": _warn, "start_new_thread": start_new_thread, "shared": {}}
+# What every helper finds in its globals.
+_GIVEN = {"__name__": "cpulaunch_hook", "warn": _warn, "shared": {}}
 
 
 def _helper(name: str) -> "dict[str, Any]":
@@ -161,7 +169,7 @@ def start() -> None:
     if os.environ.get("CPULAUNCH_WORKER_MALLOC"):
         _arrange(_MALLOC, ["ctypes", "torch"])
     if "CPULAUNCH_WORKER_SOCKETS" in os.environ:
-        _arrange(_PORT, ["socket", "gevent._socket3"])
+        _arrange(_PORT, ["socket", "gevent._socket3", "uvicorn", "flask", "aiohttp.web", "http.server"])
         if "LISTEN_FDS" in os.environ and not os.environ["CPULAUNCH_WORKER_SOCKETS"].endswith(" 0"):
             _correct_listen_variables()
     _arrange(_CHILDREN, ["subprocess"])

@@ -50,12 +50,12 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     if not settings.plain:
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
-    notes += _command_notes(settings, environ)
     if settings.environment.hide_other_cpus:
         notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
     if request.strict:
         refuse_warnings(notes)
+    notes += _command_notes(settings, environ)  # These are guesses, so `--strict` does not refuse them.
     return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes)
 
 
@@ -200,5 +200,5 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
         if wanted.hide_other_cpus:
             found |= hidden_cpus.variables(environ | found, program)
     if _loads_hook(settings):
-        found["PYTHONPATH"] = python_hook.path_with_hook(environ)
+        found |= python_hook.variables(environ, settings.logging)
     return found

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from cpulaunch.core.model import Note
 from cpulaunch.host import executables
+from cpulaunch.jobs.settings import Logging
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "hook")
 
+_LOG_STYLE = "CPULAUNCH_WORKER_LOG"
 _SHELLS = "sh", "bash", "dash", "zsh", "ash", "ksh"
+_CLEARING = r"(?:^|[\s/])env (?:-i|--ignore-environment|-u ?PYTHONPATH|--unset[= ]PYTHONPATH)\s"
 _SCRIPT_LIMIT = 64 << 10
 _ASSIGNMENT = r"""(?<![\w$])PYTHONPATH=((?:\$\([^\n]*\)|"[^"\n]*"|[^\s;"])*)"""
 
@@ -20,23 +23,39 @@ def path_with_hook(environ: Mapping[str, str]) -> str:
     return ":".join([HOOK_FOLDER, *(entry for entry in entries if entry != HOOK_FOLDER)])
 
 
+def variables(environ: Mapping[str, str], logging: Logging) -> dict[str, str]:
+    """Return what loads the hook, and tells it how to write its warnings."""
+    found = {"PYTHONPATH": path_with_hook(environ)}
+    style = "quiet" if logging.quiet else logging.log_format
+    if style != environ.get(_LOG_STYLE, "text"):
+        found[_LOG_STYLE] = style
+    return found
+
+
 def lost_to_a_wrapper(command: Sequence[str], environ: Mapping[str, str]) -> list[Note]:
     """Warn if `env` or a shell drops or hides the hook. Behind a wrapper in Python, the hook looks after itself."""
-    for text, folder in _wrapper_texts(command, environ):
-        if "PYTHONPATH=" not in text:
-            continue
-        for value in re.findall(_ASSIGNMENT, re.sub(r"(?m)^\s*#.*", "", text)):
-            before, *rest = re.split(r"\$\{?PYTHONPATH", value.replace('"', "").replace("'", ""))
-            if not rest:
-                cause = "replaces PYTHONPATH"
-            elif any(_may_hold_sitecustomize(entry, folder, environ) for entry in before.split(":") if entry):
-                cause = "puts another sitecustomize first on PYTHONPATH"
-            else:
-                continue
-            message = f"the command {cause}, so the worker hook may not size pools, share ports or tune malloc"
-            hint = "use --env PYTHONPATH=FOLDER, or put the folder after $PYTHONPATH"
-            return [Note("hook-lost", message, hint, warning=True)]
+    causes = [_cause(text, folder, environ) for text, folder in _wrapper_texts(command, environ)]
+    if re.search(_CLEARING, " ".join(command)):
+        causes.append("clears PYTHONPATH")
+    for cause in filter(None, causes):
+        message = f"the command {cause}, so the worker hook may not size pools, share ports or tune malloc"
+        hint = "use --env PYTHONPATH=FOLDER, or put the folder after $PYTHONPATH"
+        return [Note("hook-lost", message, hint, warning=True)]
     return []
+
+
+def _cause(text: str, folder: str, environ: Mapping[str, str]) -> str | None:
+    if "PYTHONPATH=" not in text:
+        return None
+    values = re.findall(_ASSIGNMENT, re.sub(r"(?m)^\s*#.*", "", text))
+    parts = [re.split(r"\$\{?PYTHONPATH", value.replace('"', "").replace("'", "")) for value in values]
+    fronts = [front for front, *rest in parts if rest]
+    if values and not fronts:  # Beside one that keeps the path, a plain assignment is the branch for an empty one.
+        return "replaces PYTHONPATH"
+    entries = [entry for front in fronts for entry in front.split(":") if entry]
+    if any(_may_hold_sitecustomize(entry, folder, environ) for entry in entries):
+        return "puts another sitecustomize first on PYTHONPATH"
+    return None
 
 
 def _wrapper_texts(command: Sequence[str], environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:

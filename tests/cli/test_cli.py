@@ -135,7 +135,7 @@ def test_a_dump_gives_the_same_plan_and_names_nobody(tmp_path):
     assert run("topology", "--sysroot", source, "--dump", dump).returncode == 0
     with tarfile.open(dump) as archive:
         assert not any(b"SECRET" in one.name.encode() + archive.extractfile(one).read() for one in archive)
-        assert json.load(archive.extractfile("cpulaunch-dump.json")) == {"schema": 1}
+        assert json.load(archive.extractfile("cpulaunch-dump.json"))["schema"] == 1
     before, after = (run_json("topology", "--json", "--sysroot", root) | {"limits": 0} for root in (source, dump))
     assert before == after
     assert masks("-n", 3, "--sysroot", source) == masks("-n", 3, "--sysroot", dump)

@@ -1,6 +1,7 @@
 """The worker hook, against stand-ins for the libraries. The peers tier has the real ones."""
 
 import glob
+import json
 import os
 import shutil
 import sys
@@ -21,10 +22,10 @@ class InferenceSession:
 
 @pytest.fixture
 def worker(tmp_path):
-    def started(code, *options, **modules):
+    def started(code, *options, logging="-q", **modules):
         for name, source in modules.items():
             (tmp_path / f"{name}.py").write_text(source)
-        return run("-q", "--threads", 3, "--env", f"PYTHONPATH={tmp_path}", *options, sys.executable, "-c", code)
+        return run(logging, "--threads", 3, "--env", f"PYTHONPATH={tmp_path}", *options, sys.executable, "-c", code)
 
     return started
 
@@ -67,9 +68,16 @@ def test_the_users_broken_sitecustomize_is_reported_as_without_the_hook(worker):
 
 @pytest.mark.parametrize("library", ["onnxruntime", "duckdb", "torch", "numba", "openvino", "llama_cpp"])
 def test_a_library_that_it_does_not_understand_still_imports(worker, library):
-    result = worker(f"import {library} as m; print(m.value, type(m.__loader__).__name__)", **{library: "value = 1"})
+    code = f"import {library} as m; print(m.value, type(m.__loader__).__name__)"
+    result = worker(code, logging="--log-format=text", **{library: "value = 1"})
     assert (result.returncode, result.stdout) == (0, "1 SourceFileLoader\n")
     assert f"cannot size the pool of {library}" in result.stderr
+
+
+def test_its_warnings_are_quiet_or_json_as_the_launchers_are(worker):
+    assert worker("import duckdb", duckdb="").stderr == ""
+    lines = [json.loads(line) for line in worker("import duckdb", logging="--log-format=json").stderr.splitlines()]
+    assert [(line["level"], line["rank"]) for line in lines if line["event"] == "hook"] == [("warning", 0)]
 
 
 def test_a_failing_import_keeps_its_own_error(worker):

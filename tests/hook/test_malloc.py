@@ -23,13 +23,13 @@ get_num_interop_threads = set_num_interop_threads = print
 @pytest.fixture
 def launched(tmp_path):
     (tmp_path / "torch.py").write_text(TORCH)
-    return lambda *words, **env: run("-q", *words, env=env | {"PYTHONPATH": str(tmp_path)})
+    return lambda *words, **env: run(*words, env=env | {"PYTHONPATH": str(tmp_path)})
 
 
 @pytest.fixture
 def figure(launched):
     def printed(steps, *options, **env):
-        result = launched(*options, *ALLOCATE, *steps.split(), **env)
+        result = launched("-q", *options, *ALLOCATE, *steps.split(), **env)
         assert (result.returncode, result.stderr) == (0, "")
         return int(result.stdout)
 

@@ -110,6 +110,7 @@ def test_a_placeholder_without_expand_gets_a_note():
         ('export PYTHONPATH="$(dirname "$0")/boot:${PYTHONPATH}"', True),
         ('export PYTHONPATH="/app:$PYTHONPATH"', False),
         ("export PYTHONPATH=$PYTHONPATH:FOLDER/boot", False),
+        ('if [ -z "$PYTHONPATH" ]; then PYTHONPATH=/app; else PYTHONPATH=$PYTHONPATH:/app; fi', False),
         ("# PYTHONPATH=/app\nMY_PYTHONPATH=/app", False),
     ],
 )
@@ -123,5 +124,7 @@ def test_a_shell_script_that_loses_the_hook_gets_a_warning(tmp_path, line, lost)
 def test_env_or_a_shell_line_that_loses_the_hook_gets_a_warning():
     assert "hook-lost" in notes("env", "PYTHONPATH=src", "python")
     assert "hook-lost" in notes("sh", "-c", "PYTHONPATH=src python")
+    assert "hook-lost" in notes("env", "-i", "python")
+    assert "hook-lost" in notes("--strict", "env", "-u", "PYTHONPATH", "python")
     assert "hook-lost" not in notes("--no-python-hook", "env", "PYTHONPATH=src", "python")
     assert "hook-lost" not in notes("echo", "PYTHONPATH=src")

@@ -10,12 +10,11 @@ import pytest
 from tests.support.load import Load, answering_pids, get
 from tests.support.running import PATIENCE, alive, assert_refused, run, until
 
-pytestmark = pytest.mark.usefixtures("two_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
 HEALTH = "--health", "/health", "--health-timeout", 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stopped", "deadlocked"])
 def test_a_worker_that_stops_accepting_gets_no_new_connections_and_is_reported(service, fault):
     running = service("-n", 2)
@@ -59,7 +58,6 @@ def test_a_worker_is_ready_only_at_its_first_2xx_and_is_not_killed_before(servic
     assert [(worker["state"], worker["restarts"]) for worker in running.workers()] == [("starting", 0)]
 
 
-@pytest.mark.slow
 def test_a_successor_that_accepts_but_is_not_healthy_gets_no_request(service):
     running = service("-n", 2, *HEALTH, "--ready-timeout", 3, ports="--listen").wait_until_serving()
     old = running.pids()
@@ -79,7 +77,6 @@ def test_a_worker_that_fails_its_check_gets_no_connections_until_it_passes_again
     assert answering_pids(running.port, 2) == {sick, well}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ports", ["--listen", "--base-port"])
 def test_a_worker_with_a_queue_longer_than_the_timeout_is_busy_and_not_hung(service, ports):
     running = service(*HEALTH, ports=ports).wait_until_serving()
@@ -88,7 +85,6 @@ def test_a_worker_with_a_queue_longer_than_the_timeout_is_busy_and_not_hung(serv
     assert (load.lost, len(load.served), "stopped accepting" in running.status().stdout) == (0, 1, False)
 
 
-@pytest.mark.slow
 def test_one_long_computation_is_given_time_and_an_endless_one_is_not(service):
     running = service(*HEALTH, ports="--listen").wait_until_serving()
     assert json.loads(get(running.port, "/spin/1.8"))["pid"] in running.pids()
@@ -97,7 +93,6 @@ def test_one_long_computation_is_given_time_and_an_endless_one_is_not(service):
     assert running.finish() == 137
 
 
-@pytest.mark.slow
 def test_workers_that_leak_are_replaced_one_at_a_time_and_lose_no_request(service):
     running = service("-n", 2, "--max-memory", "100M", ports="--listen").wait_until_serving()
     old = set(running.pids())
@@ -112,7 +107,6 @@ def test_workers_that_leak_are_replaced_one_at_a_time_and_lose_no_request(servic
     assert len(running.wait_until_serving().pids()) == 2
 
 
-@pytest.mark.slow
 def test_a_fresh_worker_that_is_over_the_limit_already_causes_no_loop(service):
     running = service("--max-memory", "1M", ports="--listen")
     running.expect("starts with .* more than --max-memory")

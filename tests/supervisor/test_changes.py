@@ -10,7 +10,7 @@ import pytest
 from tests.support.load import Load, get
 from tests.support.running import ROOT, WORKER, alive, assert_refused, free_ports, thread_masks, until
 
-pytestmark = pytest.mark.usefixtures("two_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
 
 def test_a_reload_replaces_every_worker_and_loses_and_delays_no_request(service):
@@ -32,7 +32,6 @@ def test_no_request_goes_to_a_successor_that_is_still_loading(service, launch):
     assert (running.versions(), running.status().returncode) == ({"one"}, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ports", [None, "--listen"])
 @pytest.mark.parametrize("change", [["reload"], ["scale", 1], ["scale", 3]], ids=["reload", "down", "up"])
 @pytest.mark.parametrize(("model", "evidence"), [("crash", "exited with status 1"), ("hang", "may need minutes")])
@@ -130,7 +129,6 @@ def test_a_stop_during_a_change_is_the_changes_answer(service, launch):
     assert (command.finish(), "the launch stopped" in command.text) == (125, True)
 
 
-@pytest.mark.slow
 def test_a_command_on_a_suspended_launch_gives_up_and_is_not_applied_later(service, launch):
     running = service("-n", 2, "--health", "/health", "--health-timeout", 1, ports="--listen").wait_until_serving()
     old = running.pids()

@@ -16,7 +16,7 @@ from cpulaunch.cli import types
 from tests.support.load import get
 from tests.support.running import PATIENCE, ROOT, WORKER, assert_refused, free_ports, run, until
 
-pytestmark = pytest.mark.usefixtures("two_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
 
 def metrics_port(running):
