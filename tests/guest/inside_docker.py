@@ -94,15 +94,14 @@ def test_a_quota_a_healthy_container_and_a_reload():
         assert not any(worker.is_running() for worker in workers)
 
 
-@pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
-@pytest.mark.parametrize(
-    ("limit", "check"), [("--cpuset-cpus=4-7", native_checks.check_cpuset), ("--cpus=4", native_checks.check_quota)]
-)
-def test_native_programs_on_onnx_runtime(limit, check, hidden):
+@pytest.mark.parametrize(("limit", "hidden"), native_checks.cases(in_ci="cpuset"))
+def test_native_programs_on_onnx_runtime(limit, hidden):
     """The image's user is not root, and its library comes from the first stage."""
     not_a_server = [f"--env=CPULAUNCH_{name}=" for name in ("LISTEN", "RESTART", "HEALTH", "METRICS")]
-    options = "--rm", "--network=none", "--no-healthcheck", "--cap-drop=ALL", "--read-only", limit, *not_a_server
+    cpus = {"cpuset": "--cpuset-cpus=4-7", "quota": "--cpus=4"}[limit]
+    options = "--rm", "--network=none", "--no-healthcheck", "--cap-drop=ALL", "--read-only", cpus, *not_a_server
     mount = f"--volume={os.environ['NATIVE_ONNX']}:/native:ro"
     launch = native_checks.options(hidden)
     command = native.both_onnx_programs("/native")
-    check(docker("run", *options, mount, "--entrypoint=cpulaunch", "example", *launch, "--", *command), hidden)
+    output = docker("run", *options, mount, "--entrypoint=cpulaunch", "example", *launch, "--", *command)
+    native_checks.CHECKS[limit](output, hidden)

@@ -10,16 +10,13 @@ from tests.support.running import UNPRIVILEGED, reports, run
 FOLDER = os.environ.get("NATIVE_ONNX")
 
 
-@pytest.mark.thorough  # CI has the same checks inside Docker.
-@pytest.mark.parametrize("hidden", [False, True], ids=["seen", "hidden"])
-@pytest.mark.parametrize(
-    ("limit", "check"), [({"cpus": "4-7"}, native_checks.check_cpuset), ({"quota": 4}, native_checks.check_quota)]
-)
-def test_native_programs_on_onnx_runtime(limit, check, hidden):
+@pytest.mark.parametrize(("limit", "hidden"), native_checks.cases(in_ci="quota"))
+def test_native_programs_on_onnx_runtime(limit, hidden):
+    group = Cgroup("4-7") if limit == "cpuset" else Cgroup(quota=4)
     options = native_checks.options(hidden)
-    result = run(*options, *native.both_onnx_programs(FOLDER), before=(*Cgroup(**limit).enter, *UNPRIVILEGED))
+    result = run(*options, *native.both_onnx_programs(FOLDER), before=(*group.enter, *UNPRIVILEGED))
     assert result.returncode == 0, result.stderr
-    check(result.stdout + result.stderr, hidden)
+    native_checks.CHECKS[limit](result.stdout + result.stderr, hidden)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the C and the Node program on ONNX Runtime must show, with and without Docker."""
 
+import pytest
+
 from cpulaunch.core.cpuset import CpuSet
 from tests.support.running import parse_reports
 
@@ -36,3 +38,15 @@ def check_quota(output, hidden):
     else:
         assert [(len(masks), "1,9" in masks) for masks in _pools(output)] == [(8, True)] * 2
     assert AFFINITY_ERROR not in output
+
+
+CHECKS = {"cpuset": check_cpuset, "quota": check_quota}
+
+
+def cases(in_ci):
+    """Each limit with and without the flag. A case takes half a minute, so CI runs one in each boot."""
+    found = []
+    for limit in CHECKS:
+        found.append(pytest.param(limit, False, marks=pytest.mark.thorough))
+        found.append(pytest.param(limit, True, marks=() if limit == in_ci else pytest.mark.thorough))
+    return found

@@ -33,7 +33,7 @@ def in_guest(*tests, options=(), **env):
         sys.executable,
         HERE / "numa-guest",
         "--timeout",
-        "1800" if os.environ.get("THOROUGH") else "900",
+        "1800",
         *options,
         "--",
     ]

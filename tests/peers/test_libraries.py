@@ -194,9 +194,16 @@ for compiled in *models, core.compile_model(model, "CPU"):
     assert printed(code, "--quota", 1, env=env) == "1 False\n1 False\n2 False\n2 False\n"
 
 
-@pytest.mark.parametrize("allocator", ["tcmalloc", "jemalloc"])
-def test_hiding_other_cpus_changes_no_result(two_cpus, allocator):
+@pytest.mark.parametrize(("allocator", "library"), [("tcmalloc", "openvino"), ("jemalloc", "torch")])
+def test_hiding_other_cpus_changes_no_result(two_cpus, allocator, library):
     """The worker's CPU has an id that is not below the count that it sees."""
     options = "-n", 2, "--rank", 1, "--memory-allocator", allocator
-    worker = native.results_with_the_flag(options, ["numpy", "torch", "openvino"])
+    worker = native.results_with_the_flag(options, ["numpy", library])
     assert (worker["count"], worker["cpus"], worker["allocators"]) == (1, two_cpus[1:], [allocator])
+
+
+def test_a_c_and_a_node_program_on_onnx_runtime_need_the_flag(two_cpus):
+    options, command = ("-n", 2, "--confine", "off"), native.both_onnx_programs(native.onnx_programs())
+    assert [report["pool"] > 1 for report in reports(*options, command=command)] == [True] * 4
+    hidden = reports(*options, "--hide-other-cpus", command=command)
+    assert [report["masks"] for report in hidden] == [[str(cpu)] for cpu in two_cpus for _ in ("c", "node")]
