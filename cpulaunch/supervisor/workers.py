@@ -6,7 +6,6 @@ import signal
 import socket
 from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SlotId
@@ -26,18 +25,18 @@ from cpulaunch.supervisor.stopping import Stop, is_shell
 _SPARE_DESCRIPTORS = 64
 
 
-@dataclass
 class _Child:
-    pid: int
-    job: Job
-    # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
-    # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
-    on_terminal: bool
-    stop: Stop | None = None
-    group_signal: int | None = None
-    killed: bool = False
-    hung: str | None = None  # the evidence
-    ending: Exit | None = None  # of its own process, while its descendants finish
+    def __init__(self, pid: int, job: Job, on_terminal: bool) -> None:
+        self.pid = pid
+        self.job = job
+        # A lone worker on a terminal stays in the launcher's process group, where debuggers and prompts work.
+        # Any other leads a session of its own, so that a key such as Ctrl-C reaches it once, through the launcher.
+        self.on_terminal = on_terminal
+        self.stop: Stop | None = None
+        self.group_signal: int | None = None
+        self.killed = False
+        self.hung: str | None = None  # the evidence
+        self.ending: Exit | None = None  # of its own process, while its descendants finish
 
 
 class Workers:
@@ -222,11 +221,12 @@ class Workers:
     def _lives_on(self, key: SlotId) -> bool:
         """Pass the stop on to what a worker has left, and tell whether any of that is still in its session."""
         child, members = self._children[key], self._descendants.members_of(key)
-        if child.killed or child.on_terminal:
+        if child.killed or (child.on_terminal and not child.stop):
             return False
         if child.stop:
             child.stop.go_on(members)
-        return any(member.session == child.pid for member in members) or signals.send(-child.pid, 0)
+        session = os.getsid(0) if child.on_terminal else child.pid
+        return any(member.session == session for member in members) or signals.send(-child.pid, 0)
 
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:
