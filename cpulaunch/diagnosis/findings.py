@@ -7,6 +7,8 @@ from typing import NamedTuple
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note, counted
 
+_HIDE = "a native program that counts the host's CPUs needs --hide-other-cpus"
+
 
 class Subject(NamedTuple):
     """A process to look at. One that cpulaunch did not start has no rank and no plan."""
@@ -66,17 +68,19 @@ def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
             which = f"{counted(len(strays), 'thread')} ({names})"
             message = f"{usage.label} has {which} on CPUs {where}, outside its own {usage.cpus}"
             hint = "use --confine watch or fence" if ours else "start it with cpulaunch --confine watch"
-            yield Note("thread-outside-mask", message, hint, warning=True)
+            yield Note("thread-outside-mask", message, f"{hint}; {_HIDE}", warning=True)
         if usage.busy > len(usage.cpus):
             message = f"{usage.label} has {usage.busy} busy threads on {counted(len(usage.cpus), 'CPU')}"
             hint = "lower the count that the program sets" if ours else "cpulaunch sizes the pools to the CPUs"
-            yield Note("oversubscribed", message, hint, warning=True)
+            yield Note("oversubscribed", message, f"{hint}; {_HIDE}", warning=True)
     # An idle master has the CPUs of all its workers, and takes nothing from them.
     competing = [usage for usage in usages if usage.subject.with_descendants or usage.busy]
     yield from _overlaps(competing)
     if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
         message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
         hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
+        if any(usage.busy > (usage.subject.planned_threads or usage.busy) for usage in throttled):
+            hint = f"{hint}; {_HIDE}"
         yield Note("throttled", message, hint, warning=True)
 
 

@@ -101,7 +101,26 @@ def test_a_library_that_cannot_be_preloaded_is_refused(tmp_path, folder, cause):
     assert_refused(subprocess.run(command, cwd=package.parent, capture_output=True, text=True), cause)
 
 
+@pytest.mark.slow
 def test_the_launcher_names_the_flag_when_a_thread_strays(launch, two_cpus):
     code = f"import os, signal; os.sched_setaffinity(0, {two_cpus}); signal.pause()"
     launch("-n", 2, sys.executable, "-c", code).expect(f"left CPUs .* add {FLAG}")
     assert FLAG not in launch("-n", 2, FLAG, sys.executable, "-c", code).expect("left CPUs .*\n")[0]
+
+
+def test_ps_names_the_flag(launch, two_cpus):
+    code = f"""
+import os, signal, threading
+thread = threading.Thread(target=signal.pause)
+thread.start()
+os.sched_setaffinity(thread.native_id, {two_cpus})
+print("moved", flush=True)"""
+    running = launch("-n", 2, "--rank", 0, sys.executable, "-c", code)
+    running.expect("^moved")
+    assert FLAG in run("ps", running.pid).stdout
+
+
+@pytest.mark.slow
+def test_bench_drops_the_flag_from_its_plain_copies():
+    result = run("bench", FLAG, "--rounds", 2, "true", timeout=120)
+    assert result.returncode == 0, result.stderr
