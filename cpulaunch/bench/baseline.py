@@ -138,7 +138,7 @@ def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
         yield Note("other-command", "the baseline ran another command", "make a new one if the work changed")
     changed = []
     for name, options in baseline.options.items():
-        if name in results.arms and list(results.arms[name].options) != options:
+        if name in results.arms and sorted(results.arms[name].options) != sorted(options):
             changed.append(name)
     if changed:
         yield Note("other-options", f"the baseline ran {', '.join(changed)} with other launch options")

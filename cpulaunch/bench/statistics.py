@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from math import atan, cos, exp, inf, log, pi, sin, sqrt
-from statistics import fmean, variance
+from statistics import fmean, median, variance
 from typing import NamedTuple
 
 TAIL = 0.025  # of a two-sided 95% interval
@@ -11,6 +11,9 @@ TAIL = 0.025  # of a two-sided 95% interval
 WINNER_TAIL = 0.02
 WINNER_MARGIN = 1.01
 _LARGEST_LOG = 700.0  # exp() overflows a little past this
+_STALL = log(1.25)
+_STALL_DEVIATIONS = 6  # median deviations, which is 4 standard ones
+_ROUNDS_PER_STALL = 5
 _MOST_DEGREES = 100  # More would hardly change t, and take longer.
 
 
@@ -72,8 +75,19 @@ def log_ratios(scores: Sequence[float], reference: Sequence[float]) -> list[floa
     return [log(ours) - log(theirs) for ours, theirs in zip(scores, reference, strict=False)]
 
 
+def without_stalls(logs: Sequence[float]) -> list[float]:
+    """Drop the odd round that lies far from all others: it would widen the interval until any loss fits in."""
+    middle = median(logs)
+    limit = max(_STALL, _STALL_DEVIATIONS * median(abs(value - middle) for value in logs))
+    kept = [value for value in logs if abs(value - middle) <= limit]
+    return kept if len(logs) - len(kept) <= len(logs) // _ROUNDS_PER_STALL else list(logs)
+
+
 def paired_ratio(scores: Sequence[float], reference: Sequence[float], tail: float = TAIL) -> Ratio:
-    logs = log_ratios(scores, reference)
+    return mean_ratio(log_ratios(scores, reference), tail)
+
+
+def mean_ratio(logs: Sequence[float], tail: float) -> Ratio:
     if len(logs) < 2:
         return Ratio(exp(logs[0]))
     standard_error = sqrt(variance(logs) / len(logs))
@@ -84,7 +98,10 @@ def welch_ratio(difference: float, parts: Sequence[tuple[float, int]], tail: flo
     """Put an interval around a difference of logarithms whose error has independent (variance, degrees) parts."""
     total = sum(part for part, _ in parts)
     degrees = 1 / sum((part / total) ** 2 / part_degrees for part, part_degrees in parts)
-    return _ratio(difference, t_quantile(tail, max(1, min(_MOST_DEGREES, int(degrees)))) * sqrt(total))
+    whole, fraction = divmod(max(1, min(_MOST_DEGREES, degrees)), 1)
+    # From one degree to two t falls tenfold, so rounding down would hide a large loss.
+    t = t_quantile(tail, int(whole)) ** (1 - fraction) * t_quantile(tail, int(whole) + 1) ** fraction
+    return _ratio(difference, t * sqrt(total))
 
 
 def beats(scores: Sequence[float], other: Sequence[float]) -> bool:

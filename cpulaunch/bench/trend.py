@@ -15,7 +15,7 @@ _ONE_ROUND_NOISE = 0.1  # assumed, since one round cannot show its own
 _PRIOR_NIGHTS = 5  # the assumed noise between nights counts as much as this many measured ones
 _PRIOR_DEGREES = 100  # It is taken nearly at its word, or the first comparison could catch little.
 _OUTLIER = 4.5  # medians, which is 3 standard deviations
-_LEAP = log(1.5)
+_GAIN = log(1.15)
 
 
 class Level(NamedTuple):
@@ -30,6 +30,7 @@ class Level(NamedTuple):
 def level(logs: Sequence[float], regressed: bool = False) -> Level:
     if len(logs) < 2:
         return Level(logs[0], _ONE_ROUND_NOISE**2, _PRIOR_DEGREES, regressed)
+    logs = statistics.without_stalls(logs)
     mean = fmean(logs)
     degrees = len(logs) - 1
     variance = sum((value - mean) ** 2 for value in logs) / degrees
@@ -80,11 +81,17 @@ def _mean(nights: Sequence[Level]) -> float:
 
 
 def _since_last_break(nights: Sequence[Level]) -> Sequence[Level]:
-    """A regression that was kept as a baseline sets a new standard, and so does a leap in speed."""
+    """A regression that was kept as a baseline sets a new standard, and so does a gain that has lasted."""
     for index in range(len(nights) - 1, 0, -1):
-        if nights[index].regressed or nights[index].mean - nights[index - 1].mean > _LEAP:
+        if nights[index].regressed or _begins_a_gain(nights, index):
             return nights[index:]
     return nights
+
+
+def _begins_a_gain(nights: Sequence[Level], index: int) -> bool:
+    """It takes two nights, since one may be luck."""
+    before, after = nights[max(0, index - 3) : index], nights[index : index + 2]
+    return len(after) == 2 and min(one.mean for one in after) - max(one.mean for one in before) > _GAIN
 
 
 def _variance_between(nights: Sequence[Level], prior: float) -> float:

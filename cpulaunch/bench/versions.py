@@ -10,6 +10,7 @@ def compare(results: Results, max_regression: float) -> list[Comparison]:
     tail = statistics.TAIL / len(results.older_arms)  # Each pair is one more chance of a false alarm.
     comparisons = []
     for name, older in results.older_arms.items():
-        change = statistics.paired_ratio(scores[name], scores[older], tail)
+        logs = statistics.without_stalls(statistics.log_ratios(scores[name], scores[older]))
+        change = statistics.mean_ratio(logs, tail)
         comparisons.append(Comparison(name, older, change, change.is_loss(max_regression), "version"))
     return comparisons

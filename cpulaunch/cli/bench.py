@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from os.path import realpath
 
 import click
 
@@ -40,6 +41,11 @@ def run(values: Values) -> int:
     is_gate = values["baseline"] is not None or values["against"] is not None
     if values["max_regression"] is not None and not is_gate:
         raise UsageError("--max-regression has nothing to compare with", "add --baseline FILE or --against 'COMMAND'")
+    if values["against"] is not None and values["rounds"] < 2:
+        raise UsageError("--against cannot tell a loss from noise in one round", "use --rounds 5 or more")
+    for report in "svg", "markdown":
+        if values[report] and values["baseline"] and realpath(values[report]) == realpath(values["baseline"]):
+            raise UsageError(f"--{report} would overwrite the baseline", "give it a file of its own")
     limit = _DEFAULT_MAX_REGRESSION if values["max_regression"] is None else values["max_regression"]
     session = Session("bench", values, maker)
     results = session.results

@@ -137,6 +137,8 @@ def test_a_trial_that_goes_wrong_fails_the_run(options, code, fragments, tmp_pat
         (["--client", "wrk | tee log"], "no shell"),
         (["--against", "cd old && true"], "no shell"),
         (["--against", " "], "no command"),
+        (["--against", "true", "--rounds", "1"], "one round"),
+        (["--baseline", "out.json", "--svg", "out.json"], "overwrite"),
         (["--against", "true", "--arm", "pinned (old)=--threads 7"], "needs the name"),
     ],
 )

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from cpulaunch.bench import gate_summary, history, result_file
+from cpulaunch.bench import gate_summary, history, result_file, versions
+from cpulaunch.bench.measure import Sample
 from cpulaunch.errors import UsageError
 from tests.bench.nights import MACHINE, MEASURE, SPEEDS, after, as_baseline, judged, night
 
@@ -57,6 +58,17 @@ def test_the_first_comparison_catches_half_the_speed_in_short_or_noisy_runs(dice
     assert all(judged(night(dice, 0.5, **run), as_baseline(night(dice, **run))).regressed for _ in range(100))
 
 
+def test_one_stalled_round_hides_no_loss(dice):
+    def stalled(results, name):
+        results.samples[name][3] = Sample(20, 20)
+        return results
+
+    assert judged(night(dice, 0.6), as_baseline(stalled(night(dice, speeds={"pinned": 148}), "pinned"))).regressed
+    both = stalled(night(dice, speeds={"old": 148, "new": 100}), "old")
+    both.older_arms["new"] = "old"
+    assert [one.regressed for one in versions.compare(both, 10)] == [True]
+
+
 def test_the_noise_between_nights_is_learnt(dice):
     for between, least, most in (0.005, 0, 0.025), (0.12, 0.08, 0.16):
         earlier = after(night(dice, between=between) for _ in range(30))
@@ -64,9 +76,11 @@ def test_the_noise_between_nights_is_learnt(dice):
         assert least < min(noises) <= max(noises) < most
 
 
-def test_a_leap_or_an_accepted_regression_sets_the_standard(dice):
-    faster = after(night(dice, speed) for speed in [1] * 12 + [2])
+def test_a_lasting_gain_or_an_accepted_regression_sets_the_standard(dice):
+    faster = after(night(dice, speed) for speed in [1] * 12 + [1.4] * 3)
     assert judged(night(dice), faster).regressed
+    lucky = after(night(dice, speed) for speed in [1] * 9 + [1.55])
+    assert not judged(night(dice, between=0), lucky).regressed
     slow = judged(night(dice, 0.5), after(night(dice) for _ in range(12)))
     again = judged(night(dice, 0.5), as_baseline(slow))
     assert (slow.regressed, again.regressed, again.notes[0].code) == (True, False, "accepted")

@@ -11,7 +11,7 @@ from cpulaunch.core.model import counted
 
 _LEFT = MARGIN + 52
 _RIGHT = WIDTH - MARGIN
-_PLOT_HEIGHT = 80
+_PLOT_HEIGHT = 140
 _MOST_LEVEL_LABELS = 9  # More fit only if they stand upright.
 
 
