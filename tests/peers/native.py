@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from tests.peers import pools
+from tests.support.installing import own_folder, package_folder
 from tests.support.running import PATIENCE, reports, require
 
 HERE = Path(__file__).parent
@@ -13,16 +14,20 @@ HERE = Path(__file__).parent
 
 def openvino_folder():
     """Without its dependencies, one of which reports usage over the network."""
-    folder = Path(sys.prefix, "openvino")
-    if not (folder / "openvino").exists():
-        install = ["install", "--quiet", "--no-deps", "--target", folder, "openvino"]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    return str(folder)
+    return package_folder("openvino", "openvino")
 
 
 def onnx_programs():
     """Return a folder that holds Node, npm's ONNX Runtime 1.19.2, a C and a Node program on it, and a model."""
-    folder = Path(sys.prefix, "native-onnx")
+    sources = [*HERE.glob("onnx_pool.*"), HERE / "pools.py", HERE.parent / "jobs" / "count_cpus.c"]
+    with own_folder("native-onnx") as folder:
+        last = folder / "relu.onnx"
+        if not last.exists() or any(source.stat().st_mtime > last.stat().st_mtime for source in sources):
+            build_onnx_programs(folder)
+    return folder
+
+
+def build_onnx_programs(folder):
     if not (folder / "node_modules" / "onnxruntime-node").exists():
         # Its install script would download CUDA libraries.
         install = ["install", "--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", folder]
@@ -32,7 +37,6 @@ def onnx_programs():
     counting_program(folder)
     subprocess.run(["cc", "-o", folder / "onnx_pool", HERE / "onnx_pool.c", "-ldl"], check=True)
     (folder / "relu.onnx").write_bytes(pools.relu_model())
-    return folder
 
 
 def onnx_library(folder):
