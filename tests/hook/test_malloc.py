@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.running import require, run
 
+
+pytestmark = pytest.mark.slow
 ALLOCATE = sys.executable, str(Path(__file__).with_name("allocate.py"))
 BOUND = 256
 FEW_FAULTS = 20

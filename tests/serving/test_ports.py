@@ -16,7 +16,7 @@ from cpulaunch.serving import steering
 from tests.support.load import Load, answering_pids, exchange, get
 from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, alive, free_ports, until
 
-pytestmark = pytest.mark.usefixtures("two_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
 PREAMBLE = "import contextlib, os, socket, sys, threading\nfrom tests.support.http_server import *\n"
 
@@ -274,7 +274,6 @@ def test_at_the_first_start_only_workers_that_serve_get_connections(start, port,
     assert len(answering_pids(port, 2)) == 2
 
 
-@pytest.mark.slow
 def test_a_slow_model_with_a_metrics_port_is_not_killed_and_a_server_elsewhere_is(start, port, tmp_path):
     options = "--ready-timeout", 0.1, "--listen"
     code = """
@@ -305,7 +304,6 @@ def test_what_waits_for_a_crashed_worker_reaches_its_successor(start, port):
             assert json.loads(exchange(connection, "/"))["pid"] not in first
 
 
-@pytest.mark.slow
 def test_a_worker_that_closes_its_server_and_lives_on_gets_no_connections(start, port, tmp_path):
     code = """
 server = bound(port)
@@ -329,7 +327,6 @@ threading.Event().wait()"""
 
 
 @pytest.mark.parametrize("listen", [False, True], ids=["no flag", "--listen"])
-@pytest.mark.slow
 def test_a_stop_loses_no_request_even_from_a_long_queue(start, port, listen):
     options = ["--listen", f"127.0.0.1:{port}"] if listen else []
     running = start("serve(bound(port))", *options)

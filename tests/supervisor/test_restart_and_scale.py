@@ -10,7 +10,7 @@ from cpulaunch.supervisor import control
 from tests.support.load import Load, get
 from tests.support.running import SERVE, UNPRIVILEGED, WORKER, alive, assert_refused, free_ports, run, until
 
-pytestmark = pytest.mark.usefixtures("two_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
 
 def placed(workers):
@@ -114,7 +114,6 @@ def one_port(launch):
     return start
 
 
-@pytest.mark.slow
 def test_scaling_and_term_lose_no_request(one_port):
     running, port = one_port()
     with Load(port, "/embed") as load:

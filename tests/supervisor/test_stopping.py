@@ -149,6 +149,8 @@ import os, sys
 sys.modules.pop("signal", None)
 sys.addaudithook(lambda event, details: event == "import" and details[0] == {module!r} and os.kill(os.getpid(), 2))
 from cpulaunch.__main__ import main
+
+pytestmark = pytest.mark.slow
 main()"""
     result = subprocess.run([sys.executable, "-c", code, "-qn", "2", "echo", "ran"], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
