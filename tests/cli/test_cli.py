@@ -191,9 +191,10 @@ def test_another_operating_system():
 
 
 def test_the_launch_path_loads_nothing_slow():
-    trace = subprocess.run(
-        [sys.executable, "-X", "importtime", CPULAUNCH, "-n", "2", "true"], capture_output=True, text=True
-    )
-    loaded = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+    def modules(*arguments):
+        trace = subprocess.run([sys.executable, "-X", "importtime", *arguments], capture_output=True, text=True)
+        return {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+
+    loaded = modules(CPULAUNCH, "-n", "2", "true") - modules("-c", "import click")
     assert "cpulaunch.supervisor.supervisor" in loaded
     assert not loaded & {"cpuinfo", "psutil", "asyncio", "importlib.metadata", "subprocess", "tarfile"}

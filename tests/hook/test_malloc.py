@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.running import require, run
 
-
 pytestmark = pytest.mark.slow
 ALLOCATE = sys.executable, str(Path(__file__).with_name("allocate.py"))
 BOUND = 256
