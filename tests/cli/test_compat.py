@@ -100,6 +100,7 @@ BOUND = {"proc/self/status": "Cpus_allowed_list: 2-3,10-11"}
 QUOTA = cgroup_v2(cpu_max="400000 100000")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "tree", "env", "expected"),
     [

@@ -82,6 +82,7 @@ def test_a_failing_worker_runs_once(backend, tmp_path):
     assert (tmp_path / "log").read_text() == "ran\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_commands_that_cannot_start(backend, count, tmp_path):
     (tmp_path / "data").write_text("#!/bin/sh")

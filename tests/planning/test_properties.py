@@ -245,6 +245,7 @@ def check_slurm_node(text):
     check_slurm_tasks("2(x3),4(x9000)", node=text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", [check_cpu_list, check_cpu_mask, check_slurm_tasks, check_slurm_node])
 def test_text_parsers_raise_only_the_projects_errors(check):
     accepted = []
@@ -282,6 +283,7 @@ lead_ins = st.sampled_from(["", "", "0::/", "Cpus_allowed_list: ", "Mems_allowed
 garbage = st.none() | st.binary(max_size=16) | st.tuples(lead_ins, near_misses).map("".join)
 
 
+@pytest.mark.slow
 def test_garbled_system_files_give_a_plan_or_the_projects_error():
     planned = []
     refused = []

@@ -11,6 +11,7 @@ import pytest
 from tests.support.running import WORKER, alive, assert_refused, require, run, until
 from tests.support.worker import ECHOED, LEAVE
 
+pytestmark = pytest.mark.slow
 AS_PID_1 = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"
 
 

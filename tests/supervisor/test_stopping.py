@@ -11,6 +11,7 @@ import pytest
 from tests.support.running import WORKER, alive, require, script, until
 from tests.support.worker import LEAVE
 
+pytestmark = pytest.mark.slow
 # Its model is a subprocess that dies of TERM. The worker says whether that was still there when it had drained.
 DRAINING = """
 import os, signal, subprocess, sys
@@ -149,8 +150,6 @@ import os, sys
 sys.modules.pop("signal", None)
 sys.addaudithook(lambda event, details: event == "import" and details[0] == {module!r} and os.kill(os.getpid(), 2))
 from cpulaunch.__main__ import main
-
-pytestmark = pytest.mark.slow
 main()"""
     result = subprocess.run([sys.executable, "-c", code, "-qn", "2", "echo", "ran"], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (130, "", "")
