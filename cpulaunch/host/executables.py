@@ -113,8 +113,12 @@ def _loader_places(head: bytes) -> list[tuple[int, int]] | None:
 def is_native(path: str) -> bool:
     """Tell whether a program or library is built for the same word size and processor as this interpreter."""
     theirs = _head(path) or b""
-    ours = _head(sys.executable) or b""
-    return theirs.startswith(_ELF_MAGIC) and _elf_target(theirs) == _elf_target(ours)
+    return theirs.startswith(_ELF_MAGIC) and _elf_target(theirs) == _elf_target(_own_head())
+
+
+def _own_head() -> bytes:
+    """After a change of user, the interpreter's folder may be closed, and its link in /proc still open."""
+    return _head(sys.executable) or _head("/proc/self/exe") or b""
 
 
 def _elf_target(head: bytes) -> tuple[bytes, bytes]:
@@ -146,7 +150,7 @@ def has_other_loader(path: str) -> bool:
     head = _head(path) or b""
     if not head.startswith(_ELF_MAGIC):
         return False
-    theirs, ours = _elf_loader(head), _elf_loader(_head(sys.executable) or b"")
+    theirs, ours = _elf_loader(head), _elf_loader(_own_head())
     if theirs and ours and (b"ld-musl" in theirs) != (b"ld-musl" in ours):
         return True
     return not is_native(path)

@@ -43,6 +43,14 @@ def variables(environ: Mapping[str, str], program: str | None) -> dict[str, str]
     return {"LD_PRELOAD": f"{preloaded}:{LIBRARY}" if preloaded else LIBRARY}
 
 
+def without_library(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return what to set so that a launch inside a worker with the flag does not inherit it."""
+    preloaded = environ.get("LD_PRELOAD", "").split(":")
+    if LIBRARY not in preloaded:
+        return {}
+    return {"LD_PRELOAD": ":".join(entry for entry in preloaded if entry != LIBRARY)}
+
+
 def notes(
     machine: Machine, workers: Sequence[Worker], programs: Iterable[str], environ: Mapping[str, str]
 ) -> Iterator[Note]:

@@ -194,7 +194,9 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     wanted, command = settings.environment, settings.program.command
     environ = {**inherited, **dict(wanted.env)}
     found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
-    if not settings.plain:
+    if settings.plain:
+        found |= hidden_cpus.without_library(environ)
+    else:
         program = executables.which(command[0], environ) if command else None
         found |= malloc_and_openmp.variables(wanted, environ, program)
         if wanted.hide_other_cpus:

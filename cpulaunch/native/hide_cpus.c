@@ -147,11 +147,14 @@ long sysconf(int name) {
 int get_nprocs(void) { return sysconf(_SC_NPROCESSORS_ONLN); }
 
 /* ONNX Runtime pins a thread to each CPU in `present`. Under a quota those only stand for a count, and every
- * container has the same ones, so such a pin succeeds and leaves the thread its whole mask. */
+ * container has the same ones, so such a pin succeeds and changes nothing, unless the thread is elsewhere. */
 int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t *cpus) {
+    Cpus mask = {0};
     int among_stand_ins = 0;
+    pthread_getaffinity_np(thread, BYTES, mask);
     for (int cpu = 0; cpu < MOST; cpu++) {
-        among_stand_ins += CPU_ISSET_S(cpu, BYTES, stand_ins) && CPU_ISSET_S(cpu, size, cpus);
+        if (!CPU_ISSET_S(cpu, size, cpus)) continue;
+        among_stand_ins += CPU_ISSET_S(cpu, BYTES, stand_ins) && CPU_ISSET_S(cpu, BYTES, mask);
     }
     if (among_stand_ins && among_stand_ins == CPU_COUNT_S(size, cpus)) return 0;
     return NEXT(pthread_setaffinity_np)(thread, size, cpus);

@@ -33,6 +33,17 @@ def test_a_pin_is_ignored_only_where_the_cpus_stand_for_a_count(two_cpus, counte
     assert (worker["counts"], worker["pin error"], worker["CPUs after a pin"]) == ([count] * 3, 0, after_a_pin)
 
 
+def test_a_thread_that_is_elsewhere_does_move_to_a_listed_cpu(two_cpus):
+    code = f"""
+import ctypes, os, threading
+listed = int(open("/sys/devices/system/cpu/present").read())
+os.sched_setaffinity(0, [{two_cpus[0]}])
+mask = (1 << listed).to_bytes(128, "little")
+ctypes.CDLL(None).pthread_setaffinity_np(ctypes.c_ulong(threading.get_ident()), 128, mask)
+print(os.sched_getaffinity(0) == {{listed}} != {{{two_cpus[0]}}})"""
+    assert run(FLAG, "--threads", 1, sys.executable, "-c", code).stdout == "True\n"
+
+
 def test_taskset_still_narrows_a_mask(two_cpus):
     code = "import os; open('/sys/devices/system/cpu/present'); print(*os.sched_getaffinity(0))"
     assert (
@@ -88,7 +99,8 @@ def test_ollama_gets_its_own_remedy(counter, tmp_path):
     assert "warning" not in run(FLAG, counter).stderr
 
 
-def test_plain_copies_cannot_have_it():
+def test_plain_copies_cannot_have_it(counter):
+    assert reports(FLAG, "--threads", 1, command=[CPULAUNCH, "--plain", counter]) == reports(command=[counter])
     assert_refused(run(FLAG, "--plain", "true"), "conflicts")
 
 
