@@ -46,7 +46,8 @@ def test_a_cpuset_that_moves(launch):
 
 
 def test_a_worker_killed_for_memory_is_reported_as_such():
-    result = run("--supervise", sys.executable, "-Sc", "b'x' * (1 << 30)", before=Cgroup(memory="64M").enter)
+    """The kernel kills the largest process, so the limit lets the worker grow far past the launcher."""
+    result = run("--supervise", sys.executable, "-Sc", "b'x' * (1 << 30)", before=Cgroup(memory="256M").enter)
     assert (result.returncode, "ran out of memory" in result.stderr) == (137, True)
 
 
