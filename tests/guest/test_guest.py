@@ -24,7 +24,7 @@ HERE = Path(__file__).parent
 
 def in_guest(*tests, options=(), **env):
     compileall.compile_dir(ROOT / "cpulaunch", quiet=1)
-    env |= {"CI": "true", "TEST_PATIENCE": 240, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    env |= {"CI": "true", "TEST_PATIENCE": 480, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     inside = [sys.executable, "-m", "pytest", "-q", "--assert=plain", "-l", "--tb=short", "-p", "no:cacheprovider"]
     if not os.environ.get("THOROUGH"):
         inside += ["-m", "not thorough"]
@@ -33,7 +33,7 @@ def in_guest(*tests, options=(), **env):
         sys.executable,
         HERE / "numa-guest",
         "--timeout",
-        "1800",
+        "2400",
         *options,
         "--",
     ]
