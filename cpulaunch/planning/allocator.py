@@ -8,28 +8,18 @@ from collections.abc import Sequence
 from math import floor
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
-from cpulaunch.core.model import (
-    MAX_WORKERS,
-    MEMORY_POLICIES,
-    REMAINDERS,
-    STRATEGIES,
-    Machine,
-    Plan,
-    Request,
-    Worker,
-    counted,
-    refuse_warnings,
-)
-from cpulaunch.errors import LimitError, UsageError
+from cpulaunch.core.model import Machine, Plan, Request, Worker, counted, refuse_warnings
+from cpulaunch.errors import UsageError
 from cpulaunch.planning import division, kinds, nearness, packing
 from cpulaunch.planning.cores import Core, Share, by_node, cores_within, cpus_of, kept_and_reserved, selected_cpus
 from cpulaunch.planning.isolation import isolation_notes
 from cpulaunch.planning.notes import explain
+from cpulaunch.planning.validation import check_ranks, check_request
 
 
 def allocate(machine: Machine, request: Request) -> Plan:
     """Plan all workers, or raise a UsageError that names what does fit."""
-    _validate(request)
+    check_request(request)
     plan = _plan(machine, request)
     notes = plan.notes + isolation_notes(machine, request, plan, lambda changed: _plan(machine, changed))
     if request.strict:
@@ -45,7 +35,7 @@ def _plan(machine: Machine, request: Request) -> Plan:
     budget = _thread_budget(machine.quota, _thread_capacity(needed, request))
     cores = _with_kinds_kept_apart(machine, needed, request, budget)
     shares = _worker_shares(machine, cores, request, budget)
-    _check_ranks(request, len(shares))
+    check_ranks(request, len(shares))
 
     thread_counts = _thread_counts(shares, request, budget)
     workers = tuple(
@@ -55,47 +45,6 @@ def _plan(machine: Machine, request: Request) -> Plan:
     idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), workers)
     notes = machine.notes + tuple(explain(machine, request, cores, shares, workers, idle, budget))
     return Plan(workers, idle, notes)
-
-
-def _validate(request: Request) -> None:
-    for flag, value, least in (
-        ("--ninstances", request.ninstances, 1),
-        ("--ncores-per-instance", request.ncores_per_instance, 1),
-        ("--threads", request.threads, 1),
-        ("--reserve-cores", request.reserve_cores or 0, 0),
-    ):
-        if value is not None and (not isinstance(value, int) or value < least):
-            raise UsageError(f"{flag} cannot be {value!r}", f"give a whole number from {least} up")
-    for flag, word, choices in (
-        ("--remainder", request.remainder, REMAINDERS),
-        ("--memory-policy", request.memory_policy, MEMORY_POLICIES),
-        ("--strategy", request.strategy, STRATEGIES),
-    ):
-        if word not in choices:
-            raise UsageError(f"{flag} cannot be {word!r}", f"choose among {', '.join(choices)}")
-    for flag, ids in (
-        ("--core-list", request.core_list),
-        ("--node-id", request.node_ids),
-        ("--rank", request.ranks),
-    ):
-        if ids is not None and not ids:
-            raise UsageError(f"{flag} is empty", "list at least one, or leave it out")
-    _check_count(request.ninstances or 1)
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_WORKERS:
-        raise LimitError(f"{count:,} workers is past the limit", f"ask for at most {MAX_WORKERS:,} with --ninstances")
-
-
-def _check_ranks(request: Request, count: int) -> None:
-    _check_count(count)
-    for rank in request.ranks or ():
-        if not isinstance(rank, int) or not 0 <= rank < count:
-            raise UsageError(
-                f"there is no rank {rank!r} among {counted(count, 'worker')}",
-                f"ranks run from 0 to {count - 1}; set --ninstances to plan more",
-            )
 
 
 def _node_count(cores: Sequence[Core]) -> int:
