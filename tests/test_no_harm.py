@@ -10,12 +10,13 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from tests.support.running import CPULAUNCH, PATIENCE, Transcript, require
+from tests.support.running import CPULAUNCH, PATIENCE, Transcript, require, until
 
 GRACEFUL = """
-import os, signal, sys, time
+import os, select, signal, sys, time
 def stop(*_):
     time.sleep(0.05)
     print("drained", finish(), flush=True)
@@ -25,6 +26,8 @@ def finish():
 def wait():
     signal.signal(signal.SIGTERM, stop)
     print("up", flush=True)
+    while not select.select([0], [], [], 0.2)[0]:  # A handler runs only once a blocking call has returned.
+        pass
     print("read", sys.stdin.readline().strip(), finish(), flush=True)
 """
 PYTHON = sys.executable, "-c"
@@ -101,6 +104,13 @@ asyncio.run(main())""",
 LAUNCHERS = {"in place": ["-q", "--"], "supervised": ["-q", "--supervise", "--"]}
 
 
+def asleep(pid):
+    """Whether a program has begun to wait. Interpreters miss a signal that comes just before a blocking call."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        tree = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+        return all(member.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) for member in tree)
+
+
 def outcome(command, ending):
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
@@ -110,6 +120,7 @@ def outcome(command, ending):
             transcript = Transcript(process.stdout.fileno())
             transcript.expect("^up\n")
             if ending == "TERM":
+                until(lambda: asleep(process.pid), "the program to wait")
                 process.terminate()
             else:
                 os.write(process.stdin.fileno(), b"hello\n")
