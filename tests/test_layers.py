@@ -77,10 +77,10 @@ def test_the_pure_parts_reach_no_file_clock_or_process(pattern):
 
 
 def test_the_hook_imports_nothing_of_cpulaunch():
-    files = list((ROOT / "cpulaunch" / "hook").glob("*.py"))
+    files = list((ROOT / "cpulaunch" / "hook").rglob("*.py"))
     assert files
     assert not [
-        path for path in files if re.search(r"^\s*(from|import) (cpulaunch|\.)", path.read_text(), re.MULTILINE)
+        path for path in files if re.search(r"^\s*(from|import) (cpulaunch|\.\.)", path.read_text(), re.MULTILINE)
     ]
 
 

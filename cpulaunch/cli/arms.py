@@ -21,7 +21,7 @@ _ABOUT_THE_REPORT = "quiet", "verbose"
 _NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
 # Plain copies keep the count, the ports, and the CPUs that the workers may use.
 _NOT_IN_PLAIN_COPIES = (
-    *("threads", "confine", "hide_other_cpus", "backend", "multi_task_manager"),
+    *("threads", "confine", "hide_other_cpus", "preload", "backend", "multi_task_manager"),
     *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
 )
 

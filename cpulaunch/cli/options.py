@@ -80,6 +80,7 @@ _TABLE: dict[str, list[Row]] = {
     ],
     "Command": [
         ("-m --module", None, "COMMAND is a Python module."),
+        ("--preload", None, "Have Python workers share libraries and model weights."),
         ("--no-python", None, "Do not put Python before a .py file."),
         ("--python", types.PATH, "The Python for scripts. Default: the one on PATH."),
     ],

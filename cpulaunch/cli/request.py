@@ -24,6 +24,8 @@ _EXCLUSIVE = (
     ("plain", "hide_other_cpus"),
     ("plain", "memory_allocator"),
     ("plain", "omp_runtime"),
+    ("plain", "preload"),
+    ("no_python_hook", "preload"),
 )
 
 

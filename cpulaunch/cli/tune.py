@@ -81,7 +81,11 @@ def _libraries(maker: ArmMaker) -> list[space.Choice]:
         return found
 
     allocators = installed("memory_allocator", ("default", "tcmalloc", "jemalloc"))
-    return space.library_choices(allocators, installed("omp_runtime", ("intel",)))
+    choices = space.library_choices(allocators, installed("omp_runtime", ("intel",)))
+    with suppress(UsageError):  # It conflicts with one of the user's options.
+        if not maker.asked.settings.program.preload and maker.prepared(maker.common.plus({"preload": True})).forks:
+            choices.append(space.Choice("+preload", ("--preload",)))
+    return choices
 
 
 def _quoted(word: str) -> str:

@@ -92,6 +92,10 @@ class State(NamedTuple):
         return self.stop_deadline is not None
 
     @property
+    def has_not_begun(self) -> bool:
+        return all(slot.phase is Phase.WAITING and not slot.late for slot in self.slots.values())
+
+    @property
     def finished(self) -> bool:
         return all(slot.phase is Phase.DONE for slot in self.slots.values())
 

@@ -31,11 +31,18 @@ _GO_BETWEENS = "asyncio", "socket"
 _ANSWER_TIMEOUT = 30.0
 _DESCRIPTOR_SIZE = 4
 
-_LAUNCHER, _SECRET, _LISTEN_PORT = os.environ["CPULAUNCH_WORKER_SOCKETS"].split(" ")
+_LIKELY_TO_BIND = "uvicorn", "flask", "aiohttp.web", "http.server"
+_VARIABLE = "CPULAUNCH_WORKER_SOCKETS"
+_AT_IMPORT = os.environ[_VARIABLE]  # empty in a template of --preload
 # A program that has bound a port by hand, and then gives it to a server, was trying whether it is free.
 _tried_ports: set[int] = set()
 _lent_ports: set[int] = set()
 _lent_descriptors: set[int] = set()
+
+
+def _link() -> list[str]:
+    """Return the launcher's address, this worker's secret and the port of --listen. A template has none."""
+    return (_AT_IMPORT or os.environ.get(_VARIABLE, "")).split()
 
 
 def _package(frame: FrameType) -> str:
@@ -54,14 +61,17 @@ def _would_die_of_a_taken_port(sock: Any, port: int, frame: FrameType) -> bool:
 
 def _ask(words: list[object], offered: int | None = None) -> int | None:
     """Send the launcher a request, and return the descriptor that it answers with, if any."""
+    if not _link():
+        return None
+    launcher, secret, _ = _link()
     rights = []
     if offered is not None:
         rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, offered.to_bytes(_DESCRIPTOR_SIZE, sys.byteorder)))
     channel = _socket.socket(_socket.AF_UNIX)
     try:
         channel.settimeout(_ANSWER_TIMEOUT)
-        channel.connect(f"\0{_LAUNCHER}")
-        channel.sendmsg([" ".join(map(str, [_SECRET, *words])).encode()], rights)
+        channel.connect(f"\0{launcher}")
+        channel.sendmsg([" ".join(map(str, [secret, *words])).encode()], rights)
         answer = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)[1]
     except OSError as error:
         if offered is not None:
@@ -115,11 +125,12 @@ def _patch(socket_class: Any) -> None:
 
     def bind(self: Any, address: Any, /) -> None:
         port = _tcp_port(self, address)
-        if port is None:
+        if port is None or not _link():
             real_bind(self, address)
             return
-        if int(_LISTEN_PORT):
-            wanted = port == int(_LISTEN_PORT)
+        listen_port = int(_link()[2])
+        if listen_port:
+            wanted = port == listen_port
         else:
             wanted = port != 0 and _would_die_of_a_taken_port(self, port, sys._getframe(1))
         if wanted and _borrow(self, address):
@@ -137,9 +148,15 @@ def _patch(socket_class: Any) -> None:
     socket_class.bind = bind
 
 
+def greet_after_fork() -> None:
+    """Say what the template has imported."""
+    if any(name in sys.modules for name in _LIKELY_TO_BIND):
+        _ask(["imported"])
+
+
 PATCHES = {
     "socket": lambda module: _patch(module.socket),
     "gevent._socket3": lambda module: _patch(module._wrefsocket),
     # A program that imports one of these is likely to bind a port, and is still loading until it has.
-    **{name: lambda _: _ask(["imported"]) for name in ("uvicorn", "flask", "aiohttp.web", "http.server")},
+    **{name: lambda _: _ask(["imported"]) for name in _LIKELY_TO_BIND},
 }

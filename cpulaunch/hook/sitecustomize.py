@@ -21,6 +21,8 @@ if sys.version_info >= _OLDEST_HOOKED:
 
 # Python runs only the first sitecustomize on its path, so the user's is ours to run.
 _this = sys.modules.pop(__name__)
+if _hook and "CPULAUNCH_WORKER_TEMPLATE" in os.environ:
+    _hook.be_a_template()  # Returns in each forked worker, whose Python then runs the program as usual.
 try:
     __import__(__name__)
 except ImportError as error:

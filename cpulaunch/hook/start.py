@@ -21,6 +21,7 @@ _LISTEN_FD = 3
 _POOL = "pools.py", "size the pool of", "set its thread count in the program"
 _PORT = "ports.py", "share a port through", "use --base-port"
 _MALLOC = "malloc.py", "tune malloc for", "--memory-allocator default does without"
+_WEIGHTS = "weights.py", "share the weights of", "each worker keeps a copy of its own"
 _CHILDREN = "children.py", "pass the hook on through", "--no-python-hook does without"
 # Importing one of these may load a library that prefers its own variable to OMP_NUM_THREADS.
 _READ_FOLLOWERS = "numpy", "torch", "numexpr"
@@ -166,12 +167,18 @@ def start() -> None:
         _helper("redirect.py")["redirect"]()
     if "CPULAUNCH_WORKER_THREADS" in os.environ:
         size_pools()
+    if os.environ.get("CPULAUNCH_WORKER_CACHE"):
+        _arrange(_WEIGHTS, ["onnxruntime"])
     if os.environ.get("CPULAUNCH_WORKER_MALLOC"):
         _arrange(_MALLOC, ["ctypes", "torch"])
     if "CPULAUNCH_WORKER_SOCKETS" in os.environ:
         _arrange(_PORT, ["socket", "gevent._socket3", "uvicorn", "flask", "aiohttp.web", "http.server"])
-        if "LISTEN_FDS" in os.environ and not os.environ["CPULAUNCH_WORKER_SOCKETS"].endswith(" 0"):
+        if "LISTEN_FDS" in os.environ and os.environ["CPULAUNCH_WORKER_SOCKETS"].split()[-1:] not in ([], ["0"]):
             _correct_listen_variables()
     _arrange(_CHILDREN, ["subprocess"])
     _watch_exec("execv")
     _watch_exec("execve")
+
+
+def be_a_template() -> None:
+    _helper("enter_template.py")["enter"]()

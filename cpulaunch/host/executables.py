@@ -140,6 +140,13 @@ def behind_script(path: str) -> str:
     return path
 
 
+def interpreter_line(path: str) -> list[str]:
+    """Return a script's interpreter and, as one word, what follows it on the #! line. Other files have neither."""
+    head = _head(path) or b""
+    line = head[2:].partition(b"\n")[0]
+    return os.fsdecode(line).strip().split(None, 1) if head.startswith(b"#!") and b"\0" not in line else []
+
+
 def is_static(path: str) -> bool:
     head = _head(path) or b""
     return head.startswith(_ELF_MAGIC) and _loader_places(head) == []

@@ -1,10 +1,11 @@
 """What `prepare` decides: each worker's job, and the launch that they make up."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker, counted
 from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.python_command import PythonCommand
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes
 
@@ -25,6 +26,9 @@ class Job(NamedTuple):
     argv: tuple[str, ...]
     changes: Changes
     inherited: Mapping[str, str]
+    # Both are set if the worker is to be forked. Jobs that one template can serve have an equal `template`.
+    python: PythonCommand | None = None
+    template: Hashable = None
 
     @property
     def environ(self) -> dict[str, str]:
@@ -60,6 +64,10 @@ class Prepared(NamedTuple):
     def started(self) -> dict[int, Job]:
         """The jobs that this launcher starts, by rank."""
         return {job.rank: job for job in self.jobs if job.start}
+
+    @property
+    def forks(self) -> bool:
+        return self.jobs[0].python is not None
 
     @property
     def has_outer_launcher(self) -> bool:

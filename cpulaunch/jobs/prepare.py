@@ -8,7 +8,7 @@ from cpulaunch.core.model import MAX_PORT, Machine, Note, Plan, Request, Worker,
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import backends, hidden_cpus, malloc_and_openmp, placeholders, python_hook
+from cpulaunch.jobs import backends, hidden_cpus, malloc_and_openmp, placeholders, preload, python_hook
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
@@ -53,6 +53,12 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     if settings.environment.hide_other_cpus:
         notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
+    if settings.program.preload and settings.program.command and not settings.sysroot:
+        forked = tuple(map(preload.forked, jobs))
+        if obstacle := preload.obstacle(forked[0]):
+            notes += (obstacle,)
+        else:
+            jobs = forked
     if request.strict:
         refuse_warnings(notes)
     notes += _command_notes(settings, environ)  # These are guesses, so `--strict` does not refuse them.
@@ -63,6 +69,8 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     """Plan a running launch anew, with the backend that is already known to work."""
     plan = _plan(machine, request, before.settings)
     jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
+    if before.forks:
+        jobs = tuple(map(preload.forked, jobs))
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
 
 
@@ -201,6 +209,8 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
         found |= malloc_and_openmp.variables(wanted, environ, program)
         if wanted.hide_other_cpus:
             found |= hidden_cpus.variables(environ | found, program)
+    if settings.program.preload:
+        found |= preload.common_variables(environ)
     if _loads_hook(settings):
         found |= python_hook.variables(environ, settings.logging)
     return found

@@ -19,6 +19,7 @@ class Program(NamedTuple):
     no_python: bool = False
     python: str | None = None
     expand: bool = False
+    preload: bool = False
 
 
 class Pinning(NamedTuple):

@@ -49,6 +49,14 @@ def _pin(cpus: CpuSet) -> None:
         raise CpulaunchError(f"asked for CPUs {cpus} and got {got}", "the cpuset has just changed, so launch again")
 
 
+def variables_of(job: Job, start: Start, pid: int) -> dict[str, str]:
+    variables = {name: value for name, value in job.environ.items() if name not in start.withheld}
+    variables.update(start.variables)
+    if LISTEN_FD in start.descriptors:
+        variables["LISTEN_PID"] = str(pid)
+    return variables
+
+
 def spawn(job: Job, caller: CallerSignals, start: Start) -> int:
     """Start a worker and return its pid. One that cannot exec says why, and exits."""
     launcher = os.getpid()
@@ -63,11 +71,7 @@ def spawn(job: Job, caller: CallerSignals, start: Start) -> int:
             for target, source in start.descriptors.items():
                 os.dup2(source, target)
             resource.setrlimit(resource.RLIMIT_NOFILE, start.file_limit)
-            variables = {name: value for name, value in job.environ.items() if name not in start.withheld}
-            variables.update(start.variables)
-            if LISTEN_FD in start.descriptors:
-                variables["LISTEN_PID"] = str(os.getpid())
-            exec_in_place(job, caller, variables)
+            exec_in_place(job, caller, variables_of(job, start, os.getpid()))
     except Exception as error:
         Console(log_format=start.log_format).error(str(error), rank=job.rank)
         if isinstance(error, CpulaunchError):

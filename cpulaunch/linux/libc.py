@@ -21,11 +21,15 @@ IF_EQUAL, IF_AT_LEAST = 0x15, 0x35
 RETURN, RETURN_RESULT = 0x06, 0x16
 
 
+def encode(instructions: Sequence[Instruction]) -> bytes:
+    return b"".join(struct.pack("HBBI", *row) for row in instructions)
+
+
 class Filter:
     """A classic BPF program. `header` points into this object, which must outlive the call that takes it."""
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
-        self._code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *row) for row in instructions))
+        self._code = ctypes.create_string_buffer(encode(instructions))
         self.header = struct.pack("HP", len(instructions), ctypes.addressof(self._code))
 
 

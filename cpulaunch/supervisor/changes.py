@@ -13,6 +13,7 @@ from cpulaunch.supervisor.events import ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.output import Output
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.status import Status
+from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
 
 _MAX_WAITING = 16
@@ -30,7 +31,10 @@ class Wish(NamedTuple):
 class Changes:
     """The lifecycle decides how a change goes. This prepares it, and undoes its plan if it fails."""
 
-    def __init__(self, current: CurrentPlan, workers: Workers, ports: Ports, output: Output, status: Status) -> None:
+    def __init__(
+        self, current: CurrentPlan, workers: Workers, ports: Ports, output: Output, status: Status, templates: Templates
+    ) -> None:
+        self._templates = templates
         self._current = current
         self._workers = workers
         self._ports = ports
@@ -89,6 +93,7 @@ class Changes:
             stale = self._current.outdated(running, threads_only=False)
         elif wish.kind == "reload":
             console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn", "reloading")
+            self._templates.drop_all()
             stale = state.ids(*UP)
         elif wish.kind == "refit":
             stale = self._current.outdated(running, threads_only=True)

@@ -61,7 +61,9 @@ class Paused(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """Time has passed."""
+    """Time has passed. Workers of the `held` ranks cannot be started yet."""
+
+    held: frozenset[int] = frozenset()
 
 
 class Spawn(NamedTuple):

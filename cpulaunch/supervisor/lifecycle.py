@@ -47,12 +47,16 @@ def begin(policy: Policy, ranks: frozenset[int]) -> State:
     return State(policy, slots, ranks, next_id=len(slots))
 
 
-def next_wake(state: State, now: float) -> float:
+def next_wake(state: State, now: float, held: frozenset[int] = frozenset()) -> float:
     """Return when the next Tick is due."""
-    deadlines = [slot.deadline for slot in state.slots.values()]
+    deadlines = [slot.deadline for slot in state.slots.values() if not _is_held(slot, held)]
     if state.ids(Phase.DRAINING):
         deadlines.append(now + POLL)
     return min(deadlines, default=inf)
+
+
+def _is_held(slot: Slot, held: frozenset[int]) -> bool:
+    return slot.phase is Phase.WAITING and slot.rank in held
 
 
 def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
@@ -76,7 +80,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     elif isinstance(event, Paused):
         _paused(turn, event.seconds)
     else:
-        _tick(turn)
+        _tick(turn, event.held)
     rollout.advance(turn)
     if turn.state.finished and not turn.state.stopping:
         # Work that a failed change has left undone must not look like work that succeeded.
@@ -226,8 +230,8 @@ def _paused(turn: Turn, seconds: float) -> None:
         turn.slots[key] = slot._replace(deadline=slot.deadline + seconds, spawned=slot.spawned + seconds)
 
 
-def _tick(turn: Turn) -> None:
-    due = [key for key, slot in turn.slots.items() if turn.now >= slot.deadline]
+def _tick(turn: Turn, held: frozenset[int]) -> None:
+    due = [key for key, slot in turn.slots.items() if turn.now >= slot.deadline and not _is_held(slot, held)]
     for key in due:
         slot = turn.slots.get(key)
         if slot is None or turn.now < slot.deadline:

@@ -6,9 +6,9 @@ from collections import deque
 from typing import NamedTuple
 
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import Phase, SlotId
-from cpulaunch.errors import CpulaunchError
-from cpulaunch.jobs.job import Prepared
+from cpulaunch.core.supervision import Phase, Slot, SlotId
+from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
@@ -24,6 +24,7 @@ from cpulaunch.supervisor.recycling import Recycling
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.systemd import Notifier
+from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
 
 # The kernel announces neither a new cpuset nor a moved thread, so both are polled.
@@ -58,13 +59,15 @@ class Supervisor:
         self.console = self._output.console
         self._descendants = Descendants()
         self._current = CurrentPlan(prepared, self._descendants, self.console)
-        self._workers = Workers(self._descendants, self._output, self._current, caller)
+        self._templates = Templates(self._current, self._loop, self.console, caller)
+        self._held: frozenset[int] = frozenset()
+        self._workers = Workers(self._descendants, self._output, self._current, self._templates)
         try:
             self._open(prepared)
         except CpulaunchError:
             self._descendants.close(all_ended=True)
             raise
-        self._changes = Changes(self._current, self._workers, self._ports, self._output, self._status)
+        self._changes = Changes(self._current, self._workers, self._ports, self._output, self._status, self._templates)
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self.console)
         self._recycling = Recycling(policy.max_memory, self._descendants, self.console) if policy.max_memory else None
@@ -92,6 +95,7 @@ class Supervisor:
         try:
             self._supervise()
             sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
+            self._reap()  # A template that ended a moment ago would be left as a zombie.
             sweep.deliver_output(self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
@@ -109,12 +113,23 @@ class Supervisor:
             self._look_at_ports()
             if change := self._changes.next_event(self._state):
                 self._dispatch(change)
-            self._dispatch(events.Tick())
+            self._tick()
+        self._templates.drop_all()
         self._changes.next_event(self._state)  # Turns away whoever still waits.
+
+    def _tick(self) -> None:
+        self._held = self._templates.tend(self._state, self._workers.links_for_template)
+        if self._current.prepared.asked.strict and self._state.has_not_begun:
+            for note in filter(None, map(self._templates.warning_for, self._current.jobs.values())):
+                self._carry_out(Report(f"--strict: {note}", note.code, error=True))
+                self._dispatch(events.StopRequested(signal.SIGTERM, status=UsageError.exit_code))
+                return
+        self._dispatch(events.Tick(self._held))
 
     def _wait(self, at_latest: float) -> None:
         now = time.monotonic()
-        wake = max(now, min(lifecycle.next_wake(self._state, now), self._ports.next_look(self._state, now), at_latest))
+        due = lifecycle.next_wake(self._state, now, self._held)
+        wake = max(now, min(due, self._ports.next_look(self._state, now), at_latest))
         self._loop.wait(wake - now)
         self._output.resume()
         overrun = time.monotonic() - wake
@@ -168,6 +183,10 @@ class Supervisor:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
         # A worker that a scale is about to retire has a job only in the earlier plan.
         job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
+        if self._refuses(slot, job):
+            cause = "was not started, because --strict refuses the warning of --preload"
+            self._events.append(events.Exited((Exit(key, UsageError.exit_code, cause),)))
+            return
         try:
             listener, variables = self._ports.admit(key, job)
             self._workers.start(key, job, listener, variables)
@@ -180,6 +199,11 @@ class Supervisor:
             self._status.restarts[slot.rank] += 1
         if slot.late:
             self.console.say(self._current.prepared.summary(job), "started", slot.rank)
+
+    def _refuses(self, slot: Slot, job: Job) -> bool:
+        """`--strict` fails a launch or a change, but a restart goes ahead: the service comes first."""
+        is_restart = slot.late and not slot.on_trial
+        return self._current.prepared.asked.strict and not is_restart and bool(self._templates.warning_for(job))
 
     def _on_request(self, request: control.Message, client: control.Client) -> None:
         requests.handle(request, client, self._state, self._status, self._changes)
@@ -197,7 +221,9 @@ class Supervisor:
                 self._dispatch(events.StopRequested(number, informed))
             else:
                 self._workers.relay(number, from_terminal)
-                if number == signal.SIGHUP:
+                if number == signal.SIGHUP and self._held and self._state.has_not_begun and not ignored:
+                    self._dispatch(events.StopRequested(number))  # It would have ended a worker that was importing.
+                elif number == signal.SIGHUP:
                     self._dispatch(events.HungUp())
 
     def _reap(self) -> None:

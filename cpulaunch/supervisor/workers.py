@@ -1,5 +1,6 @@
 """The worker processes: start them, signal them, and be their one reaper."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -13,7 +14,7 @@ from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host import processes
 from cpulaunch.jobs.job import LISTEN_FD, Job
 from cpulaunch.jobs.settings import Settings
-from cpulaunch.jobs.spawn import Start, spawn
+from cpulaunch.jobs.spawn import Start
 from cpulaunch.linux import signals
 from cpulaunch.supervisor import systemd
 from cpulaunch.supervisor.descendants import Descendants
@@ -21,8 +22,10 @@ from cpulaunch.supervisor.events import Exit, Exited, describe
 from cpulaunch.supervisor.output import Output
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.stopping import Stop, is_shell
+from cpulaunch.supervisor.templates import Templates
 
 _SPARE_DESCRIPTORS = 64
+_NO_SLOT: SlotId = -1
 
 
 class _Child:
@@ -42,13 +45,11 @@ class _Child:
 class Workers:
     """The running worker of each slot."""
 
-    def __init__(
-        self, descendants: Descendants, output: Output, current: CurrentPlan, caller: signals.CallerSignals
-    ) -> None:
+    def __init__(self, descendants: Descendants, output: Output, current: CurrentPlan, templates: Templates) -> None:
         self._descendants = descendants
         self._output = output
         self._current = current
-        self._caller = caller
+        self._templates = templates
         self._children: dict[SlotId, _Child] = {}
         self._slot_of: dict[int, SlotId] = {}  # by the pid of each worker's own process, while that lives
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -97,26 +98,36 @@ class Workers:
         alone = len(self._current.jobs) == 1
         on_terminal = alone and os.isatty(0)
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
-        try:
-            if not alone:
-                # Unlike a shell's own /dev/null it is open for writing too, which tells its background jobs apart.
-                descriptors[0] = os.open(os.devnull, os.O_RDWR)
-            self._output.connect(key, job.rank, on_terminal, descriptors)
-            start = Start(
-                descriptors=descriptors,
-                variables=variables,
-                withheld=systemd.withheld_from_workers(job.inherited),
-                own_session=not on_terminal,
-                file_limit=self._file_limit,
-                log_format=self._current.prepared.settings.logging.log_format,
-            )
-            pid = spawn(job, self._caller, start)
-        finally:
-            for descriptor in descriptors.values():
-                os.close(descriptor)
+        with self._links(key, job, descriptors, on_terminal, reads_input=alone) as start:
+            pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
         self._slot_of[pid] = key
         self._descendants.born(pid, key, job.rank, own_session=not on_terminal)
+
+    def links_for_template(self, job: Job) -> contextlib.AbstractContextManager[Start]:
+        """Python chooses its buffering as it starts, so a template's output must be of the same kind as a worker's."""
+        return self._links(_NO_SLOT, job, {}, on_terminal=False, reads_input=True)
+
+    @contextlib.contextmanager
+    def _links(
+        self, key: SlotId, job: Job, descriptors: dict[int, int], on_terminal: bool, reads_input: bool
+    ) -> Iterator[Start]:
+        try:
+            if not reads_input:
+                # Unlike a shell's own /dev/null it is open for writing too, which tells its background jobs apart.
+                descriptors[0] = os.open(os.devnull, os.O_RDWR)
+            self._output.connect(key, job.rank, on_terminal, descriptors)
+            yield Start(
+                descriptors=descriptors,
+                variables={},
+                withheld=systemd.withheld_from_workers(job.inherited),
+                own_session=False,
+                file_limit=self._file_limit,
+                log_format=self._current.prepared.settings.logging.log_format,
+            )
+        finally:
+            for descriptor in descriptors.values():
+                os.close(descriptor)
 
     def kill_as_hung(self, key: SlotId, evidence: str) -> list[Exited]:
         self._children[key].hung = evidence
@@ -190,6 +201,7 @@ class Workers:
             if fault := self._descendants.replace_guard(pid, os.WIFSIGNALED(status)):
                 self._output.console.warn(f"the guard has ended: {fault}; a KILL of the launcher could leave orphans")
             if pid not in self._slot_of:
+                self._templates.reaped(pid, _plain_cause(os.waitstatus_to_exitcode(status)))
                 continue
             key = self._slot_of.pop(pid)
             child = self._children[key]
@@ -208,9 +220,9 @@ class Workers:
 
     def _exit(self, key: SlotId, wait_status: int) -> Exit:
         code, hung = os.waitstatus_to_exitcode(wait_status), self._children[key].hung
+        cause = _plain_cause(code)
         if code >= 0:
-            return Exit(key, code, f"exited with status {code}")
-        cause = f"was killed by {describe(-code)}"
+            return Exit(key, code, cause)
         if hung:
             cause = f"was killed as hung ({hung}; see --health-timeout)"
         elif -code == signal.SIGKILL and self._current.cgroups().oom_kills() > self._oom_kills:
@@ -231,6 +243,10 @@ class Workers:
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:
             self.told = {pid for pid in self.told | stop.told if signals.send(pid, 0)}
+
+
+def _plain_cause(code: int) -> str:
+    return f"exited with status {code}" if code >= 0 else f"was killed by {describe(-code)}"
 
 
 def _ended_children() -> Iterator[tuple[int, int]]:

@@ -55,7 +55,7 @@ def test_a_node_without_memory(version):
 def test_scaling_and_libraries():
     native.openvino_folder()  # The guest has no network.
     folders = {"OLD_ONNX": old_onnx_folder(), "NATIVE_ONNX": native.onnx_programs()}
-    in_guest("inside_scaling.py", "inside_libraries.py", "inside_hidden_cpus.py", **folders)
+    in_guest("inside_scaling.py", "inside_libraries.py", "inside_hidden_cpus.py", "inside_preload.py", **folders)
 
 
 def test_docker(tmp_path):

@@ -1,9 +1,6 @@
 """The real libraries' pools. A count of 3 is neither this machine's size nor the mask's."""
 
 import contextlib
-import glob
-import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,7 +11,7 @@ import pytest
 from tests.hook.test_hook import OLD_ONNX
 from tests.peers import native
 from tests.peers.old_onnx import old_onnx_folder
-from tests.support.running import PATIENCE, reports, run
+from tests.support.running import PATIENCE, oldest_python, reports, run
 
 pytestmark = pytest.mark.peers
 
@@ -51,8 +48,7 @@ def test_duckdb_opens_one_file_twice_as_it_would_without_the_hook(tmp_path):
 
 
 def test_the_hook_runs_on_python_3_8_without_cpulaunch(tmp_path):
-    candidates = [*glob.glob(os.path.expanduser("~/.pyenv/versions/3.8*/bin/python")), shutil.which("python3.8")]
-    python = os.environ.get("OLDEST_PYTHON") or next(filter(None, candidates), None) or pytest.skip("needs Python 3.8")
+    python = oldest_python()
     (tmp_path / "onnxruntime.py").write_text(OLD_ONNX)
     assert subprocess.run([python, "-c", "import cpulaunch"], cwd=tmp_path, capture_output=True).returncode
     result = run("-q", "--threads", 3, python, "-c", "import onnxruntime as o; o.InferenceSession('')", cwd=tmp_path)

@@ -10,7 +10,7 @@ from cpulaunch.linux import fence
 from tests.support.machines import cgroup_v2, files, machine, write
 from tests.support.running import WORKER, assert_refused, run, run_json, script, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus", "either_start")]
 
 SPIN = "import hashlib, os, threading\ndef spin():\n while 1: hashlib.pbkdf2_hmac('sha1', b'', b'', 10**6)\n"
 

@@ -11,7 +11,8 @@ import pytest
 from tests.support.running import WORKER, alive, assert_refused, require, run, until
 from tests.support.worker import ECHOED, LEAVE
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_start")]
+RANK = "CPULAUNCH_WORKER_RANK"
 AS_PID_1 = "unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"
 
 
@@ -32,7 +33,7 @@ def start(request, launch):
         running = launch(*arguments, before=before)
         running.ready(workers)
         running.launcher = psutil.Process(running.pid).children()[0] if before else psutil.Process(running.pid)
-        running.workers = [child for child in running.launcher.children() if WORKER[-1] in child.cmdline()[:3]]
+        running.workers = [child for child in running.launcher.children() if RANK in child.environ()]
         return running
 
     return started
@@ -64,7 +65,7 @@ def test_usr1_does_not_end_the_launch_or_reach_helpers(launch):
 
 def test_a_failure_stops_the_others_and_gives_its_status(start):
     running = start("-n", 3, *WORKER, "serve", "exit=3@1", workers=3)
-    (failing,) = (worker for worker in running.workers if worker.environ()["CPULAUNCH_WORKER_RANK"] == "1")
+    (failing,) = (worker for worker in running.workers if worker.environ()[RANK] == "1")
     failing.send_signal(LEAVE)
     assert running.finish() == 3
     assert heard(running) == [(0, "SIGTERM"), (2, "SIGTERM")]
@@ -103,13 +104,13 @@ def test_a_wrapper_script_hides_no_signal_and_cuts_no_shutdown_short(launch):
     assert heard(running) == [(0, "SIGTERM"), (1, "SIGTERM")]
 
 
-def test_nothing_survives_a_kill_of_the_launcher(launch):
+def test_nothing_survives_a_kill_of_the_launcher(launch, either_start):
     running = launch("-n", 2, *WORKER, "child", "stubborn")
     running.ready(2)
     family = psutil.Process(running.pid).children(recursive=True)
     running.signal(signal.SIGKILL)
     until(lambda: not any(alive(member.pid) for member in family))
-    assert len(family) == 5  # two workers, their children and the guard
+    assert len(family) == 5 + either_start  # two workers, their children, the guard, and the template
 
 
 def test_the_guard_works_without_a_shell(launch):
@@ -145,11 +146,12 @@ def test_under_nohup_a_hangup_stops_nothing(launch):
     assert running.finish() == 0
 
 
-def test_pid_1_supervises_one_worker_and_reaps_orphans(launch, namespace):
+def test_pid_1_supervises_one_worker_and_reaps_orphans(launch, namespace, either_start):
     running = launch("--grace", 0.2, *WORKER, "daemon", "serve", before=namespace)
     assert running.ready(1)[0]["pid"] != 1
     launcher = psutil.Process(running.pid).children()[0]
-    orphan = max(until(lambda: len(launcher.children()) == 2 and launcher.children()), key=lambda child: child.pid)
+    until(lambda: len(launcher.children()) == 2 + either_start)
+    orphan = max(launcher.children(), key=lambda child: child.pid)
     orphan.kill()
     until(lambda: not psutil.pid_exists(orphan.pid))
     launcher.terminate()

@@ -10,7 +10,7 @@ from cpulaunch.supervisor import control
 from tests.support.load import Load, get
 from tests.support.running import SERVE, UNPRIVILEGED, WORKER, alive, assert_refused, free_ports, run, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus", "either_start")]
 
 
 def placed(workers):

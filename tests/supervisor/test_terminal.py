@@ -36,7 +36,7 @@ class Terminal(Transcript):
 
 
 @pytest.fixture
-def terminal():
+def terminal(either_start):
     opened = Terminal()
     yield opened
     for member in [*psutil.Process(opened.shell.pid).children(), opened.shell]:

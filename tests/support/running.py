@@ -1,6 +1,7 @@
 """Run the real command, and wait on what it prints rather than on the clock."""
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -17,7 +18,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 CPULAUNCH = str(Path(sys.executable).with_name("cpulaunch"))
-WORKER = sys.executable, "-S", str(Path(__file__).with_name("worker.py"))
+WORKER = [sys.executable, "-S", str(Path(__file__).with_name("worker.py"))]
 SERVE = str(ROOT / "examples" / "serve.py")
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "30"))
 # Root keeps its own files, where this Python may live, and loses every capability.
@@ -66,6 +67,11 @@ def assert_refused(result, *fragments, status=2):
 
 def require(program):
     return shutil.which(program) or pytest.skip(f"needs {program}")
+
+
+def oldest_python():
+    candidates = [*glob.glob(os.path.expanduser("~/.pyenv/versions/3.8*/bin/python")), shutil.which("python3.8")]
+    return os.environ.get("OLDEST_PYTHON") or next(filter(None, candidates), None) or pytest.skip("needs Python 3.8")
 
 
 def until(condition, what="the condition"):

@@ -1,0 +1,18 @@
+"""The folder in which `--preload` keeps what it has worked out. Nobody but the user may read or write there."""
+
+import errno
+import os
+
+
+def private_folder(name: str) -> str:
+    """Return a folder of the cache, made if need be. Raise OSError if it cannot be trusted."""
+    root = os.environ["CPULAUNCH_WORKER_CACHE"]
+    folder = os.path.join(root, name)
+    for path in root, folder:
+        os.makedirs(path, 0o700, exist_ok=True)
+        status = os.stat(path)
+        if status.st_uid != os.geteuid() or os.lstat(path).st_uid != os.geteuid():
+            raise OSError(errno.EPERM, "it belongs to another user", path)
+        if status.st_mode & 0o077:
+            os.chmod(path, 0o700)
+    return folder

@@ -1,0 +1,102 @@
+"""`--preload`: decide whether workers can be forked, and which of them may come from the same template."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from cpulaunch.core.model import Note
+from cpulaunch.host import executables, processes
+from cpulaunch.jobs import python_command
+from cpulaunch.jobs.job import Job
+from cpulaunch.jobs.settings import Settings
+from cpulaunch.linux import trial_run
+from cpulaunch.planning import variables
+
+TEMPLATE = "CPULAUNCH_WORKER_TEMPLATE"
+CACHE = "CPULAUNCH_WORKER_CACHE"
+
+# With one of these, OpenMP works out as it is loaded which CPU each of its threads will take.
+BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+# Native code reads these, where no template can see it happen.
+_READ_NATIVELY = re.compile(
+    r"(LD|MALLOC|GLIBC|TCMALLOC|PYTHON|OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|DNNL|ONEDNN|ATEN|TORCH|ORT|TF|XLA|CUDA|RAYON).*"
+)
+_NAMES_CODE = re.compile(r".*\.py|.*:[A-Za-z_].*")
+
+
+def common_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return what every worker gets, forked or not."""
+    home = environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
+    return {
+        CACHE: os.path.abspath(os.path.join(home, "cpulaunch")),
+        # Its telemetry starts a thread and opens a database at import, and neither survives a fork.
+        "ORT_DISABLE_TELEMETRY": environ.get("ORT_DISABLE_TELEMETRY", "1"),
+    }
+
+
+def obstacle(job: Job) -> Note | None:
+    """Return why this job's workers must start the ordinary way, as far as can be told before a template runs."""
+    environ = job.environ
+    bindings = [name for name in variables.harmful(environ, job.worker.threads) if name in BINDING_VARIABLES]
+    if not executables.which(job.command[0], environ):
+        return None  # The launch has a better message.
+    if job.python is None:
+        cause = f"{job.command[0]!r} is neither Python with a program, nor a script for Python"
+        hint = "start Python itself, with --env for what a wrapper would set"
+    elif bindings:
+        cause, hint = f"{bindings[0]} would bind them all to the same CPUs", "unset it"
+    elif not processes.can_be_listed():
+        cause, hint = "without /proc nobody can tell whether a fork is safe", "mount /proc"
+    elif not _loads_the_hook(job.python.interpreter, environ):
+        cause = f"{' '.join(job.python.interpreter)!r} does not load the worker hook in its own process"
+        hint = "name a Python of 3.8 or later, without -I, -E or -S"
+    else:
+        return None
+    return Note("not-preloaded", f"--preload cannot fork the workers, since {cause}", hint, warning=True)
+
+
+def _loads_the_hook(interpreter: tuple[str, ...], environ: Mapping[str, str]) -> bool:
+    """A template in which the hook did not take over would run the program."""
+    trial = {**environ, TEMPLATE: f"trial {os.getpid()}"}
+    try:
+        return trial_run.running([*interpreter, "-c", "raise SystemExit(1)"], trial).outcome()[0] is None
+    except OSError:
+        return False
+
+
+def personal_variables(settings: Settings) -> list[str]:
+    """Name the variables that a template must do without, because they differ from worker to worker."""
+    names = [variables.RANK, variables.COUNT, variables.CPUS]
+    if settings.serving.base_port is not None:
+        names.append("PORT")
+    if settings.program.expand:
+        names += [name for name, value in settings.environment.env if "{" in value and not _shapes_a_template(name)]
+    return names
+
+
+def _shapes_a_template(name: str) -> bool:
+    return name in variables.VARIABLES or bool(_READ_NATIVELY.fullmatch(name))
+
+
+def forked(job: Job) -> Job:
+    """Return the job as one to be forked, if its command is Python."""
+    worker, python = job.worker, python_command.read(job.command, job.environ)
+    if python is None:
+        return job
+    code = python._replace(arguments=tuple(filter(_NAMES_CODE.fullmatch, python.arguments)))
+    shaping = frozenset((name, value) for name, value in job.changes.assign.items() if _shapes_a_template(name))
+    return job._replace(python=python, template=(worker.memory_nodes, worker.threads, len(worker.cpus), code, shaping))
+
+
+def brief(job: Job, settings: Settings) -> dict[str, Any]:
+    """Describe the program to its template."""
+    assert job.python
+    return {
+        **job.python._asdict(),
+        "identity": settings.program.command,
+        "personal": personal_variables(settings),
+        "binding_variables": BINDING_VARIABLES,
+    }
