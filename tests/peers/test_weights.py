@@ -125,21 +125,25 @@ load(path_or_bytes=pathlib.Path('model.onnx').read_bytes(), sess_options=options
     assert (shown(reports), mapped(reports)) == (site.ordinary(code), [[data]] * 3)
 
 
-@pytest.mark.parametrize("external", [False, True])
-def test_new_content_under_the_old_name_size_and_time_is_noticed(site, external):
-    write_model(site.model, external=external)
-    changed = site.folder / "data" if external else site.model
-    # With the clock ahead the model counts as settled, so its hash is remembered.
-    code = f"import time; now = time.time_ns; time.time_ns = lambda: now() + 10**10; {LOAD}"
-    first, before = site.shared(code), changed.stat()
-    assert list((site.cache / "digests").iterdir())
+def test_new_content_under_the_old_name_size_and_time_is_noticed(site):
+    write_model(site.folder / "external.onnx", external=True)
+    loads = f"{LOAD}; load('external.onnx')"
+    # With the clock ahead the files count as settled, so their hashes are remembered.
+    code = f"import time; now = time.time_ns; time.time_ns = lambda: now() + 10**10; {loads}"
+    first = site.shared(code)
+    assert len(list((site.cache / "digests").iterdir())) == 3
+
     (site.folder / "new").mkdir()
-    write_model(site.folder / "new" / "model.onnx", seed=1, external=external)
-    shutil.copyfile(site.folder / "new" / changed.name, changed)
-    os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    write_model(site.folder / "new" / "model.onnx", seed=1)
+    write_model(site.folder / "new" / "external.onnx", seed=2, external=True)
+    for name in "model.onnx", "data":
+        before = (site.folder / name).stat()
+        shutil.copyfile(site.folder / "new" / name, site.folder / name)
+        os.utime(site.folder / name, ns=(before.st_atime_ns, before.st_mtime_ns))
     second = site.shared(code)
-    assert shown(first) != shown(second) == site.ordinary()
-    assert sorted(first[0]["mapped"] + second[0]["mapped"]) == site.data()
+    assert shown(second) == site.ordinary(loads)
+    assert len({one["output"] for one in shown(first + second)}) == 3  # The first two hold the same weights.
+    assert sorted(data for (data,) in mapped(first + second)) == site.data()
 
 
 def test_options_that_shape_the_graph_get_entries_of_their_own(site):
