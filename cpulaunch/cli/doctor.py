@@ -9,7 +9,8 @@ import click
 from cpulaunch.cli import maps, options, topology
 from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
-from cpulaunch.host import executables, libraries
+from cpulaunch.errors import UsageError
+from cpulaunch.host import executables, haproxy, libraries
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
@@ -39,7 +40,8 @@ def run(values: Values) -> int:
     environ: dict[str, str] = {}
     faults: dict[str, str | None] = {}
     library_paths: dict[str, str | None] = {}
-    hiding_fault = None
+    programs: dict[str, str | None] = {}
+    hiding_fault = balancing_fault = None
     # The backends, variables and libraries here say nothing about the machine in a dump.
     if root.live:
         environ = dict(os.environ)
@@ -48,6 +50,7 @@ def run(values: Values) -> int:
         library_paths = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES}
         hiding_fault = hidden_cpus.fault()
         library_paths[_HIDING] = None if hiding_fault else hidden_cpus.LIBRARY
+        programs["haproxy"], balancing_fault = _haproxy(environ)
     findings = [
         *plan.notes,
         *_isolation_findings(machine, plan),
@@ -56,8 +59,7 @@ def run(values: Values) -> int:
         *_variable_findings(environ, plan.workers[0]),
         *_throttling_findings(root),
     ]
-    if hiding_fault:
-        findings.append(hiding_fault)
+    findings += filter(None, (hiding_fault, balancing_fault))
     report: dict[str, Any] = {
         "schema": SCHEMA,
         "cpu": read_processor(root)._asdict(),
@@ -65,6 +67,7 @@ def run(values: Values) -> int:
         "limits": [limit._asdict() for limit in machine.limits],
         "backends": {name: {"works": fault is None, "reason": fault} for name, fault in faults.items()},
         "libraries": library_paths,
+        "programs": programs,
         "findings": [note._asdict() for note in findings],
     }
     if values["json"]:
@@ -73,6 +76,13 @@ def run(values: Values) -> int:
         finding_lines = maps.note_lines(findings) or ["", "no findings"]
         show("\n".join([*_sections(report, machine), *finding_lines]))
     return 0
+
+
+def _haproxy(environ: Mapping[str, str]) -> tuple[str | None, Note | None]:
+    try:
+        return haproxy.find(environ), None
+    except UsageError as error:
+        return None, Note("no-haproxy", error.message, f"harmless without that option; {error.hint}")
 
 
 def _isolation_findings(machine: Machine, plan: Plan) -> Iterator[Note]:
@@ -137,6 +147,7 @@ def _sections(report: Mapping[str, Any], machine: Machine) -> Iterator[str]:
         "Limits": list(maps.limit_rows(machine)),
         "Backends": [(name, found["reason"] or "works") for name, found in report["backends"].items()],
         "Libraries": [(name, path or _absence(name)) for name, path in report["libraries"].items()],
+        "Programs": [(name, path or "not usable (see below)") for name, path in report["programs"].items()],
     }
     for title, rows in sections.items():
         if rows:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cpulaunch.cli import maps
 from cpulaunch.console import printable
+from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.planning import variables
 
@@ -33,4 +34,10 @@ def lines(prepared: Prepared) -> Iterator[str]:
                 yield printable(f"  {name}={shlex.quote(value)}")
     elif not prepared.settings.plain:
         yield f"variables: OMP_NUM_THREADS and {len(variables.THREAD_VARIABLES) - 1} more like it (-v lists all)"
+    if prepared.balancer:
+        yield printable(
+            f"balancer: {prepared.balancer.program} on CPUs {balancing.cpus(prepared.plan)}, configured with:"
+        )
+        yield ""
+        yield from (f"    {line}".rstrip() for line in prepared.balancer.configuration.splitlines())
     yield from maps.note_lines(prepared.notes)

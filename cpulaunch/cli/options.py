@@ -10,7 +10,7 @@ from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, Policy
-from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, CONFINEMENTS, OMP_RUNTIMES, Serving
+from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, Serving
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
 Row = tuple[str, Any, str]
@@ -73,6 +73,8 @@ _TABLE: dict[str, list[Row]] = {
         ("--expand", None, "Replace {rank} {ninstances} {threads} {cpus} {port}."),
         ("--base-port", types.Whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
         ("--listen", types.ADDRESS, "Hold this port, and give each worker a socket on it."),
+        ("--balance", BALANCES, "What --listen spreads. requests needs HAProxy."),
+        ("--concurrency", types.Whole("k", 1, 4096), "With requests, how many a worker gets at once. Default: 1."),
         ("--prefix", None, "Tag each line of output with the rank."),
         ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
         ("--log-format", LOG_FORMATS, "The form of the launcher's own lines. Default: text."),

@@ -80,6 +80,10 @@ def interpret(given: Given) -> Asked:
         notes.append(Note("no-restarts", "--max-restarts has no effect without --restart", "add --restart on-failure"))
     if values.get("keep_memory") and values.get("memory_allocator") != "jemalloc":
         notes.append(Note("no-jemalloc", "--benchmark affects jemalloc only", "add --memory-allocator jemalloc"))
+    if values.get("balance") == "requests" and "listen" not in values:
+        raise UsageError("--balance requests has no port to serve", "add --listen HOST:PORT")
+    if "concurrency" in values and values.get("balance") != "requests":
+        notes.append(Note("no-queue", "--concurrency has no effect on connections", "add --balance requests"))
     values |= {
         "node_ids": values.get("node_id"),
         "command": given.command,

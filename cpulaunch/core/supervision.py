@@ -109,3 +109,11 @@ class State(NamedTuple):
 
     def ids(self, *phases: Phase) -> frozenset[SlotId]:
         return frozenset(key for key, slot in self.slots.items() if slot.phase in phases)
+
+
+class Traffic(NamedTuple):
+    """Requests that wait, that each worker has in hand, and that were turned away."""
+
+    queued: int = 0
+    active: Mapping[SlotId, int] = {}
+    rejected: int = 0

@@ -4,7 +4,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker, counted
+from cpulaunch.jobs import balancing
 from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.balancing import Balancer
 from cpulaunch.jobs.python_command import PythonCommand
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes
@@ -59,6 +61,7 @@ class Prepared(NamedTuple):
     backend: Backend
     jobs: tuple[Job, ...]
     notes: tuple[Note, ...]
+    balancer: Balancer | None = None
 
     @property
     def started(self) -> dict[int, Job]:
@@ -88,7 +91,7 @@ class Prepared(NamedTuple):
             }
             for job in self.jobs
         ]
-        return {
+        document = {
             "schema": PLAN_SCHEMA,
             "backend": self.backend.name,
             "idle": list(self.plan.idle),
@@ -96,6 +99,9 @@ class Prepared(NamedTuple):
             "notes": [note._asdict() for note in self.notes],
             "workers": workers,
         }
+        if self.balancer:
+            document["balancer"] = {**self.balancer._asdict(), "cpus": list(balancing.cpus(self.plan))}
+        return document
 
     def summary(self, job: Job) -> str:
         """Describe one worker in a line."""

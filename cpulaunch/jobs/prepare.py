@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from cpulaunch.core.cpuset import NodeSet
 from cpulaunch.core.model import MAX_PORT, Machine, Note, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
-from cpulaunch.host import executables, processes
+from cpulaunch.host import executables, haproxy, processes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import backends, hidden_cpus, malloc_and_openmp, placeholders, preload, python_hook
+from cpulaunch.jobs import backends, balancing, hidden_cpus, malloc_and_openmp, placeholders, preload, python_hook
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
@@ -62,7 +62,15 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     if request.strict:
         refuse_warnings(notes)
     notes += _command_notes(settings, environ)  # These are guesses, so `--strict` does not refuse them.
-    return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes)
+    balancer = _balancer(settings, len(started), inherited)
+    return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer)
+
+
+def _balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) -> balancing.Balancer | None:
+    if not settings.serving.balances_requests:
+        return None
+    program = "haproxy" if settings.sysroot else haproxy.find(inherited)
+    return balancing.Balancer(program, balancing.configuration(workers, settings.serving.concurrency))
 
 
 def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:

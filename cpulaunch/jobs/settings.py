@@ -8,6 +8,7 @@ from cpulaunch.core.supervision import Policy
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
 ALLOCATORS = ("auto", "default", "tcmalloc", "jemalloc")
+BALANCES = ("connections", "requests")
 OMP_RUNTIMES = ("auto", "default", "intel")
 
 
@@ -52,6 +53,12 @@ class Serving(NamedTuple):
     health: str | None = None
     health_timeout: float = 30.0
     metrics: Address | None = None
+    balance: str = "connections"
+    concurrency: int = 1
+
+    @property
+    def balances_requests(self) -> bool:
+        return self.balance == "requests"
 
 
 class Logging(NamedTuple):

@@ -101,9 +101,12 @@ class Addresses:
             return None
         if not self._named:
             return socket.socket()  # The workers bind the port themselves, but their variables still name one.
-        seat = self.listeners[self._named[0]].seat_for(key)
+        seat = self._named_seat(key, self._named[0])
         seat.taken = True
         return seat.socket.dup()
+
+    def _named_seat(self, key: SlotId, endpoint: Endpoint) -> Seat:
+        return self.listeners.setdefault(endpoint, Listener(endpoint, self._console.warn)).seat_for(key)
 
     def lend(self, key: SlotId, offered: socket.socket, address: tuple[Any, ...]) -> socket.socket | None:
         """Return the socket for a worker that wants to bind `address`, or None if it should do so itself."""
@@ -122,8 +125,7 @@ class Addresses:
         if wanted not in asked:
             asked.append(wanted)
         endpoint = self._named[min(asked.index(wanted), len(self._named) - 1)]
-        listener = self.listeners.setdefault(endpoint, Listener(endpoint, self._console.warn))
-        return _take(listener.seat_for(key))
+        return _take(self._named_seat(key, endpoint))
 
     def _lend_common(self, key: SlotId, offered: socket.socket, endpoint: Endpoint) -> socket.socket | None:
         if endpoint in self.listeners:

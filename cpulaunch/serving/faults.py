@@ -33,6 +33,7 @@ class PortFaults:
     ) -> None:
         self._listen = settings.serving.listen
         self._has_base_port = settings.serving.base_port is not None
+        self._is_balanced = settings.serving.balances_requests
         self._timeout = settings.policy.ready_timeout
         self._addresses = addresses
         self._health = health
@@ -55,7 +56,7 @@ class PortFaults:
         """A server that sets SO_REUSEPORT in native code binds the port beside the launcher, and never takes fd 3."""
         if not (self._listen and self._addresses.listen_is_held) or self._addresses.anyone_accepted:
             return
-        if now < self._next_search:
+        if now < self._next_search or self._is_balanced:
             return
         self._next_search = now + _SEARCH_INTERVAL
         for key, ports in self._own_ports(state.ids(*UP)).items():
@@ -104,6 +105,8 @@ class PortFaults:
             port = self._listen.port
             cause = f"worker {slot.rank} never took its socket, and if it found port {port} in use, --listen holds it"
             remedy = "a server that the Python hook cannot reach must take fd 3"
+            if self._is_balanced:
+                remedy += "; granian and gRPC work only without --balance requests"
         else:
             return None
         return f"{cause}; {remedy}, and --base-port gives each worker a port of its own"

@@ -18,8 +18,8 @@ from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
-_BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
-_VISIT_TIMEOUT = 0.05
+BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
+VISIT_TIMEOUT = 0.05
 
 
 def copy_of(original: socket.socket) -> socket.socket:
@@ -108,7 +108,7 @@ class Listener:
         seat = Seat(bound)
         seat.taken = True
         if not seat.listens:
-            bound.listen(_BACKLOG)
+            bound.listen(BACKLOG)
         self.seats[key] = seat
         self._group.append(bound)
 
@@ -117,7 +117,7 @@ class Listener:
         if key in self.seats and not self.seats[key].listens:
             self.discard(key)
         if key not in self.seats:
-            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
+            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:
@@ -220,7 +220,7 @@ class Listener:
         try:
             visitor.bind((address[0], 0, *address[2:]))
             steering.attach(member, steering.except_for(visitor, self._group.index(member), self._attached))
-            visitor.settimeout(_VISIT_TIMEOUT)
+            visitor.settimeout(VISIT_TIMEOUT)
             visitor.connect(address)
         except OSError:
             visitor.close()
@@ -234,7 +234,7 @@ class Listener:
         if seat.is_full:
             raise BlockingIOError(errno.EAGAIN, "the queue is full")
         if not self._can_steer:
-            return socket.create_connection(self.endpoint.nearby[1][:2], _VISIT_TIMEOUT)
+            return socket.create_connection(self.endpoint.nearby[1][:2], VISIT_TIMEOUT)
         return self._visit(seat.socket)
 
     def look(self, seat: Seat, knock: bool) -> None:

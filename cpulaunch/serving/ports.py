@@ -1,10 +1,11 @@
 """The supervisor's one view of the workers' ports: who serves, who gets connections, and who has drained."""
 
 import socket
+from collections.abc import Mapping
 from math import inf
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import LEAVING, POLL, SETTLE, UP, Phase, SlotId, State
+from cpulaunch.core.supervision import LEAVING, POLL, SETTLE, UP, Phase, SlotId, State, Traffic
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.addresses import Addresses
@@ -20,13 +21,15 @@ from cpulaunch.serving.worker_processes import WorkerProcesses
 class Ports:
     """`--listen`, `--base-port`, or whatever the workers bind."""
 
-    def __init__(self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses) -> None:
+    def __init__(
+        self, prepared: Prepared, addresses: Addresses, loop: Loop, console: Console, descendants: WorkerProcesses
+    ) -> None:
         settings = prepared.settings
         self._listen = settings.serving.listen
         self._first_port = next(iter(prepared.started.values())).port
         self._knocks = settings.policy.ready_timeout > 0
         self._console = console
-        self._addresses = Addresses(prepared, console, descendants)
+        self._addresses = addresses
         self._health: Health | None = None
         if settings.serving.health:
             self._health = Health(settings.serving, loop, self._addresses, console, descendants)
@@ -42,6 +45,19 @@ class Ports:
                 )
             except OSError as error:
                 console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
+
+    def open(self) -> None:
+        """Start what stands in front of the workers. Here that is the kernel, which needs no looking after."""
+
+    def adopt(self, prepared: Prepared) -> None:
+        """Have it follow a new plan."""
+
+    def close(self) -> None:
+        """End it."""
+
+    def traffic(self) -> Traffic | None:
+        """Only a balancer sees requests."""
+        return None
 
     @property
     def port(self) -> int | None:
@@ -105,18 +121,22 @@ class Ports:
             self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
 
     def _targets(self, listener: Listener, state: State) -> set[SlotId]:
-        up, coming = state.ids(*UP), state.ids(Phase.WAITING, *UP)
-        accepting = {key for key, seat in listener.seats.items() if key in up and seat.accepts}
+        # With nobody serving, connections wait where a worker has served before, or else at the gate.
+        coming = state.ids(Phase.WAITING, *UP)
+        expected = {key for key, seat in listener.seats.items() if key in coming and seat.proven and not seat.abandoned}
+        return self._accepting(listener.seats, state) or expected
+
+    def _accepting(self, seats: Mapping[SlotId, Seat], state: State) -> set[SlotId]:
+        """Choose the workers that should get new clients."""
+        up = state.ids(*UP)
+        accepting = {key for key, seat in seats.items() if key in up and seat.accepts}
         if self._health:
             accepting = set(filter(self._health.is_healthy, accepting))
         # A successor gets none while it can still be taken away, unless it is the only one that accepts.
         settled = {key for key in accepting if state.slots[key].replaces is None} or accepting
         for key in settled:
-            listener.seats[key].proven = True
-        prompt = {key for key in settled if not self.stalls.is_passed_over(key)}
-        # With nobody serving, connections wait where a worker has served before, or else at the gate.
-        expected = {key for key, seat in listener.seats.items() if key in coming and seat.proven and not seat.abandoned}
-        return prompt or settled or expected
+            seats[key].proven = True
+        return {key for key in settled if not self.stalls.is_passed_over(key)} or settled
 
     def look(self, state: State, now: float) -> dict[SlotId, str]:
         """See who has begun to accept connections, and ask after their health. Return the hung, with the evidence."""

@@ -1,5 +1,7 @@
 """The one current plan of a running launch, and how it follows `scale` and the cgroup."""
 
+from collections.abc import Callable
+
 from cpulaunch.console import Console
 from cpulaunch.core.model import Machine, Request
 from cpulaunch.core.supervision import SlotId
@@ -21,6 +23,7 @@ class CurrentPlan:
         self.prepared = prepared
         self.jobs = prepared.started
         self.earlier_jobs: dict[int, Job] = {}  # the last job of each rank that a plan has dropped
+        self.on_adopted: Callable[[Prepared], None] = lambda _: None
         self._descendants = descendants
         self._console = console
         self._mounts = Cgroups(Sysroot()).mounts
@@ -56,6 +59,7 @@ class CurrentPlan:
         self._console.notes(note for note in prepared.notes if note not in self.prepared.notes)
         earlier, self.prepared, self.jobs = self.jobs, prepared, prepared.started
         self.earlier_jobs |= {rank: job for rank, job in earlier.items() if rank not in self.jobs}
+        self.on_adopted(prepared)
         refused = set()
         for pid, key in self._descendants.refresh().items():
             job = self.jobs.get(running[key].rank) if key in running else None

@@ -93,6 +93,12 @@ class Status:
         for name, kind, figure, text in _WORKER_METRICS:
             samples = [(f'{{rank="{worker["rank"]}"}}', worker[figure] or 0) for worker in workers]
             lines += _metric(name, kind, text, samples)
+        if traffic := self._ports.traffic():
+            lines += _metric("queued_requests", "gauge", "Requests that wait for a worker.", [("", traffic.queued)])
+            active = [("", sum(traffic.active.values()))]
+            lines += _metric("active_requests", "gauge", "Requests that workers have in hand.", active)
+            rejected = [("", traffic.rejected)]
+            lines += _metric("rejected_requests_total", "counter", "Requests that found the queue full.", rejected)
         throttling = self._current.cgroups().throttling()
         periods, seconds = (throttling.throttled_periods, throttling.seconds) if throttling else (0, 0)
         lines += _metric("throttled_periods_total", "counter", "Periods in which the quota ran out.", [("", periods)])

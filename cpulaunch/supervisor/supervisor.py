@@ -12,6 +12,7 @@ from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
+from cpulaunch.serving.addresses import Addresses
 from cpulaunch.serving.metrics import MetricsServer
 from cpulaunch.serving.ports import Ports
 from cpulaunch.supervisor import control, events, lifecycle, requests, sweep
@@ -74,7 +75,8 @@ class Supervisor:
 
     def _open(self, prepared: Prepared) -> None:
         self._workers.make_room(prepared.settings, len(prepared.started))
-        self._ports = Ports(prepared, self._loop, self.console, self._descendants)
+        self._ports = self._open_ports(prepared)
+        self._current.on_adopted = self._ports.adopt
         self._status = Status(self._current, self._workers, self._descendants, self._ports)
         self._metrics: MetricsServer | None = None
         if address := prepared.settings.serving.metrics:
@@ -87,15 +89,25 @@ class Supervisor:
         except OSError as error:
             self.console.warn(f"scale, reload and status cannot reach this launch: no Unix socket ({error.strerror})")
 
+    def _open_ports(self, prepared: Prepared) -> Ports:
+        if prepared.balancer:
+            from cpulaunch.serving.balanced_ports import BalancedPorts  # Other launches start sooner without it.
+
+            return BalancedPorts(prepared, self._loop, self.console, self._descendants)
+        addresses = Addresses(prepared, self.console, self._descendants)
+        return Ports(prepared, addresses, self._loop, self.console, self._descendants)
+
     def run(self) -> Outcome:
         """Return once no descendant is left."""
         if self._metrics:
             self.console.say(f"/metrics and /ready are on {self._metrics.address}", "metrics")
         began = time.monotonic()
         try:
+            self._ports.open()
             self._supervise()
+            self._ports.close()
             sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
-            self._reap()  # A template that ended a moment ago would be left as a zombie.
+            self._reap()  # A template or a balancer that ended a moment ago would be left as a zombie.
             sweep.deliver_output(self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)

@@ -22,14 +22,14 @@ LOAD = "load('model.onnx')"
 
 def sharing(cache):
     """Return the options that have workers share weights through this folder."""
-    return "--env", f"CPULAUNCH_WORKER_CACHE={cache}"
+    return "--preload", "--env", f"XDG_CACHE_HOME={cache.parent}"
 
 
 class Site:
     """A folder with a model and a cache."""
 
     def __init__(self, folder):
-        self.folder, self.cache = folder, folder / "cache"
+        self.folder, self.cache = folder, folder / "cpulaunch"
         self.weights = self.cache / "weights"
         self.model = write_model(folder / "model.onnx")
         self.warnings = []
@@ -168,7 +168,7 @@ before = fields()
 session = onnxruntime.InferenceSession('model.onnx', mine)
 assert fields() == before
 report(session)
-import shutil; shutil.rmtree('cache')
+import shutil; shutil.rmtree('cpulaunch')
 session.set_providers(['CPUExecutionProvider'])
 report(session)"""
     reports = site.shared(code)

@@ -21,6 +21,10 @@ _UNSAFE = "-"
 _SERVERS_VARIABLES = "LISTEN_", "SERVER_SOFTWARE", "GUNICORN_", "UVICORN_", "FLASK_", "WERKZEUG_"
 
 
+def _privately(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class Record:
     """A file with a module's name on each line. Workers append to it, each line in one write."""
 
@@ -42,7 +46,7 @@ class Record:
         if line in self._lines or len(self._lines) >= _MOST_MODULES:
             return
         self._lines[line] = None
-        with contextlib.suppress(OSError), open(self._path, "ab", buffering=0) as file:  # It is only a cache.
+        with contextlib.suppress(OSError), open(self._path, "ab", 0, opener=_privately) as file:  # It is only a cache.
             file.write(f"{line}\n".encode())
 
     def mark_unsafe(self, module: str) -> None:

@@ -1,0 +1,198 @@
+"""`--balance requests` beside `--balance connections`, `uvicorn --workers` and gunicorn, under bounded loopback load.
+
+All arms of a work stay up, and take turns in shuffled order. Within a round, each gets the same requests.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import re
+import shlex
+import statistics
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+os.environ["TEST_PATIENCE"] = "120"
+sys.path.append(str(Path(__file__).parents[1]))
+from balance_apps import WORK
+
+from cpulaunch.planning.variables import THREAD_VARIABLES
+from tests.support.load import Load, answering_pids, get
+from tests.support.running import UNPRIVILEGED, Launch, free_ports
+
+CLIENTS = 8
+LAUNCHER = "cpulaunch -q -n {workers} --listen 127.0.0.1:{port}"
+UVICORN = "uvicorn --log-level critical --lifespan off {uvicorn}"
+CONNECTIONS, REQUESTS = "--balance connections", "--balance requests"
+ARMS = {
+    CONNECTIONS: f"{LAUNCHER} {{options}} -- {UVICORN}",
+    REQUESTS: f"{LAUNCHER} {{options}} {REQUESTS} -- {UVICORN}",
+    f"{REQUESTS} --concurrency 2": f"{LAUNCHER} {{options}} {REQUESTS} --concurrency 2 -- {UVICORN}",
+    "uvicorn --workers": f"{UVICORN} --port {{port}} --workers {{workers}} --timeout-worker-healthcheck 120",
+    "gunicorn": "gunicorn --log-level critical --bind 127.0.0.1:{port} --workers {workers} {gunicorn}",
+}
+SLEEP = {"uvicorn": "balance_apps:asgi", "gunicorn": "balance_apps:wsgi"}
+MINILM = {"uvicorn": "--factory balance_apps:minilm", "gunicorn": "-k asgi 'balance_apps:minilm()'"}
+
+# Given a port and a seed, returns each request's seconds, and the seconds of all.
+Work = Callable[[int, int], Awaitable[tuple[list[float], float]]]
+
+
+class Client:
+    """Keeps its connection for as long as the server does."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._writer: asyncio.StreamWriter | None = None
+
+    async def timed(self, path: str) -> float:
+        began = time.perf_counter()
+        if self._writer is None:
+            self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port)
+        self._writer.write(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+        head = (await self._reader.readuntil(b"\r\n\r\n")).lower()
+        if not head.startswith(b"http/1.1 200"):
+            raise ConnectionError(head)
+        await self._reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        seconds = time.perf_counter() - began
+        if b"connection: close" in head:
+            self.close()
+        return seconds
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+
+def sleeps(_: int) -> Iterator[str]:
+    return itertools.repeat("/")
+
+
+def texts(seed: int) -> Iterator[str]:
+    """Mostly queries, and every fifth a passage."""
+    chance = random.Random(seed)
+    for index in itertools.count():
+        yield "/" + "-".join(["core"] * (chance.randint(50, 120) if index % 5 == 0 else chance.randint(3, 15)))
+
+
+def keep_alive(paths: Callable[[int], Iterator[str]], clients: int, requests: int, pause: float = 0) -> Work:
+    async def work(port: int, seed: int) -> tuple[list[float], float]:
+        wanted, taken, began = itertools.islice(paths(seed), requests), [], time.perf_counter()
+
+        async def ask() -> None:
+            with contextlib.closing(Client(port)) as client:
+                for path in wanted:
+                    taken.append(await client.timed(path))
+                    await asyncio.sleep(pause)
+
+        await asyncio.gather(*(ask() for _ in range(clients)))
+        return taken, time.perf_counter() - began
+
+    return work
+
+
+def random_arrivals(rate: float, requests: int) -> Work:
+    async def work(port: int, seed: int) -> tuple[list[float], float]:
+        async def ask(delay: float) -> float:
+            await asyncio.sleep(delay)
+            with contextlib.closing(Client(port)) as client:
+                return await client.timed("/")
+
+        chance, began = random.Random(seed), time.perf_counter()
+        delays = itertools.accumulate(chance.expovariate(rate) for _ in range(requests))
+        return list(await asyncio.gather(*map(ask, delays))), time.perf_counter() - began
+
+    return work
+
+
+@contextlib.contextmanager
+def serving(arm: str, workers: int, apps: dict[str, str], options: str = "") -> Iterator[tuple[Launch, int]]:
+    port = free_ports()
+    program, *arguments = shlex.split(ARMS[arm].format(port=port, workers=workers, options=options, **apps))
+    env = {} if program == "cpulaunch" else dict.fromkeys(THREAD_VARIABLES, "1")
+    server = Launch(arguments, env=env, before=UNPRIVILEGED, program=program, cwd=Path(__file__).parent)
+    with contextlib.closing(server):
+        get(port, "/ready")
+        with Load(port, "/" if apps is SLEEP else "/ready", clients=2 * workers) as load:
+            load.wait_for_workers(workers)
+        yield server, port
+
+
+def compare(title: str, ports: dict[str, int], work: Work, rounds: int) -> None:
+    results: dict[str, list[tuple[list[float], float]]] = {arm: [] for arm in ports}
+    for seed in range(rounds):
+        for arm in random.sample(list(ports), len(ports)):
+            results[arm].append(asyncio.run(work(ports[arm], seed)))
+    print(title)
+    rates = {arm: [len(taken) / seconds for taken, seconds in runs] for arm, runs in results.items()}
+    for arm, runs in results.items():
+        cuts = statistics.quantiles([one * 1000 for taken, _ in runs for one in taken], n=100)
+        low, ratio, high = statistics.quantiles(map(float.__truediv__, rates[arm], rates[CONNECTIONS]), n=4)
+        speed = f"{statistics.median(rates[arm]):.1f} requests/s, {ratio:.2f} ({low:.2f}-{high:.2f})"
+        print(f"  {arm}: {speed}; p50 {cuts[49]:.2f} ms, p99 {cuts[98]:.1f} ms", flush=True)
+
+
+def all_arms(stack: contextlib.ExitStack, workers: int, apps: dict[str, str]) -> dict[str, int]:
+    return {arm: stack.enter_context(serving(arm, workers, apps))[1] for arm in ARMS}
+
+
+def sleeping() -> None:
+    with contextlib.ExitStack() as stack:
+        ports = all_arms(stack, 8, SLEEP)
+        compare("8 workers that sleep 40 ms, 8 keep-alive clients", ports, keep_alive(sleeps, CLIENTS, 320), 5)
+        compare("the same, random arrivals at 70% load", ports, random_arrivals(0.7 * 8 / WORK, 700), 4)
+
+
+def idle() -> None:
+    with contextlib.ExitStack() as stack:
+        work = keep_alive(lambda _: itertools.repeat("/ready"), 1, 100, pause=0.005)
+        compare("2 idle workers, one keep-alive client, an empty request", all_arms(stack, 2, SLEEP), work, 5)
+
+
+def minilm() -> None:
+    with contextlib.ExitStack() as stack:
+        ports = all_arms(stack, 2, MINILM)
+        compare("MiniLM, 2 workers, 8 keep-alive clients", ports, keep_alive(texts, CLIENTS, 150), 15)
+
+
+def changes() -> None:
+    def recycle(server: Launch, port: int) -> None:
+        old = answering_pids(port, 4)
+        get(port, "/leak")
+        while all(map(psutil.pid_exists, old)):
+            time.sleep(0.1)
+
+    events = {
+        "scale": lambda server, _: [server.scale(count).check_returncode() for count in (2, 4)],
+        "reload": lambda server, _: server.reload().check_returncode(),
+        "recycling": recycle,
+    }
+    print("failed requests of 8 keep-alive clients that never retry, 4 workers, in each of 3 events")
+    for arm in CONNECTIONS, REQUESTS:
+        with serving(arm, 4, SLEEP, "--max-memory 120M") as (server, port):
+            for name, event in events.items():
+                loads = []
+                for _ in range(3):
+                    with Load(port, clients=CLIENTS, keep_alive=True) as load:
+                        load.wait_for_answers(20)
+                        event(server, port)
+                    loads.append(load)
+                failed, served = [load.lost + load.refused for load in loads], sum(one.served.total() for one in loads)
+                print(f"  {arm}, {name}: {failed} beside {served} answered", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (sleeping, idle, minilm, changes)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    for name in parser.parse_args().only or parts:
+        parts[name]()

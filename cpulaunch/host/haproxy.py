@@ -1,0 +1,44 @@
+"""Find an HAProxy that is new enough."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from cpulaunch.errors import UsageError
+from cpulaunch.host import executables
+
+_OLDEST = 2, 6
+_INSTALL = "install HAProxy 2.6 or later: `apt install haproxy`, or `conda install -c conda-forge haproxy`"
+_VERSION_TIMEOUT = 60
+
+
+def find(environ: Mapping[str, str]) -> str:
+    """Return its path. Distributions put it in an sbin, which is on the PATH of root alone."""
+    folders = environ.get("PATH", os.defpath).split(":")
+    beside = [os.path.join(folder.removesuffix("/")[:-3], "sbin") for folder in folders if _is_bin(folder)]
+    path = executables.which("haproxy", {"PATH": ":".join(folders + beside)})
+    if path is None:
+        raise UsageError("--balance requests needs haproxy, which is not on PATH", _INSTALL)
+    version = _version(path, environ)
+    if version is None:
+        raise UsageError(f"--balance requests needs HAProxy, and `{path} -v` tells no version", _INSTALL)
+    if version < _OLDEST:
+        raise UsageError(f"--balance requests cannot use {path}, which is version {version[0]}.{version[1]}", _INSTALL)
+    return os.path.abspath(path)
+
+
+def _is_bin(folder: str) -> bool:
+    return os.path.basename(folder.removesuffix("/")) == "bin"
+
+
+def _version(path: str, environ: Mapping[str, str]) -> tuple[int, int] | None:
+    import subprocess  # Other launches need not load it.
+
+    try:
+        result = subprocess.run(
+            [path, "-v"], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VERSION_TIMEOUT
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    match = re.match(rb"HA-?Proxy version ([0-9]+)\.([0-9]+)", result.stdout)
+    return (int(match[1]), int(match[2])) if match else None

@@ -1,0 +1,107 @@
+"""`--balance requests`: HAProxy's configuration and CPUs.
+
+The configuration names descriptors and no address, and the workers are added at run time. So only numbers go into it.
+"""
+
+import resource
+from typing import NamedTuple
+
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Plan
+
+CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
+WAITING_PER_PLACE = 64
+_MOST_CLIENTS = 16384
+_SPARE_DESCRIPTORS = 64
+
+_CONFIGURATION = """\
+global
+    nbthread 1
+    maxconn {clients}
+    tune.bufsize 81920  # room for 64 KiB of headers
+    stats socket sockpair@{commands} level admin
+    stats timeout 24d
+    set-var proc.room int({room})
+
+defaults
+    mode http
+    option http-no-delay
+    option abortonclose
+    # A new connection for each request, so that no worker closes one just as it is reused.
+    option http-server-close
+    balance leastconn
+    timeout connect 10s
+    timeout client 5m
+    timeout http-request 1m
+    timeout http-keep-alive 620s
+    timeout queue 10m
+    timeout server 24d
+    timeout tunnel 24d
+
+frontend clients
+    bind fd@{listener}
+    option clitcpka
+    option forwardfor
+    option idle-close-on-response
+    # gunicorn believes these when they come from loopback.
+    http-request del-header SCRIPT_NAME
+    http-request del-header PATH_INFO
+    http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
+    use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
+    default_backend requests
+
+# The launcher hands back the connections that no worker has accepted.
+frontend returns
+    bind sockpair@{returns}
+    use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
+    default_backend requests
+
+backend requests
+    retries 1
+    retry-on conn-failure empty-response
+    option redispatch 1
+    http-request disable-l7-retry if !{{ method GET HEAD OPTIONS PUT DELETE }} || {{ fe_name returns }}
+    # With no server at all, HAProxy would refuse requests instead of queueing them.
+    server parking sockpair@{parking} backup maxconn 1
+
+# An open WebSocket is mostly idle, so it takes no place.
+backend websockets
+    server parking sockpair@{parking} backup maxconn 1
+"""
+
+
+class Balancer(NamedTuple):
+    """All that it takes to start HAProxy."""
+
+    program: str
+    configuration: str
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return self.program, "-db", "-f", f"/proc/self/fd/{CONFIGURATION_FD}"
+
+
+def room(workers: int, concurrency: int) -> int:
+    """Return how many requests may wait."""
+    return WAITING_PER_PLACE * workers * concurrency
+
+
+def configuration(workers: int, concurrency: int) -> str:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    clients = _MOST_CLIENTS
+    if limit != resource.RLIM_INFINITY:
+        clients = max(1, min(clients, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
+    return _CONFIGURATION.format(
+        clients=clients,
+        room=room(workers, concurrency),
+        listener=CLIENTS_FD,
+        commands=COMMANDS_FD,
+        parking=PARKING_FD,
+        returns=RETURNS_FD,
+    )
+
+
+def cpus(plan: Plan) -> CpuSet:
+    """Return the reserved CPUs, or else the idle ones that the user has not ruled out, or else the workers'."""
+    idle = plan.idle - plan.idle_reasons.get("not-selected", CpuSet())
+    return plan.idle_reasons.get("reserved") or idle or CpuSet(cpu for worker in plan.workers for cpu in worker.cpus)
