@@ -7,7 +7,7 @@ from cpulaunch.console import Console
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.jobs.spawn import exec_in_place
-from cpulaunch.linux import fence
+from cpulaunch.linux import claims, fence
 from cpulaunch.linux.signals import CallerSignals
 from cpulaunch.supervisor.supervisor import Outcome, Supervisor
 
@@ -21,6 +21,7 @@ def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
         fence.require()
     if len(jobs) == 1 and not settings.needs_supervisor and os.getpid() != 1:
         _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))
+        claims.keep_through_exec()
         exec_in_place(jobs[0], caller, jobs[0].environ)
     supervisor = Supervisor(prepared, caller)
     _announce(prepared, supervisor.console)

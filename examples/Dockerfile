@@ -13,8 +13,9 @@ RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheels /src
 FROM ${BASE_IMAGE}
 
 # numactl keeps each worker's memory on its own NUMA node. Without it, the workers are still pinned.
-RUN command -v numactl || (apt-get update && apt-get install -y --no-install-recommends numactl \
-    && rm -rf /var/lib/apt/lists/*)
+# HAProxy is for CPULAUNCH_BALANCE=requests.
+RUN (command -v numactl && command -v haproxy) || (apt-get update \
+    && apt-get install -y --no-install-recommends numactl haproxy && rm -rf /var/lib/apt/lists/*)
 
 COPY --from=build /wheels /wheels
 RUN python3 -m pip install --no-cache-dir "$(echo /wheels/*.whl)[example]"

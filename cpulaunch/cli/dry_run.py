@@ -25,6 +25,7 @@ def lines(prepared: Prepared) -> Iterator[str]:
     yield from maps.table(rows)
     yield ""
     yield from maps.plan_map(prepared.machine, prepared.plan)
+    yield from maps.claim_lines(prepared.claims)
     caveat = " (not tried: this is a dump)" if prepared.settings.sysroot else ""
     yield f"backend: {prepared.backend.name}{caveat}"
     if prepared.settings.logging.verbose:

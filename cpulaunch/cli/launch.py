@@ -3,7 +3,7 @@
 import click
 
 from cpulaunch import __version__
-from cpulaunch.cli import compat, dry_run, options
+from cpulaunch.cli import compat, dry_run, maps, options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, open_root, show, show_json
 from cpulaunch.cli.request import interpret, read_given
 from cpulaunch.console import Console
@@ -55,7 +55,7 @@ def run(values: Values) -> int:
         invocation().caller.release()
         prepared = prepare(open_root(asked.settings.sysroot), asked)
         if values["json"]:
-            show_json(prepared.document())
+            show_json(prepared.document() | {"claims": maps.claim_documents(prepared.claims)})
         else:
             show("\n".join(dry_run.lines(prepared)))
         return 0

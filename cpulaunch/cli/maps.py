@@ -7,7 +7,7 @@ from itertools import groupby
 import click
 
 from cpulaunch.console import labelled, printable
-from cpulaunch.core.model import Machine, Note, Plan, counted
+from cpulaunch.core.model import Claim, Machine, Note, Plan, counted
 from cpulaunch.planning.cores import NO_NODE, Core, cores_within
 
 _ROW_WIDTH = 72
@@ -16,6 +16,7 @@ _LEGEND = {"#": "allowed core", "e": "efficiency core", "+": "partly allowed", "
 _IDLE_REASONS = {
     "not-selected": "not selected",
     "reserved": "reserved",
+    "held": "held by other launches",
     "sibling": "SMT siblings of cores in use",
     "efficiency": "efficiency cores",
     "spare": "left over",
@@ -39,6 +40,14 @@ def note_lines(notes: Iterable[Note]) -> list[str]:
         colour = "yellow" if note.warning else None
         lines.append(click.style(printable(labelled(note)), fg=colour))
     return ["", *lines] if lines else []
+
+
+def claim_lines(claims: Iterable[Claim]) -> list[str]:
+    return [printable(f"held: CPUs {claim.cpus} by {claim}") for claim in claims]
+
+
+def claim_documents(claims: Iterable[Claim]) -> list[dict[str, object]]:
+    return [{**claim._asdict(), "cpus": list(claim.cpus)} for claim in claims]
 
 
 def _visible_width(text: str) -> int:

@@ -60,6 +60,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--supervise", None, "Stay alive even for a single worker."),
         ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
         ("--signal-group", None, "Send a stop to all of a worker's process group at once."),
+        ("--keep-going", None, "Let the other workers finish when one fails."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),
         ("--max-restarts", types.Whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
         ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),

@@ -10,6 +10,7 @@ from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
 from cpulaunch.host.dump import make_dump
 from cpulaunch.host.machine import read_machine
+from cpulaunch.linux import claims
 
 SCHEMA = 1
 
@@ -46,10 +47,11 @@ def run(values: Values) -> int:
         files.check_writable(values["dump"])
         files.write_whole(values["dump"], make_dump(root))
         Console().say(f"wrote {values['dump']}; --sysroot reads it")
+    held = claims.of_others(machine.online) if root.live else ()
     if values["json"]:
-        show_json(document(machine))
+        show_json(document(machine) | {"claims": maps.claim_documents(held)})
     elif values["dump"] is None:
-        show("\n".join(maps.machine_map(machine) + maps.note_lines(machine.notes)))
+        show("\n".join(maps.machine_map(machine) + maps.claim_lines(held) + maps.note_lines(machine.notes)))
     return 0
 
 

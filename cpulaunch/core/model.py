@@ -63,6 +63,19 @@ class Machine(NamedTuple):
     distances: Mapping[int, Mapping[int, int]] | None = None  # between the nodes that have CPUs
 
 
+class Claim(NamedTuple):
+    """The CPUs that another launch holds. One in another PID namespace has no pid here."""
+
+    cpus: CpuSet
+    pid: int | None = None
+    command: str = ""
+
+    def __str__(self) -> str:
+        if self.pid is None:
+            return "a launch in another container"
+        return f"launch {self.pid} ({self.command})" if self.command else f"launch {self.pid}"
+
+
 class Request(NamedTuple):
     """What the user asks of the allocator. None means "decide for me"."""
 

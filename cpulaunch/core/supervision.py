@@ -42,6 +42,7 @@ class Policy(NamedTuple):
     ready_timeout: float = 30.0
     replace: str | None = None
     max_memory: int | None = None
+    keep_going: bool = False
 
 
 class Slot(NamedTuple):
@@ -85,6 +86,7 @@ class State(NamedTuple):
     interrupted: bool = False
     hung_up: bool = False
     status: int = 0
+    failed: tuple[tuple[int, int], ...] = ()  # the rank and status of each failure that --keep-going has passed over
     drains: bool = False  # workers share a port, so each empties its queue before it is signalled
 
     @property

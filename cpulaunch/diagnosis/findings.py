@@ -91,6 +91,9 @@ def _overlaps(usages: Sequence[Usage]) -> Iterator[Note]:
     if not members:
         return
     hint = f"one `cpulaunch --ninstances {len(members)}` gives each its own cores, if there are enough"
+    launches = {usage.subject.launcher or usage.subject.pid for usage in members}
+    if len(launches) > 1 and len({usage.command for usage in members}) > 1:
+        hint = "start each command with `cpulaunch --ninstances N --ncores-per-instance K`, which takes free cores"
     yield Note("overlap", f"{_listed(members)} share CPUs {shared}", hint, warning=True)
     busy = sum(usage.busy for usage in members)
     room = len({cpu for usage in members for cpu in usage.cpus})

@@ -114,6 +114,21 @@ def thread_name(pid: int, thread: int) -> str:
     return read(pid, f"task/{thread}/comm").decode(errors="replace").strip()
 
 
+def pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def self_and_ancestors() -> set[int]:
+    family, one = {os.getpid()}, process(os.getpid())
+    while one and one.parent not in family:
+        family.add(one.parent)
+        one = process(one.parent)
+    return family
+
+
 def children() -> set[int]:
     """List the children of this single-threaded process."""
     me = os.getpid()

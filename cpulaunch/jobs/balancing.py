@@ -102,6 +102,6 @@ def configuration(workers: int, concurrency: int) -> str:
 
 
 def cpus(plan: Plan) -> CpuSet:
-    """Return the reserved CPUs, or else the idle ones that the user has not ruled out, or else the workers'."""
-    idle = plan.idle - plan.idle_reasons.get("not-selected", CpuSet())
+    """Return the reserved CPUs, or else the idle ones that are this launch's to use, or else the workers'."""
+    idle = plan.idle - plan.idle_reasons.get("not-selected", CpuSet()) - plan.idle_reasons.get("held", CpuSet())
     return plan.idle_reasons.get("reserved") or idle or CpuSet(cpu for worker in plan.workers for cpu in worker.cpus)

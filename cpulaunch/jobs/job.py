@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from cpulaunch.core.model import Machine, Note, Plan, Request, Worker, counted
+from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.balancing import Balancer
@@ -62,6 +62,7 @@ class Prepared(NamedTuple):
     jobs: tuple[Job, ...]
     notes: tuple[Note, ...]
     balancer: Balancer | None = None
+    claims: tuple[Claim, ...] = ()  # of the other launches, when this one was first planned
 
     @property
     def started(self) -> dict[int, Job]:

@@ -2,13 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 
-from cpulaunch.core.cpuset import NodeSet
-from cpulaunch.core.model import MAX_PORT, Machine, Note, Plan, Request, Worker, refuse_warnings
+from cpulaunch.core.cpuset import CpuSet, NodeSet
+from cpulaunch.core.model import MAX_PORT, Claim, Machine, Note, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.host import executables, haproxy, processes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import backends, balancing, hidden_cpus, malloc_and_openmp, placeholders, preload, python_hook
+from cpulaunch.jobs import (
+    backends,
+    balancing,
+    claiming,
+    dropped_input,
+    hidden_cpus,
+    malloc_and_openmp,
+    placeholders,
+    preload,
+    python_hook,
+)
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
@@ -32,11 +43,15 @@ def caller_environment() -> dict[str, str]:
 
 
 def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
-    """Read the machine, plan, choose the backend and write the jobs. `to_start` also picks the port for port 0."""
+    """Read the machine, plan, choose the backend and write the jobs. `to_start` also takes CPUs and a port."""
     settings, inherited = asked.settings, caller_environment()
     environ = inherited | dict(settings.environment.env)
     machine, request = read_own_part(root, asked.request, inherited, settings)
-    plan = _plan(machine, request, settings)
+    with claiming.turn(request, settings) if to_start else nullcontext(()) as claim_notes:
+        claims = claiming.others(machine, settings)
+        plan = _plan(machine, request, settings, claims)
+        if to_start:
+            claim_notes += claiming.hold(machine, request, plan, settings)
     settings = settings._replace(program=settings.program._replace(command=_under_python(settings, environ)))
     listen = settings.serving.listen
     if to_start and listen and listen.port == 0:
@@ -46,7 +61,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     started = [worker for worker in plan.workers if _is_started(worker, request)]
     programs = {word for worker in started for word in _command(worker, plan, request, settings)[:1]}
     backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ)
-    notes = asked.notes + plan.notes + backend.notes
+    notes = asked.notes + plan.notes + claim_notes + backend.notes
     if not settings.plain:
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
@@ -62,8 +77,10 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     if request.strict:
         refuse_warnings(notes)
     notes += _command_notes(settings, environ)  # These are guesses, so `--strict` does not refuse them.
+    if to_start:
+        notes += dropped_input.notes(len(started))  # So is this: the input may be the rest of a shell's script.
     balancer = _balancer(settings, len(started), inherited)
-    return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer)
+    return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer, claims)
 
 
 def _balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) -> balancing.Balancer | None:
@@ -75,7 +92,10 @@ def _balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) ->
 
 def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:
     """Plan a running launch anew, with the backend that is already known to work."""
-    plan = _plan(machine, request, before.settings)
+    claims = claiming.others(machine, before.settings)
+    usual = _plan(before.machine, before.request._replace(strict=False), before.settings)
+    staying = [worker.cpus for worker in before.plan.workers] if claims or usual.workers != before.plan.workers else []
+    plan = _plan(machine, request, before.settings, claims, staying)
     jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
         jobs = tuple(map(preload.forked, jobs))
@@ -96,8 +116,10 @@ def _loads_hook(settings: Settings) -> bool:
     return sizes_pools or settings.lends_sockets
 
 
-def _plan(machine: Machine, request: Request, settings: Settings) -> Plan:
-    plan = allocate(machine, request)
+def _plan(
+    machine: Machine, request: Request, settings: Settings, claims: Sequence[Claim] = (), staying: Sequence[CpuSet] = ()
+) -> Plan:
+    plan = allocate(machine, request, claims, staying)
     base_port, count = settings.serving.base_port, _rank(plan.workers[-1], plan, request) + 1
     if base_port is not None and base_port + count - 1 > MAX_PORT:
         message = f"--base-port {base_port} leaves no port for the last of {count} workers"

@@ -8,26 +8,38 @@ from collections.abc import Sequence
 from math import floor
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
-from cpulaunch.core.model import Machine, Plan, Request, Worker, counted, refuse_warnings
+from cpulaunch.core.model import Claim, Machine, Plan, Request, Worker, counted, refuse_warnings
 from cpulaunch.errors import UsageError
-from cpulaunch.planning import division, kinds, nearness, packing
+from cpulaunch.planning import division, kinds, nearness, packing, sharing
 from cpulaunch.planning.cores import Core, Share, by_node, cores_within, cpus_of, kept_and_reserved, selected_cpus
 from cpulaunch.planning.isolation import isolation_notes
 from cpulaunch.planning.notes import explain
 from cpulaunch.planning.validation import check_ranks, check_request
 
 
-def allocate(machine: Machine, request: Request) -> Plan:
-    """Plan all workers, or raise a UsageError that names what does fit."""
+def allocate(machine: Machine, request: Request, claims: Sequence[Claim] = (), staying: Sequence[CpuSet] = ()) -> Plan:
+    """Plan all workers, or raise a UsageError that names what does fit.
+
+    `claims` are those of other launches. `staying` has the masks of running workers, by rank, that need not make way.
+    """
     check_request(request)
-    plan = _plan(machine, request)
-    notes = plan.notes + isolation_notes(machine, request, plan, lambda changed: _plan(machine, changed))
+    plan = _plan(machine, request, claims, staying)
+    notes = plan.notes + isolation_notes(machine, request, plan, lambda changed: _plan(machine, changed, (), ()))
     if request.strict:
         refuse_warnings(notes)
     return plan._replace(notes=notes)
 
 
-def _plan(machine: Machine, request: Request) -> Plan:
+def has_wide_masks(machine: Machine, request: Request) -> bool:
+    """Tell whether a quota limits the workers, which then have more CPUs than they can use."""
+    if machine.quota is None:
+        return False
+    cores = cores_within(machine, selected_cpus(machine, request))
+    needed = _cores_of_needed_kinds(kept_and_reserved(cores, request.reserve_cores or 0)[0], request)
+    return _thread_budget(machine.quota, _thread_capacity(needed, request)) is not None
+
+
+def _plan(machine: Machine, request: Request, claims: Sequence[Claim], staying: Sequence[CpuSet]) -> Plan:
     selected = selected_cpus(machine, request)
     available, reserved = kept_and_reserved(cores_within(machine, selected), request.reserve_cores or 0)
     needed = _cores_of_needed_kinds(available, request)
@@ -36,14 +48,22 @@ def _plan(machine: Machine, request: Request) -> Plan:
     cores = _with_kinds_kept_apart(machine, needed, request, budget)
     shares = _worker_shares(machine, cores, request, budget)
     check_ranks(request, len(shares))
+    if budget is not None:
+        claims = staying = ()
+    holders = sharing.holders_of_each_cpu(machine, claims)
+    if sharing.may_move(request) and (staying or any(holders[core.cpus[0]] for share in shares for core in share)):
+        # A free efficiency core is better than a fast one that is taken.
+        cores = cores + [core._replace(kind=cores[-1].kind + 1) for core in sorted(set(available) - set(needed))]
+        shares = sharing.least_used_shares(shares, cores, holders, staying)
 
     thread_counts = _thread_counts(shares, request, budget)
     workers = tuple(
         Worker(rank, _mask(share, request, budget), _memory_nodes(machine, request, share), thread_counts[rank])
         for rank, share in enumerate(shares)
     )
-    idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), workers)
+    idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), CpuSet(holders), workers)
     notes = machine.notes + tuple(explain(machine, request, cores, shares, workers, idle, budget))
+    notes += tuple(sharing.overlap_notes(machine, request, workers, claims))
     return Plan(workers, idle, notes)
 
 
@@ -285,7 +305,7 @@ def _memory_nodes(machine: Machine, request: Request, share: Share) -> NodeSet:
 
 
 def _idle_cpus_by_reason(
-    machine: Machine, selected: CpuSet, reserved: CpuSet, workers: Sequence[Worker]
+    machine: Machine, selected: CpuSet, reserved: CpuSet, held: CpuSet, workers: Sequence[Worker]
 ) -> dict[str, CpuSet]:
     """Give each allowed CPU that no worker has the first reason that applies to it.
 
@@ -300,6 +320,7 @@ def _idle_cpus_by_reason(
     for reason, cpus in (
         ("not-selected", machine.allowed - selected),
         ("reserved", reserved),
+        ("held", held),
         ("sibling", siblings),
         ("efficiency", unneeded_kind),
         ("spare", machine.allowed),

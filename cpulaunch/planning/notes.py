@@ -32,15 +32,15 @@ def explain(
 
 def _overlap_notes(cores: Sequence[Core], workers: Sequence[Worker]) -> Iterator[Note]:
     core_of = {cpu: core.cpus[0] for core in cores for cpu in core.cpus}
-    claims: list[int] = []  # a core appears once for each worker on it
+    taken: list[int] = []  # a core appears once for each worker on it
     for worker in workers:
-        claims += {core_of[cpu] for cpu in worker.cpus}
+        taken += {core_of[cpu] for cpu in worker.cpus}
     hint = f"--ninstances {len(cores)} or fewer gives each its own core"
     if len(workers) > len(core_of):
         message = f"{len(workers)} workers share {counted(len(core_of), 'CPU')}"
         yield Note("shared-cpus", message, hint, warning=True)
-    elif len(claims) > len(set(claims)):
-        message = f"{len(workers)} workers share {counted(len(set(claims)), 'physical core')} through SMT siblings"
+    elif len(taken) > len(set(taken)):
+        message = f"{len(workers)} workers share {counted(len(set(taken)), 'physical core')} through SMT siblings"
         if len(workers) <= len(cores):
             hint = "make --ncores-per-instance a multiple of the CPUs in a core"
         yield Note("shared-cores", message, hint, warning=True)

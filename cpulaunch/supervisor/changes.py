@@ -3,9 +3,10 @@
 from collections import deque
 from typing import NamedTuple
 
-from cpulaunch.core.model import counted
+from cpulaunch.core.model import Note, counted
 from cpulaunch.core.supervision import UP, Change, SlotId, State
 from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.serving.ports import Ports
 from cpulaunch.supervisor.control import Client
@@ -17,6 +18,12 @@ from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
 
 _MAX_WAITING = 16
+_DIVIDED_JOB = Note(
+    "scale-without-port",
+    "these workers have no port, and if they divide a job by rank, a new count skips some of it and repeats some",
+    "in that case run the job again, with the count that you want",
+    warning=True,
+)
 
 
 class Wish(NamedTuple):
@@ -43,6 +50,7 @@ class Changes:
         self._waiting: deque[Wish] = deque()
         self._active: Wish | None = None
         self._earlier_plan: Prepared | None = None
+        self._notes: tuple[Note, ...] = ()  # for the client of the active change
         self.evidence: list[str] = []  # what else is known of the worker that stopped the active change
 
     @property
@@ -82,14 +90,9 @@ class Changes:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         console, running = self._output.console, self._workers.jobs
-        self._earlier_plan = None
+        self._earlier_plan, self._notes = None, ()
         if wish.kind == "scale":
-            prepared = self._current.scaled(wish.workers)
-            self._workers.make_room(prepared.settings, wish.workers)
-            self._output.open_logs(prepared.started)
-            console.say(f"scaling from {len(state.wanted)} to {counted(wish.workers, 'worker')}", "scaling")
-            self._earlier_plan = self._current.prepared
-            self._current.adopt(prepared, running)
+            self._adopt_count(wish.workers, state)
             stale = self._current.outdated(running, threads_only=False)
         elif wish.kind == "reload":
             console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn", "reloading")
@@ -102,7 +105,21 @@ class Changes:
         self._ports.readiness.note_ports(state)
         replace = state.policy.replace or ("overlap" if self._ports.can_overlap else "stop-first")
         change = Change(frozenset(self._current.jobs), replace == "overlap", self._ports.readiness.expects_ports)
+        if wish.kind == "scale" and not (change.servers or self._ports.can_overlap) and change.wanted != state.wanted:
+            self._notes = (_DIVIDED_JOB,)
+            console.notes(self._notes)
         return ChangeRequested(change, stale)
+
+    def _adopt_count(self, count: int, state: State) -> None:
+        before, console = self._current.prepared, self._output.console
+        with claiming.turn(before.request._replace(ninstances=count), before.settings) as notes:
+            prepared = self._current.scaled(count)
+            self._workers.make_room(prepared.settings, count)
+            self._output.open_logs(prepared.started)
+            console.say(f"scaling from {len(state.wanted)} to {counted(count, 'worker')}", "scaling")
+            console.notes(notes)
+            self._earlier_plan = before
+            self._current.adopt(prepared, self._workers.jobs)
 
     def stopped(self, action: ChangeStopped) -> None:
         if action.blamed is not None:
@@ -119,7 +136,9 @@ class Changes:
             return
         if failure is None:
             self._output.console.say(f"the {wish.kind} is done", "changed")
-            wish.client.answer(self._status.document(state))
+            document = self._status.document(state)
+            document["notes"] += [note._asdict() for note in self._notes]
+            wish.client.answer(document)
             return
         serving = len({state.slots[key].rank for key in state.serving})
         outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving, and the launch's output has more"

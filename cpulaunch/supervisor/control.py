@@ -28,10 +28,7 @@ _SILENCE_LIMIT = 5.0
 
 def _name_prefix() -> str:
     """Containers that share a network namespace each have their own PID 1, so the name tells them apart."""
-    try:
-        return f"cpulaunch/{os.stat('/proc/self/ns/pid').st_ino}/"
-    except OSError:
-        return "cpulaunch/0/"
+    return f"cpulaunch/{processes.pid_namespace()}/"
 
 
 def _peer(connection: socket.socket) -> tuple[int, int]:

@@ -82,6 +82,9 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     else:
         _tick(turn, event.held)
     rollout.advance(turn)
+    if turn.state.finished and turn.state.failed and not state.finished:
+        listed = ", ".join(f"{rank} (status {status})" for rank, status in turn.state.failed)
+        turn.actions.append(Report(f"the workers that failed: {listed}", "failures", error=True))
     if turn.state.finished and not turn.state.stopping:
         # Work that a failed change has left undone must not look like work that succeeded.
         turn.fail_unless_failed(max((slot.last_status for slot in turn.slots.values()), default=0))
@@ -154,11 +157,17 @@ def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
 
 
 def _give_up(turn: Turn, ending: Exit, detail: str) -> None:
-    """A worker that a change started takes no other with it."""
+    """A worker that a change started takes no other with it, and under `--keep-going` none does."""
     slot = turn.slots[ending.slot]
     if slot.on_trial and turn.state.ids(Phase.WAITING, *UP):
         message = f"worker {slot.rank} {ending.cause}{detail}; the others go on, and `cpulaunch reload` starts it again"
         turn.actions.append(Report(message, "exited", slot.rank, error=True))
+    elif turn.policy.keep_going and ending.status != 128 + SIGPIPE:
+        others = "; the others go on" if turn.state.ids(Phase.WAITING, *UP) else ""
+        message = f"worker {slot.rank} {ending.cause}{detail}{others}"
+        turn.actions.append(Report(message, "exited", slot.rank, error=True))
+        turn.state = turn.state._replace(failed=(*turn.state.failed, (slot.rank, ending.status)))
+        turn.fail_unless_failed(ending.status)
     else:
         _fail(turn, ending, detail)
 

@@ -9,6 +9,7 @@ from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_affinity
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.prepare import prepare_again
@@ -59,6 +60,7 @@ class CurrentPlan:
         self._console.notes(note for note in prepared.notes if note not in self.prepared.notes)
         earlier, self.prepared, self.jobs = self.jobs, prepared, prepared.started
         self.earlier_jobs |= {rank: job for rank, job in earlier.items() if rank not in self.jobs}
+        self._console.notes(claiming.hold(prepared.machine, prepared.request, prepared.plan, prepared.settings))
         self.on_adopted(prepared)
         refused = set()
         for pid, key in self._descendants.refresh().items():

@@ -14,7 +14,7 @@ from tests.support.running import ROOT
 PYTHON = Path(os.path.realpath(sys.executable))
 # pip finds everything installed already, since the guest has no network.
 SETTINGS = (
-    f"PATH={PYTHON.parent}:/usr/local/bin:/usr/bin:/bin",
+    f"PATH={PYTHON.parent}:/usr/local/bin:/usr/sbin:/usr/bin:/bin",
     "PYTHONPATH=/packages",
     "PIP_NO_INDEX=1",
     "PIP_NO_BUILD_ISOLATION=0",
@@ -39,7 +39,7 @@ def _compiler():
 
 
 def build(folder, mounted=()):
-    """Write `folder`/base.tar: a shell, numactl, taskset, a compiler, this Python and the project's dependencies.
+    """Write `folder`/base.tar: a shell, numactl, taskset, HAProxy, a compiler, this Python and our dependencies.
 
     It also gets the system libraries of the programs that will be `mounted` into it.
     """
@@ -49,7 +49,7 @@ def build(folder, mounted=()):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", root / "packages", *packages], check=True)
     for tests in list(root.glob("packages/**/tests")):
         shutil.rmtree(tests, ignore_errors=True)
-    programs = [str(PYTHON), "/bin/sh", *map(shutil.which, ("numactl", "taskset", "true"))]
+    programs = [str(PYTHON), "/bin/sh", *map(shutil.which, ("numactl", "taskset", "true")), "/usr/sbin/haproxy"]
     tools, their_files = _compiler()
     programs += tools
     needs = subprocess.run(["ldd", *programs, *mounted, *root.rglob("*.so")], capture_output=True, text=True).stdout

@@ -57,7 +57,7 @@ def container(*options):
         answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
         assert launcher.uids().effective != 0
-        yield name, sorted(launcher.children(), key=lambda worker: worker.pid)
+        yield name, sorted((one for one in launcher.children() if one.name() != "haproxy"), key=lambda one: one.pid)
         docker("stop", name)
         assert docker("inspect", "--format={{.State.ExitCode}}", name) == "0"
     finally:
@@ -79,9 +79,11 @@ def test_a_cpuset_without_sys_nice_and_then_docker_update():
         until(lambda: [thread_masks(worker.pid) for worker in workers] == [{(0, 1)}, {(2, 3)}])
 
 
-def test_a_cpuset_with_sys_nice_on_a_read_only_root():
-    with container("--cpuset-cpus=4-7,12-15", "--cap-add=SYS_NICE", "--read-only") as (name, workers):
+def test_a_cpuset_with_sys_nice_and_the_balancer_on_a_read_only_root():
+    options = "--cpuset-cpus=4-7,12-15", "--cap-add=SYS_NICE", "--read-only", "--env=CPULAUNCH_BALANCE=requests"
+    with container(*options) as (name, workers):
         assert placed(workers) == [((4, 5), "2", "prefer:1"), ((6, 7), "2", "prefer:1")]
+        assert b"cpulaunch_queued_requests 0" in get(9100, "/metrics")
         assert "4-5" in docker("exec", name, "cpulaunch", "scale", "2")
 
 

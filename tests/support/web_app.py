@@ -55,7 +55,8 @@ async def asgi(scope, receive, send):
     while is_held(path):
         await asyncio.sleep(0.01)
     if not path.startswith("/stream/"):
-        await send({"type": "http.response.start", "status": status, "headers": [(b"content-length", b"%d" % len(body))]})
+        headers = [(b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 

@@ -1,0 +1,120 @@
+"""Say which CPUs this launch holds, and see what the others hold.
+
+A claim is the name of a Unix socket in the abstract namespace, on which nobody listens. So it needs no file, every user
+can read it, it survives an exec, and the kernel removes it with the last process that has it.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import resource
+import socket
+import textwrap
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Claim
+from cpulaunch.errors import CpulaunchError
+from cpulaunch.host import processes
+
+_PREFIX = "cpulaunch-claim"
+_NAME = re.compile(rf" @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$", re.MULTILINE)
+_LIST_WIDTH = 56  # A name holds 107 bytes, so a longer list takes several.
+_MOST_NAMES = 4096
+_COMMAND_WIDTH = 60
+_HIGH_DESCRIPTOR = 900  # out of the way of those that shells and programs choose by number
+_TURN = f"\0{_PREFIX}/turn"
+_LONGEST_TURN, _LONGEST_WAIT = 5.0, 30.0
+
+_held: list[socket.socket] = []
+
+
+def hold(cpus: CpuSet) -> None:
+    """Replace this process's claim, with no moment between the two. Raise OSError if the sandbox has no sockets."""
+    owner = f"{_PREFIX}/{processes.pid_namespace()}/{os.getpid()}/{os.urandom(4).hex()}"
+    earlier = _held[:]
+    for part in textwrap.wrap(str(cpus).replace(",", " "), _LIST_WIDTH, break_on_hyphens=False):
+        _held.append(socket.socket(socket.AF_UNIX))
+        _held[-1].bind(f"\0{owner}/{part.replace(' ', ',')}")
+    for old in earlier:
+        _held.remove(old)
+        old.close()
+
+
+def keep_through_exec() -> None:
+    lowest = min(_HIGH_DESCRIPTOR, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+    for one in _held:
+        fcntl.fcntl(one, fcntl.F_DUPFD, lowest)
+
+
+def of_others(online: CpuSet) -> tuple[Claim, ...]:
+    """List the claims in this network namespace, but for those of this process and of launches that enclose it."""
+    table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
+    held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
+    for namespace, pid, serial, cpus in _NAME.findall(table)[:_MOST_NAMES]:
+        with contextlib.suppress(CpulaunchError):  # Anyone can take any name.
+            held[int(namespace), int(pid), serial] |= CpuSet.parse(cpus) & online
+    if not held:
+        return ()
+    here, family = processes.pid_namespace(), processes.self_and_ancestors()
+    claims = []
+    for (namespace, pid, _), cpus in sorted(held.items()):
+        if namespace != here:
+            claims.append(Claim(CpuSet(cpus)))
+        elif pid not in family:
+            claims.append(Claim(CpuSet(cpus), pid, _command_of(pid)))
+    return tuple(claim for claim in claims if claim.cpus)
+
+
+def _command_of(pid: int) -> str:
+    words = processes.arguments(pid)
+    if "--" in words[:-1] and any("cpulaunch" in word for word in words[:3]):
+        words = words[words.index("--") + 1 :]
+    shown = " ".join([os.path.basename(word) for word in words[:2]] + words[2:])
+    return shown if len(shown) <= _COMMAND_WIDTH else f"{shown[: _COMMAND_WIDTH - 3]}..."
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[bool]:
+    """Let one launch at a time choose its cores. Yield False, and go on, if another does not make way."""
+    with contextlib.ExitStack() as opened:
+        try:
+            has_turn = _take_turn(opened.enter_context(socket.socket(socket.AF_UNIX)))
+        except OSError:
+            has_turn = True  # There are no claims here at all, which `hold` will report.
+        yield has_turn
+
+
+def _take_turn(lock: socket.socket) -> bool:
+    began = progressed = time.monotonic()
+    while time.monotonic() < min(began + _LONGEST_WAIT, progressed + _LONGEST_TURN):
+        try:
+            lock.bind(_TURN)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            if _wait_for_its_end():
+                progressed = time.monotonic()
+        else:
+            lock.listen(socket.SOMAXCONN)
+            return True
+    return False
+
+
+def _wait_for_its_end() -> bool:
+    """A connection that nobody accepts is reset when the listener closes."""
+    with socket.socket(socket.AF_UNIX) as waiter:
+        waiter.settimeout(_LONGEST_TURN)
+        try:
+            waiter.connect(_TURN)
+            waiter.recv(1)
+        except ConnectionResetError:
+            return True
+        except OSError:
+            pass
+    time.sleep(0.005)
+    return False
