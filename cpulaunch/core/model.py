@@ -73,7 +73,7 @@ class Claim(NamedTuple):
     def __str__(self) -> str:
         if self.pid is None:
             return "a launch in another container"
-        return f"launch {self.pid} ({self.command})" if self.command else f"launch {self.pid}"
+        return f"launch {self.pid} ({self.command})" if self.command else f"launch {self.pid}, or what it has left"
 
 
 class Request(NamedTuple):

@@ -121,8 +121,8 @@ def pid_namespace() -> int:
         return 0
 
 
-def self_and_ancestors() -> set[int]:
-    family, one = {os.getpid()}, process(os.getpid())
+def with_ancestors(pid: int) -> set[int]:
+    family, one = {pid}, process(pid)
     while one and one.parent not in family:
         family.add(one.parent)
         one = process(one.parent)

@@ -22,12 +22,12 @@ def others(machine: Machine, settings: Settings) -> tuple[Claim, ...]:
 
 
 @contextlib.contextmanager
-def turn(request: Request, settings: Settings) -> Iterator[tuple[Note, ...]]:
+def turn(request: Request, settings: Settings, patience: float = 30.0) -> Iterator[tuple[Note, ...]]:
     """Keep other launches from choosing cores meanwhile, if this one has a choice. Yield a warning if that fails."""
     if not (_takes_part(settings) and sharing.may_move(request)):
         yield ()
         return
-    with claims.turn() as has_turn:
+    with claims.turn(patience) as has_turn:
         message = "another process holds up the choice of cores, so a launch that starts just now may take the same"
         yield () if has_turn else (Note("no-turn", message, _NAME_THEM, warning=True),)
 

@@ -19,16 +19,16 @@ from collections.abc import Iterator
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Claim
 from cpulaunch.errors import CpulaunchError
-from cpulaunch.host import processes
+from cpulaunch.host import network, processes
 
 _PREFIX = "cpulaunch-claim"
-_NAME = re.compile(rf" @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$", re.MULTILINE)
+_NAME = re.compile(rf" ([0-9]+) @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$", re.MULTILINE)
 _LIST_WIDTH = 56  # A name holds 107 bytes, so a longer list takes several.
 _MOST_NAMES = 4096
 _COMMAND_WIDTH = 60
 _HIGH_DESCRIPTOR = 900  # out of the way of those that shells and programs choose by number
 _TURN = f"\0{_PREFIX}/turn"
-_LONGEST_TURN, _LONGEST_WAIT = 5.0, 30.0
+_LONGEST_TURN = 5.0
 
 _held: list[socket.socket] = []
 
@@ -52,20 +52,23 @@ def keep_through_exec() -> None:
 
 
 def of_others(online: CpuSet) -> tuple[Claim, ...]:
-    """List the claims in this network namespace, but for those of this process and of launches that enclose it."""
+    """List the claims in this network namespace, but for those of this launch, and any around it or in it."""
     table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
-    held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
-    for namespace, pid, serial, cpus in _NAME.findall(table)[:_MOST_NAMES]:
-        with contextlib.suppress(CpulaunchError):  # Anyone can take any name.
-            held[int(namespace), int(pid), serial] |= CpuSet.parse(cpus) & online
-    if not held:
+    names = _NAME.findall(table)[:_MOST_NAMES]
+    if not names:
         return ()
-    here, family = processes.pid_namespace(), processes.self_and_ancestors()
+    here, ours = processes.pid_namespace(), network.visible_sockets(os.getpid())
+    held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
+    for inode, namespace, pid, serial, cpus in names:
+        if int(inode) not in ours:
+            with contextlib.suppress(CpulaunchError):  # Anyone can take any name.
+                held[int(namespace), int(pid), serial] |= CpuSet.parse(cpus) & online
+    family = processes.with_ancestors(os.getpid())
     claims = []
     for (namespace, pid, _), cpus in sorted(held.items()):
         if namespace != here:
             claims.append(Claim(CpuSet(cpus)))
-        elif pid not in family:
+        elif pid not in family and os.getpid() not in processes.with_ancestors(pid):
             claims.append(Claim(CpuSet(cpus), pid, _command_of(pid)))
     return tuple(claim for claim in claims if claim.cpus)
 
@@ -79,25 +82,25 @@ def _command_of(pid: int) -> str:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[bool]:
+def turn(patience: float) -> Iterator[bool]:
     """Let one launch at a time choose its cores. Yield False, and go on, if another does not make way."""
     with contextlib.ExitStack() as opened:
         try:
-            has_turn = _take_turn(opened.enter_context(socket.socket(socket.AF_UNIX)))
+            has_turn = _take_turn(opened.enter_context(socket.socket(socket.AF_UNIX)), patience)
         except OSError:
             has_turn = True  # There are no claims here at all, which `hold` will report.
         yield has_turn
 
 
-def _take_turn(lock: socket.socket) -> bool:
+def _take_turn(lock: socket.socket, patience: float) -> bool:
     began = progressed = time.monotonic()
-    while time.monotonic() < min(began + _LONGEST_WAIT, progressed + _LONGEST_TURN):
+    while (left := min(began + patience, progressed + _LONGEST_TURN) - time.monotonic()) > 0:
         try:
             lock.bind(_TURN)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            if _wait_for_its_end():
+            if _wait_for_its_end(left):
                 progressed = time.monotonic()
         else:
             lock.listen(socket.SOMAXCONN)
@@ -105,10 +108,10 @@ def _take_turn(lock: socket.socket) -> bool:
     return False
 
 
-def _wait_for_its_end() -> bool:
+def _wait_for_its_end(seconds: float) -> bool:
     """A connection that nobody accepts is reset when the listener closes."""
     with socket.socket(socket.AF_UNIX) as waiter:
-        waiter.settimeout(_LONGEST_TURN)
+        waiter.settimeout(seconds)
         try:
             waiter.connect(_TURN)
             waiter.recv(1)

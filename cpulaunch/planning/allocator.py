@@ -63,7 +63,7 @@ def _plan(machine: Machine, request: Request, claims: Sequence[Claim], staying: 
     )
     idle = _idle_cpus_by_reason(machine, selected, cpus_of(reserved), CpuSet(holders), workers)
     notes = machine.notes + tuple(explain(machine, request, cores, shares, workers, idle, budget))
-    notes += tuple(sharing.overlap_notes(machine, request, workers, claims))
+    notes += tuple(sharing.overlap_notes(machine, request, workers, claims, staying))
     return Plan(workers, idle, notes)
 
 

@@ -26,7 +26,7 @@ def explain(
     elif request.ninstances is None and "spare" in idle:
         hint = "a --ncores-per-instance that divides each node uses them"
         yield Note("spare-cores", f"CPUs {idle['spare']} are left over and stay idle", hint)
-    yield from _efficiency_notes(machine, request, workers, idle.get("efficiency"))
+    yield from _efficiency_notes(machine, request, workers, idle)
     yield from _memory_notes(machine, shares, workers)
 
 
@@ -87,14 +87,15 @@ def _nearest_even_counts(cores: Sequence[Core], count: int) -> list[int]:
 
 
 def _efficiency_notes(
-    machine: Machine, request: Request, workers: Sequence[Worker], idle: CpuSet | None
+    machine: Machine, request: Request, workers: Sequence[Worker], idle: Mapping[str, CpuSet]
 ) -> Iterator[Note]:
     slow = sum(not machine.efficiency.isdisjoint(worker.cpus) for worker in workers)
     asked = request.asks_for_every_kind
-    if idle:
+    fast_ones_are_held = bool(idle.get("held", CpuSet()) - machine.efficiency)
+    if "efficiency" in idle:
         hint = "more or larger workers would use them" if asked else "--use-e-cores adds them"
-        yield Note("efficiency-idle", f"efficiency cores (CPUs {idle}) stay idle", hint)
-    elif 0 < slow < len(workers) and not asked:
+        yield Note("efficiency-idle", f"efficiency cores (CPUs {idle['efficiency']}) stay idle", hint)
+    elif slow and (slow < len(workers) or fast_ones_are_held) and not asked:
         message = f"{slow} of {len(workers)} workers run on efficiency cores and will be slower"
         yield Note("efficiency-used", message, "use fewer or smaller workers to stay on the fast cores")
     mixed = [worker for worker in workers if worker.cpus & machine.efficiency and worker.cpus - machine.efficiency]

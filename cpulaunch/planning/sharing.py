@@ -68,10 +68,10 @@ def _cost(share: Share, model: Share, holders: Counter[int]) -> tuple[int, ...]:
 
 
 def _inside_nodes(cores: list[Core], size: int, holders: Counter[int]) -> Iterator[Share]:
-    """Yield the least used cores of each L3 cache, and of each node."""
+    """Yield the least used cores of each L3 cache, and of the rest of its node from each cache on."""
     for node in by_node(cores):
         caches = [list(run) for _, run in groupby(node, lambda core: core.l3)]
-        for group in *caches, node:
+        for group in *caches, *(node[node.index(cache[0]) :] for cache in caches):
             if len(group) >= size:
                 yield sorted(sorted(group, key=lambda core: holders[core.cpus[0]])[:size])
 
@@ -84,10 +84,11 @@ def _across_nodes(cores: list[Core], size: int, holders: Counter[int]) -> Iterat
 
 
 def overlap_notes(
-    machine: Machine, request: Request, workers: Sequence[Worker], claims: Sequence[Claim]
+    machine: Machine, request: Request, workers: Sequence[Worker], claims: Sequence[Claim], staying: Sequence[CpuSet]
 ) -> Iterator[Note]:
+    """Warn of the shared CPUs that the launch does not have already."""
     started = [worker for worker in workers if request.ranks is None or worker.rank in request.ranks]
-    ours = CpuSet(cpu for worker in started for cpu in worker.cpus)
+    ours = CpuSet(cpu for worker in started for cpu in worker.cpus) - {cpu for mask in staying for cpu in mask}
     shared = {claim: ours & with_siblings(machine, claim.cpus) for claim in claims}
     rivals = [claim for claim in claims if shared[claim]]
     if not rivals:

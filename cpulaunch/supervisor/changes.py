@@ -18,6 +18,7 @@ from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
 
 _MAX_WAITING = 16
+_TURN_PATIENCE = 2.0  # The loop stands still meanwhile, and the client soon takes silence for a suspended launch.
 _DIVIDED_JOB = Note(
     "scale-without-port",
     "these workers have no port, and if they divide a job by rank, a new count skips some of it and repeats some",
@@ -112,7 +113,7 @@ class Changes:
 
     def _adopt_count(self, count: int, state: State) -> None:
         before, console = self._current.prepared, self._output.console
-        with claiming.turn(before.request._replace(ninstances=count), before.settings) as notes:
+        with claiming.turn(before.request._replace(ninstances=count), before.settings, _TURN_PATIENCE) as notes:
             prepared = self._current.scaled(count)
             self._workers.make_room(prepared.settings, count)
             self._output.open_logs(prepared.started)

@@ -159,15 +159,15 @@ def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
 def _give_up(turn: Turn, ending: Exit, detail: str) -> None:
     """A worker that a change started takes no other with it, and under `--keep-going` none does."""
     slot = turn.slots[ending.slot]
-    if slot.on_trial and turn.state.ids(Phase.WAITING, *UP):
-        message = f"worker {slot.rank} {ending.cause}{detail}; the others go on, and `cpulaunch reload` starts it again"
-        turn.actions.append(Report(message, "exited", slot.rank, error=True))
-    elif turn.policy.keep_going and ending.status != 128 + SIGPIPE:
-        others = "; the others go on" if turn.state.ids(Phase.WAITING, *UP) else ""
-        message = f"worker {slot.rank} {ending.cause}{detail}{others}"
+    has_others = bool(turn.state.ids(Phase.WAITING, *UP))
+    if turn.policy.keep_going:
+        message = f"worker {slot.rank} {ending.cause}{detail}{'; the others go on' if has_others else ''}"
         turn.actions.append(Report(message, "exited", slot.rank, error=True))
         turn.state = turn.state._replace(failed=(*turn.state.failed, (slot.rank, ending.status)))
         turn.fail_unless_failed(ending.status)
+    elif slot.on_trial and has_others:
+        message = f"worker {slot.rank} {ending.cause}{detail}; the others go on, and `cpulaunch reload` starts it again"
+        turn.actions.append(Report(message, "exited", slot.rank, error=True))
     else:
         _fail(turn, ending, detail)
 

@@ -26,7 +26,10 @@ def in_guest(*tests, options=(), **env):
     compileall.compile_dir(ROOT / "cpulaunch", quiet=1)
     env |= {"CI": "true", "TEST_PATIENCE": 480, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     inside = [sys.executable, "-m", "pytest", "-q", "--assert=plain", "-l", "--tb=short", "-p", "no:cacheprovider"]
-    if not os.environ.get("THOROUGH"):
+    inside += ["--durations=8", "--durations-min=10"]
+    if os.environ.get("THOROUGH"):
+        env["THOROUGH"] = 1
+    else:
         inside += ["-m", "not thorough"]
     command = ["env", *(f"{name}={value}" for name, value in env.items()), *inside, *(HERE / test for test in tests)]
     boot = [
@@ -40,6 +43,7 @@ def in_guest(*tests, options=(), **env):
     result = subprocess.run([*boot, *command], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
     assert re.search(r"\d+ passed", result.stdout)
+    print(result.stdout)  # pytest's -rP shows where the minutes went.
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -50,6 +54,10 @@ def test_cgroups(version):
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_a_node_without_memory(version):
     in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
+
+
+def test_several_launches():
+    in_guest("inside_sharing.py")
 
 
 def test_scaling_and_libraries():

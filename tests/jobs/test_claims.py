@@ -85,6 +85,11 @@ def test_a_launch_inside_a_worker_does_not_avoid_its_own(two_cpus):
     assert [worker["cpus"] for worker in reports("--supervise", command=inner)] == [two_cpus[:1]]
 
 
+def test_nor_does_one_that_has_lost_its_parent(tmp_path):
+    orphan = f"( (until [ -e go ]; do sleep 0.05; done; {CPULAUNCH} --strict true; echo $?) & ); touch go"
+    assert run("sh", "-c", orphan, cwd=tmp_path).stdout == "0\n"
+
+
 def test_a_dump_ignores_claims(launch, tmp_path):
     launch("-n", 2, *WORKER, "serve").ready(2)
     plan = run_json(*ONE_CORE, "--strict", "--dry-run", "--json", "--sysroot", write(tmp_path, files(machine())))

@@ -47,6 +47,7 @@ def outcome(plan):
         (TWO_NODES, part(2, 1, ranks=RankSet({1})), ["0"], "0 1", False),
         (TWO_NODES._replace(quota=2.0), part(1, 1), ["0"], "0-15", False),
         (machine([8], smt=1, l3=4), part(1, 3), ["0-1"], "4-6", False),
+        (machine([32], smt=1, l3=8), part(1, 16), ["0-3"], "8-23", False),
     ],
 )
 def test_examples(host, asked, held, masks, warns):
@@ -55,12 +56,18 @@ def test_examples(host, asked, held, masks, warns):
 
 def test_a_free_efficiency_core_beats_a_taken_fast_one():
     host = machine([4], smt=1, efficient=4)
-    (worker,) = allocate(host, part(1, 2), [Claim(host.online - host.efficiency)]).workers
-    assert worker.cpus < host.efficiency
+    plan = allocate(host, part(1, 2), [Claim(host.online - host.efficiency)])
+    assert plan.workers[0].cpus < host.efficiency
+    assert [note.code for note in plan.notes] == ["efficiency-used"]
 
 
 def test_running_workers_stay_when_their_neighbour_has_gone():
     assert outcome(allocate(TWO_NODES, part(3, 2), staying=[CpuSet({4, 5})])) == ("4-5 2-3 6-7", False)
+
+
+def test_strict_lets_a_launch_keep_what_a_later_one_shares():
+    staying = [CpuSet({0}), CpuSet({1})]
+    assert outcome(allocate(TWO_NODES, part(1, 1, strict=True), claims("0-7"), staying)) == ("0", False)
 
 
 def test_strict_names_the_other_launch():

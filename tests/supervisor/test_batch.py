@@ -15,14 +15,14 @@ RECIPES = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "sharing.md").read_t
 
 
 def test_keep_going_lets_the_others_finish_and_exits_with_the_first_failure(launch):
-    running = launch("-n", 3, "--keep-going", *WORKER, "serve", "exit=4@0", "exit=3@2")
+    running = launch("-n", 3, "--keep-going", *WORKER, "serve", "exit=141@0", "exit=3@2")
     workers = running.ready(3)
     for count, rank in enumerate((2, 0), 1):
         os.kill(workers[rank]["pid"], LEAVE)
         running.expect("the others go on", count)
     os.kill(workers[1]["pid"], LEAVE)
     assert (running.finish(), running.events("signal", 0)) == (3, [])
-    assert running.text.endswith("the workers that failed: 2 (status 3), 0 (status 4)\n")
+    assert running.text.endswith("the workers that failed: 2 (status 3), 0 (status 141)\n")
 
 
 def test_keep_going_gives_up_on_a_worker_only_after_its_restarts():
