@@ -11,13 +11,13 @@ from cpulaunch.core.model import Plan
 
 CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
 WAITING_PER_PLACE = 64
-_MOST_CLIENTS = 16384
+_MOST_CONNECTIONS = 20000
 _SPARE_DESCRIPTORS = 64
 
 _CONFIGURATION = """\
 global
     nbthread 1
-    maxconn {clients}
+    maxconn {connections}
     tune.bufsize 81920  # room for 64 KiB of headers
     stats socket sockpair@{commands} level admin
     stats timeout 24d
@@ -26,7 +26,8 @@ global
 defaults
     mode http
     option http-no-delay
-    option abortonclose
+    # A request whose client has left keeps its place, since its worker is still busy with it.
+    no option abortonclose
     # A new connection for each request, so that no worker closes one just as it is reused.
     option http-server-close
     balance leastconn
@@ -40,19 +41,21 @@ defaults
 
 frontend clients
     bind fd@{listener}
+    maxconn {clients}  # The rest is for what the launcher hands back.
     option clitcpka
     option forwardfor
-    option idle-close-on-response
     # gunicorn believes these when they come from loopback.
     http-request del-header SCRIPT_NAME
     http-request del-header PATH_INFO
     http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
+    http-after-response set-header Connection close if {{ var(proc.stopping) -m found }} !{{ status 101 }}
     use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
 # The launcher hands back the connections that no worker has accepted.
 frontend returns
     bind sockpair@{returns}
+    http-request deny deny_status 503 if {{ var(proc.closed) -m found }}
     use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
@@ -88,11 +91,12 @@ def room(workers: int, concurrency: int) -> int:
 
 def configuration(workers: int, concurrency: int) -> str:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    clients = _MOST_CLIENTS
+    connections = _MOST_CONNECTIONS
     if limit != resource.RLIM_INFINITY:
-        clients = max(1, min(clients, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
+        connections = max(4, min(connections, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
     return _CONFIGURATION.format(
-        clients=clients,
+        connections=connections,
+        clients=connections * 3 // 4,
         room=room(workers, concurrency),
         listener=CLIENTS_FD,
         commands=COMMANDS_FD,

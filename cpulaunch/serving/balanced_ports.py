@@ -24,13 +24,13 @@ class BalancedPorts(Ports):
         self._public = addresses.public
         self._haproxy = Haproxy(prepared, addresses.public, loop, console)
         self._chosen: set[SlotId] = set()
-        self._closed_at: float | None = None  # when new clients were first kept out
-        self._quiet_since = 0.0
+        self._quiet_since: float | None = None  # in a stop
 
     def open(self) -> None:
         self._haproxy.start()
 
     def close(self) -> None:
+        self._haproxy.turn_away_the_rest()
         self._haproxy.close()
 
     def adopt(self, prepared: Prepared) -> None:
@@ -94,16 +94,12 @@ class BalancedPorts(Ports):
         return frozenset(drained), frozenset()
 
     def _has_finished(self, traffic: Traffic, now: float) -> bool:
-        """Take a stop a step further: keep new clients out, let HAProxy accept the last, and wait for the answers."""
-        if self._closed_at is None:
-            self._closed_at = now
-            with contextlib.suppress(OSError):  # Then a client that comes at the last moment is reset, not refused.
-                steering.admit_nobody_new(self._public)
-        if self._public.fileno() >= 0:
-            if now >= self._closed_at + SETTLE and not is_ready(self._public.fileno(), EVENT_READ):
-                self._haproxy.finish_requests()
-                self._public.close()
+        """In a stop, keep new clients out, and wait until those that are in have their answers."""
+        if self._quiet_since is None:
             self._quiet_since = now
-        elif traffic.queued or any(traffic.active.values()):
+            self._haproxy.end_keep_alive()
+            with contextlib.suppress(OSError):  # Then new clients hold the stop up, until its deadline.
+                steering.admit_nobody_new(self._public)
+        if traffic.queued or any(traffic.active.values()) or is_ready(self._public.fileno(), EVENT_READ):
             self._quiet_since = now
         return now >= self._quiet_since + SETTLE

@@ -2,21 +2,22 @@
 
 import contextlib
 import itertools
-import signal
 import socket
 import time
 from collections.abc import Iterator, Mapping
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import SlotId, Traffic
+from cpulaunch.core.supervision import POLL, SlotId, Traffic
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
-from cpulaunch.linux import affinity, signals
-from cpulaunch.linux.loop import Loop
+from cpulaunch.linux import affinity
+from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
 from cpulaunch.serving.haproxy_process import HaproxyProcess
 
 _BACKENDS = "requests", "websockets"
 _MOST_DEATHS = 5
+_PATROLS_TO_START = 30
+_LAST_ANSWERS = 1.0
 _HEALTHY_AFTER = 10.0  # a run this long ends a crash loop
 
 
@@ -34,7 +35,7 @@ class Haproxy:
         self._console = console
         self._process: HaproxyProcess | None = None
         self._is_up = self._is_stopping = False
-        self._started, self._deaths = 0.0, 0
+        self._started, self._deaths, self._patrols_unheard = 0.0, 0, 0
         self._ports: Mapping[SlotId, int] = {}  # of the workers that should get requests
         # Each worker has a server of its own name, so that what its predecessor left takes none of its places.
         self._names = (f"worker{number}" for number in itertools.count())
@@ -47,7 +48,7 @@ class Haproxy:
     def start(self) -> None:
         prepared = self._prepared
         assert prepared.balancer
-        self._started = time.monotonic()
+        self._started, self._patrols_unheard = time.monotonic(), 0
         try:
             cpus = balancing.cpus(prepared.plan)
             self._process = HaproxyProcess(prepared.balancer, self._listener, cpus, prepared.inherited)
@@ -182,16 +183,31 @@ class Haproxy:
 
     def patrol(self) -> None:
         """Notice an HAProxy that hangs, and delete the servers that are retired. One that is still in use stays."""
-        if self._process and self._is_up:
+        if self._process and not self._is_up:
+            self._patrols_unheard += 1
+            if self._patrols_unheard > _PATROLS_TO_START:
+                self._lost("does not come up", has_ended=False)
+        elif self._process:
             with self._surviving():
                 ask = self._process.ask
-                ask("")
+                if "\nStopping: 1" in ask("show info"):
+                    raise Refused("to go on, after a USR1")
                 self._retired = [name for name in self._retired if ask(f"del server {name}") != "Server deleted."]
 
-    def finish_requests(self) -> None:
-        """Have HAProxy take no new client, and close each connection after its next answer."""
+    def end_keep_alive(self) -> None:
+        """Close each connection after its next answer. HAProxy's own soft stop would no longer take orders."""
+        self._is_stopping = True
+        if self._is_up:
+            with self._surviving():
+                self._order("set var proc.stopping int(1)")
+
+    def turn_away_the_rest(self) -> None:
+        """No worker is left. Each request that waits comes to the parking place in turn, and is answered with 503."""
         self._is_stopping = True
         if self._process and self._is_up:
-            signals.send(self._process.pid, signal.SIGUSR1)
-        else:
-            self.close()
+            with self._surviving():
+                self._order("set var proc.closed int(1)")
+                deadline = time.monotonic() + _LAST_ANSWERS
+                while self._process and self.traffic().queued and time.monotonic() < deadline:
+                    if is_ready(self._process.parking.fileno(), EVENT_READ, POLL):
+                        self._process.release_parked()

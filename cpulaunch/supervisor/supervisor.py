@@ -239,6 +239,8 @@ class Supervisor:
                     self._dispatch(events.HungUp())
 
     def _reap(self) -> None:
+        if self._state.stopping:
+            self._templates.drop_all()  # A TERM to the whole group has ended them too, which is no news.
         exits = self._workers.reap(self._state.ids(Phase.STOPPING))
         if not exits:
             return

@@ -96,7 +96,8 @@ class Workers:
     def start(self, key: SlotId, job: Job, listener: socket.socket | None, variables: Mapping[str, str]) -> None:
         """Start a worker. `listener` is the worker's from here on."""
         alone = len(self._current.jobs) == 1
-        on_terminal = alone and os.isatty(0)
+        # Behind a balancer, Ctrl-C must wait until the queue is empty.
+        on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
         with self._links(key, job, descriptors, on_terminal, reads_input=alone) as start:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))

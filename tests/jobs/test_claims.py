@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.linux import claims
 from tests.support.machines import files, machine, write
 from tests.support.running import CPULAUNCH, WORKER, alive, assert_refused, reports, run, run_json
 
@@ -112,11 +111,15 @@ def test_no_name_that_another_process_takes_stops_a_launch(two_cpus):
 
 
 def test_a_long_list_of_cpus_is_claimed_whole(launch):
-    code = "from cpulaunch.linux.claims import *; hold(CpuSet(range(0, 900, 2))); print('held'); time.sleep(600)"
-    holder = launch("-uc", code, program=sys.executable)
+    prelude = "from cpulaunch.linux.claims import *"
+    holder = launch(
+        "-uc", f"{prelude}; hold(CpuSet(range(0, 900, 2))); print('held'); time.sleep(600)", program=sys.executable
+    )
     holder.expect("held")
-    (claim,) = claims.of_others(CpuSet(range(1024)))
-    assert (claim.cpus, claim.pid) == (CpuSet(range(0, 900, 2)), holder.pid)
+    reader = launch(
+        "-c", f"{prelude}; print(*(c.cpus for c in of_others(CpuSet(range(1024)))))", program=sys.executable
+    )
+    assert (reader.finish(), reader.text) == (0, f"{CpuSet(range(0, 900, 2))}\n")
 
 
 def test_ps_tells_two_commands_how_to_keep_apart(launch):

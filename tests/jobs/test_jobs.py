@@ -1,8 +1,8 @@
 """What real workers get under each backend."""
 
 import os
-import shutil
 import resource
+import shutil
 import signal
 import subprocess
 import sys

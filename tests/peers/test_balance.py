@@ -123,13 +123,59 @@ def test_a_stop_answers_all_that_is_queued_and_then_refuses(balanced, server):
     requests = [running.later("/hold/go", "POST") for _ in range(6)]
     until(lambda: running.metric("queued_requests") == 4)
     running.signal(signal.SIGTERM)
-    until(lambda: not any(one.laddr.port == running.port for one in psutil.Process(running.pid).net_connections()))
+    until(lambda: running.metric("ready") == 0)
     (running.folder / "go").touch()
     assert [request.result()[0] for request in requests] == [200] * 6
     assert running.finish() in (0, 143)
     assert not haproxy.is_running()
     with pytest.raises(ConnectionRefusedError):
         running.ask()
+
+
+def test_a_worker_that_dies_during_a_stop_takes_only_its_own_request_with_it(balanced):
+    running = balanced("--grace", 60)
+    requests = [running.later("/hold/go", "POST") for _ in range(6)]
+    until(lambda: running.metric("queued_requests") == 4 and len(running.log("/hold/go")) == 2)
+    running.signal(signal.SIGTERM)
+    until(lambda: running.metric("ready") == 0)
+    os.kill(running.log("/hold/go")[0], signal.SIGKILL)
+    running.expect("was killed")
+    (running.folder / "go").touch()
+    assert sorted(request.result()[0] for request in requests) == [200] * 5 + [502]
+
+
+def test_a_stop_while_no_worker_serves_answers_503(balanced):
+    running = balanced("--restart", "on-failure", "--restart-delay", 600, workers=1)
+    os.kill(running.pids()[0], signal.SIGKILL)
+    running.expect("restarting")
+    requests = [running.later("/", "POST") for _ in range(4)]
+    until(lambda: running.metric("queued_requests") == 4)
+    running.signal(signal.SIGTERM)
+    assert [request.result()[0] for request in requests] == [503] * 4
+
+
+def test_a_request_whose_client_has_left_keeps_its_place(balanced):
+    running = balanced(workers=1)
+    with running.connect() as impatient:
+        impatient.request("POST", "/hold/go")
+        until(lambda: running.log("/hold/go"))
+    waiting = running.later("/next")
+    until(lambda: running.metric("queued_requests") == 1)
+    assert running.log("/next") == []
+    (running.folder / "go").touch()
+    assert waiting.result()[0] == 200
+
+
+def test_at_the_limit_of_clients_a_parked_request_still_reaches_the_next_worker(balanced):
+    running = balanced("--restart", "on-failure", workers=1, before=("prlimit", "--nofile=128"))
+    with contextlib.ExitStack() as opened:
+        connections = [opened.enter_context(running.connect()) for _ in range(40)]
+        for connection in connections:
+            connection.connect()
+        os.kill(running.pids()[0], signal.SIGKILL)
+        running.expect("restarting")
+        connections[0].request("POST", "/")
+        assert connections[0].getresponse().status == 200
 
 
 def test_a_stop_under_keep_alive_load_loses_nothing(balanced):
@@ -237,11 +283,13 @@ def test_a_full_queue_answers_503_at_once_and_loses_nothing_in_it(balanced):
     assert {request.result()[0] for request in requests} == {200}
 
 
-def test_haproxy_is_restarted_and_never_outlives_the_launch(balanced):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1], ids=lambda number: number.name)
+def test_haproxy_is_restarted_and_never_outlives_the_launch(balanced, number):
     running = balanced()
     first, workers = running.haproxy(), running.pids()
-    first.kill()
-    running.expect("HAProxy has ended")
+    running.ask()
+    first.send_signal(number)
+    running.expect("HAProxy .*restarting it")
     assert answering_pids(running.port, 2) == set(workers)
     second = running.haproxy()
     running.signal(signal.SIGKILL)

@@ -62,12 +62,14 @@ def test_real_servers_are_forked_and_share_a_port(launch, name, listen):
     "line",
     [
         "uvicorn --env-file {folder}/variables --port {port} fastapi_app:app",
+        "gunicorn -c {folder}/hooks.py --bind 127.0.0.1:{port} flask_app:app",
         "gunicorn -k gevent --bind 127.0.0.1:{port} flask_app:app",
     ],
 )
 def test_a_server_that_prepares_before_it_imports_keeps_that_order(launch, tmp_path, line):
     port = free_ports()
     (tmp_path / "variables").write_text("A=1\n")
+    (tmp_path / "hooks.py").write_text("import os\ndef post_fork(server, worker):\n    os.environ['A'] = '1'\n")
     command = shlex.split(line.format(folder=tmp_path, port=port))
     running = launch("-n", 2, "--preload", "--", *command, cwd=HERE, before=UNPRIVILEGED)
     assert len(answering_pids(port, 2)) == 2

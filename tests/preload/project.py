@@ -45,7 +45,7 @@ class Project:
         return self._write(self.folder / name, textwrap.dedent(code))
 
     def program(self, code, facts=""):
-        self.write("main.py", f"{textwrap.dedent(code)}\n__import__('telling').report({facts})\n")
+        self.write("main.py", f"{textwrap.dedent(code)}\nexec('import telling')\ntelling.report({facts})\n")
 
     def run(self, *options, command=("python", "main.py")):
         return run("-n", 2, "--preload", *options, "--", *command, **self.details)

@@ -89,6 +89,14 @@ def test_a_seed_of_the_programs_gives_the_usual_numbers(project):
     assert [worker["number"] for worker in project.workers()] == [ordinary["number"]] * 2
 
 
+@pytest.mark.parametrize(("seeding", "distinct"), [("", 4), ("numpy.random.seed(7)", 1)])
+def test_a_workers_own_children_differ_too_unless_it_has_set_a_seed(project, seeding, distinct):
+    pool = "multiprocessing.get_context('fork').Pool(1, maxtasksperchild=1)"
+    code = f"import multiprocessing, numpy.random\n{seeding}\ndef draw(_): return numpy.random.random()"
+    project.program(code, f"numbers={pool}.map(draw, range(2), 1)")
+    assert len({number for worker in project.workers() for number in worker["numbers"]}) == distinct
+
+
 def test_what_a_library_prints_at_import_is_not_repeated(project):
     project.install("heavy.py", "print('hello', end=' ')")
     project.program("import heavy")

@@ -75,6 +75,10 @@ HIDDEN_SETTINGS = {
     "by a class": "import settings\ndone = settings.Settings()",
     "by a conditional import": "if os.sep:\n import eager",
     "by a library": "heavy.configure()",
+    "by a library, conditionally": "if os.sep:\n heavy.configure()",
+    "by a library, in another file": "import calling",
+    "in a module of a computed name": "import importlib\ndone = importlib.import_module('EAGER'.lower())",
+    "in a try": "try:\n os.environ['CHOICE'] = 'a'\nfinally:\n pass",
     "by dotenv": "done = heavy.load_dotenv()",
     "before a return": "def go():\n if not os.sep: return\n os.environ['CHOICE'] = 'a'\ndone = go()",
 }
@@ -94,11 +98,39 @@ class Settings:
 def test_any_other_variable_ends_the_preloading_and_takes_effect(project, code):
     project.install("heavy.py", "configure = load_dotenv = lambda: os.environ.update(CHOICE='a')")
     project.write("settings.py", SETTINGS)
+    project.write("calling.py", "from heavy import configure\nconfigure()")
     project.write("eager.py", "import os\nos.environ['CHOICE'] = 'a'")
     project.program(f"import os, heavy\n{code}\nimport other")
     for worker in project.workers():
         assert (worker["preloaded"], worker["saw"]["other"]) == (["heavy"], "a")
     assert project.said.count("leaves other to each worker, since ") == 1
+
+
+def test_a_variable_behind_a_missing_module_is_not_set(project):
+    project.write("gpu.py", "import os\nos.environ['CHOICE'] = 'gpu'")
+    project.program("try:\n import missing\n import gpu\nexcept ImportError:\n pass\nimport heavy")
+    assert [worker["saw"] for worker in project.workers()] == [{"heavy": None}] * 2
+
+
+@pytest.mark.parametrize(("keeps", "preloaded"), [(True, ["heavy", "other"]), (False, ["heavy"])])
+def test_a_logging_set_up_silences_no_later_library(project, keeps, preloaded):
+    project.install("other.py", "import logging\nlog = logging.getLogger('other')")
+    settings = {"version": 1, **({"disable_existing_loggers": False} if keeps else {})}
+    code = f"import heavy, logging.config\nlogging.getLogger('a').setLevel(9)\nlogging.config.dictConfig({settings})"
+    project.program(f"{code}\nimport other", "silenced=other.log.disabled")
+    assert [(worker["preloaded"], worker["silenced"]) for worker in project.workers()] == [(preloaded, False)] * 2
+
+
+def test_an_import_after_a_librarys_call_in_a_method_is_never_learned(project):
+    project.install("heavy.py", "def use(): pass")
+    project.program("import heavy\nclass Plot:\n def draw(self):\n  heavy.use()\n  import other\nPlot().draw()")
+    assert [project.preloaded(), project.preloaded()] == [["heavy"], ["heavy"]]
+
+
+def test_a_librarys_temporary_folder_outlasts_the_first_worker(project):
+    project.install("heavy.py", "import tempfile\nFOLDER = tempfile.TemporaryDirectory(dir='.')")
+    project.program("import heavy", "folder=heavy.FOLDER.name")
+    assert (project.folder / project.workers()[0]["folder"]).is_dir()
 
 
 def test_a_changed_search_path_finds_the_programs_copy(project):
@@ -152,6 +184,10 @@ def test_optional_and_unreached_imports_cost_nothing(project):
         import sys, typing
         try:
             import missing
+        except ImportError:
+            pass
+        try:
+            from email.nothing import such
         except ImportError:
             pass
         if typing.TYPE_CHECKING or "--other" in sys.argv:

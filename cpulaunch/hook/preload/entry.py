@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 from typing import Any
 
-from .hazards import GREEN_THREADS
+from .hazards import GREEN_THREADS, KEEPS_LOGGERS, LOGGING
 from .own_code import OwnCode, top_level
 from .scan import Barrier, Scan
 from .sources import Import, Sources, app_module
@@ -56,7 +57,7 @@ def follow(brief: dict[str, Any], own: OwnCode, sources: Sources, scan: Scan) ->
                 scan.run(source)
     if package in _SERVERS:
         _follow_app(package, brief["arguments"], own, sources, scan)
-    scan.finish()
+    scan.search_functions()
 
 
 def _started_by(script: str) -> str:
@@ -68,23 +69,20 @@ def _started_by(script: str) -> str:
 
 def _follow_app(server: str, arguments: list[str], own: OwnCode, sources: Sources, scan: Scan) -> None:
     words = [*arguments, *_words_from_variables(server)]
-    for word in words:
-        if _SETS_VARIABLES.fullmatch(word):
-            scan.stop(Barrier(f"{server}'s {word.partition('=')[0]} sets variables", "pass them with cpulaunch --env"))
-        elif _CHANGES_FOLDER.fullmatch(word):
-            scan.stop(Barrier(f"{server}'s {word.partition('=')[0]} changes folder", "start in the app's folder"))
-        elif GREEN_THREADS.fullmatch(word):
-            scan.stop(Barrier(f"{word} has to patch modules before they are imported", "use another kind of worker"))
+    for word, following in zip(words, [*words[1:], ""]):
+        barrier = _barrier_in_option(server, word, following)
+        if barrier:
+            scan.stop(barrier)
     if server == "flask" and own.is_installed("dotenv") and any(map(os.path.exists, (".env", ".flaskenv"))):
         scan.stop(Barrier("flask sets variables from a file", "pass them with cpulaunch --env"))
     values = [word.partition("=")[2] if word.startswith("-") else word for word in words]
-    apps = list(filter(None, map(app_module, values)))
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())  # As the server will.
     if server == "gunicorn":
-        for path in ("gunicorn.conf.py", *values):
-            if path.endswith(".py") and os.path.isfile(path):
-                scan.run(sources.file(path))
+        values = _follow_gunicorns_settings(values, own, sources, scan)
+    apps = list(filter(None, map(app_module, values)))
+    if server == "gunicorn" and arguments and "." in arguments[-1] and not apps:
+        apps = [word for word in values if word == arguments[-1] and own.source_of(word)]  # as in `site.wsgi`
     for app in apps:
         own.claim(app)
     named = [re.sub(r"\.py(:.*)?$", "", os.path.normpath(value)).replace("/", ".") for value in values if value]
@@ -94,6 +92,34 @@ def _follow_app(server: str, arguments: list[str], own: OwnCode, sources: Source
         scan.stop(Barrier(f"nothing in the command names {server}'s app", "name it as module:app"))
     for app in found:
         scan.load(Import(app))
+
+
+def _barrier_in_option(server: str, word: str, following: str) -> Barrier | None:
+    flag, _, value = word.partition("=")
+    if _SETS_VARIABLES.fullmatch(word):
+        return Barrier(f"{server}'s {flag} sets variables", "pass them with cpulaunch --env")
+    if _CHANGES_FOLDER.fullmatch(word):
+        return Barrier(f"{server}'s {flag} changes folder", "start in the app's folder")
+    if GREEN_THREADS.fullmatch(word):
+        return Barrier(f"{word} has to patch modules before they are imported", "use another kind of worker")
+    if flag == "--log-config" and (value or following).endswith((".json", ".yaml", ".yml")):
+        with contextlib.suppress(OSError), open(value or following, "rb") as file:  # The server reports that.
+            if not KEEPS_LOGGERS.search(file.read()):
+                return Barrier(f"{server}'s {flag} {LOGGING}", "set disable_existing_loggers to false there")
+    return None
+
+
+def _follow_gunicorns_settings(values: list[str], own: OwnCode, sources: Sources, scan: Scan) -> list[str]:
+    """Scan its configuration, whose hooks may run before the app is imported. Return the other words."""
+    others = []
+    for value in ("gunicorn.conf.py", *values):
+        path = own.source_of(value[7:]) if value.startswith("python:") else re.sub("^file:", "", value)
+        if path and path.endswith(".py") and os.path.isfile(path):
+            scan.run(sources.file(path))
+        else:
+            others.append(value)
+    scan.search_functions()
+    return others
 
 
 def _words_from_variables(server: str) -> list[str]:

@@ -142,11 +142,3 @@ def show_in_proc(command: list[bytes]) -> None:
         address, layout.pack(*unchanged, start, middle, middle, middle + len(variables), 0, 0, -1), layout.size
     )
     _prctl(_PR_SET_MM, _PR_SET_MM_MAP, address, layout.size)
-
-
-def reseed() -> None:
-    """Python's own `random` does this by itself."""
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()

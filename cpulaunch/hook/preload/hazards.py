@@ -11,22 +11,27 @@ _SEARCH = "changes where modules are found"
 _PATCHING = "patches modules"
 _NATIVE = "calls native code"
 _PINNING = "sets its own CPUs"
+_REDIRECTING = "replaces a standard stream"
+LOGGING = "may disable the loggers that exist by then"
 
 # By the end of a function's dotted name.
 _CALLS = {
     r"environb?\.(update|setdefault|pop|popitem|clear|__\w+item__)": VARIABLES,
     r"putenv|unsetenv|load_dotenv|read_dotenv|read_env": VARIABLES,
-    r"(meta_)?path\.(insert|append|extend|remove)|addsitedir|chdir": _SEARCH,
+    r"sys\.(meta_)?path\.(insert|append|extend|remove)|addsitedir|chdir": _SEARCH,
     r"patch_all|monkey_patch|monkey\.patch_\w+|sys\.modules\.\w*(update|pop|setdefault)": _PATCHING,
     r"CDLL|PyDLL|LoadLibrary|setdlopenflags": _NATIVE,
     r"sched_setaffinity|cpu_affinity": _PINNING,
+    r"dictConfig|fileConfig": LOGGING,
 }
 # By what is assigned to, as a whole or in part. `raw_env` and the next two are settings of gunicorn.
 _TARGETS = {
     r"environb?|raw_env": VARIABLES,
     r"sys\.(meta_)?path|pythonpath|chdir": _SEARCH,
     r"sys\.modules": _PATCHING,
+    r"sys\.std(out|err)": _REDIRECTING,
 }
+KEEPS_LOGGERS = re.compile(rb"disable_existing_loggers\W*[Ff]alse")
 GREEN_THREADS = re.compile(r"[\w.=-]*(gevent|eventlet)[\w.:#]*")
 
 
@@ -40,6 +45,8 @@ class Setting(NamedTuple):
 
 def dotted(node: ast.AST) -> str:
     """Return `os.environ.get` for that expression, and as much of its end as has names for any other."""
+    if isinstance(node, ast.Call):
+        return dotted(node.func)
     if isinstance(node, ast.Attribute):
         return f"{dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
@@ -56,7 +63,7 @@ def _lookup(table: dict[str, str], name: str) -> str | None:
 
 
 def _is_environ(node: ast.AST | None) -> bool:
-    return node is not None and dotted(node).rpartition(".")[2] == "environ"
+    return isinstance(node, (ast.Name, ast.Attribute)) and dotted(node).rpartition(".")[2] == "environ"
 
 
 def effect_of(node: ast.AST) -> str | None:
@@ -68,7 +75,8 @@ def effect_of(node: ast.AST) -> str | None:
     if isinstance(node, (ast.Assign, ast.AnnAssign)) and _is_environ(node.value):
         return VARIABLES  # Under its new name it would go unseen.
     if isinstance(node, ast.ImportFrom):
-        renamed = [alias.name for alias in node.names if alias.asname]
+        renamed = [f"{node.module}.{alias.name}" for alias in node.names if alias.asname or node.module == "sys"]
+        renamed = [name for name in renamed if not name.startswith("sys.std")]
         return next(filter(None, (_lookup(_TARGETS, name) or _lookup(_CALLS, name) for name in renamed)), None)
     if GREEN_THREADS.fullmatch(text_of(node) or ""):
         return _PATCHING

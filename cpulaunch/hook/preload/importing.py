@@ -76,6 +76,15 @@ def _configures_logging() -> bool:
     return "logging" in sys.modules and bool(sys.modules["logging"].root.handlers)
 
 
+def keep_temporary_folders() -> None:
+    """The first worker to end would delete, for all, those that libraries have made at import."""
+    finalize = getattr(sys.modules.get("weakref"), "finalize", None)
+    for finalizer in list(getattr(finalize, "_registry", ())):
+        details = finalizer.peek()
+        if details and type(details[0]).__name__ == "TemporaryDirectory":
+            finalizer.detach()
+
+
 class Importer:
     """Carries out the steps of a scan. `personal` names the variables that differ from worker to worker."""
 
@@ -122,7 +131,8 @@ class Importer:
             __import__(wanted.module, fromlist=wanted.names)
         except BaseException as error:
             # A module that is simply missing leaves no trace, and the program may well do without it.
-            if not (isinstance(error, ImportError) and len(sys.modules) == count):
+            is_missing = isinstance(error, ImportError) and (len(sys.modules) == count or error.name == wanted.module)
+            if not is_missing:
                 effect = f"fails ({type(error).__name__})"
         if effect or len(sys.modules) != count or self._guard.refused:
             effect = self._reached_too_far() or effect or self._trace()

@@ -16,7 +16,7 @@ COMPANIONS = {
     "transformers.models.auto.tokenization_auto": "transformers.tokenization_utils_base",
 }
 _MOST_LISTS, _MOST_MODULES = 64, 2000
-_UNSAFE = "-"
+_UNSAFE, _UNFORESEEN = "-", "?"
 # Servers set these for their own use before they import the app.
 _SERVERS_VARIABLES = "LISTEN_", "SERVER_SOFTWARE", "GUNICORN_", "UVICORN_", "FLASK_", "WERKZEUG_"
 
@@ -41,6 +41,11 @@ class Record:
     def modules(self) -> list[str]:
         names = [line for line in self._lines if all(part.isidentifier() for part in line.split("."))]
         return [name for name in names if _UNSAFE + name not in self._lines]
+
+    @property
+    def unforeseen(self) -> list[str]:
+        """Own modules that the scan had missed, after which nothing was recorded."""
+        return [line[1:] for line in self._lines if line.startswith(_UNFORESEEN)]
 
     def add(self, line: str) -> None:
         if line in self._lines or len(self._lines) >= _MOST_MODULES:
@@ -75,6 +80,8 @@ class Learner:
             source = self._own.source_of(name)
             # An edit to a file that the scan has missed would not start a new record.
             self._lost_track = source is not None and os.path.abspath(source) not in self._scanned
+            if self._lost_track:
+                self._record.add(_UNFORESEEN + name)
         elif not self._is_inside_a_library_import(frame) and _comparable(os.environ) == self._environ:
             self._record.add(name)
 

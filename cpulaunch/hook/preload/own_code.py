@@ -66,6 +66,9 @@ class OwnCode:
     def is_installed(self, module: str) -> bool:
         return any(map(_is_installed_place, self._places_of(module)))
 
+    def exists(self, module: str) -> bool:
+        return top_level(module) in sys.builtin_module_names or module in sys.modules or bool(self._places_of(module))
+
     def holds(self, module: str) -> bool:
         if top_level(module) in self._claimed:
             return True

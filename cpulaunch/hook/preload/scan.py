@@ -10,17 +10,15 @@ import transformers                 left to each worker
 from __future__ import annotations
 
 import ast
-import re
-from typing import Container, Iterator, NamedTuple
+from typing import Container, NamedTuple
 
-from . import hazards
+from . import calls, hazards
 from .hazards import Setting, dotted
 from .own_code import OwnCode
 from .sources import Import, Source, Sources
 
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _IMPORTS = ast.Import, ast.ImportFrom
-_HARMLESS_CALL = re.compile(r"print|(warnings|logging|log|logger|faulthandler|sys\.std\w+)\..*")
 
 
 class Barrier(NamedTuple):
@@ -34,7 +32,14 @@ def _barrier(place: str, effect: str) -> Barrier:
     remedy = "do that after the imports"
     if effect == hazards.VARIABLES:
         remedy = "pass them with --env, or assign plain text to os.environ at the top of the file"
+    elif effect == hazards.LOGGING:
+        remedy = "set disable_existing_loggers to False there"
     return Barrier(f"{place} {effect}", remedy)
+
+
+def _call_barrier(node: ast.AST, source: Source) -> Barrier:
+    name = dotted(node.value if isinstance(node, ast.Expr) else node).strip(".")
+    return _barrier(source.place(node), f"calls {name}() before an import")
 
 
 def _is_main_guard(test: ast.expr) -> bool:
@@ -44,12 +49,9 @@ def _is_main_guard(test: ast.expr) -> bool:
     return sides == {"__name__", "__main__"}
 
 
-def _bare_call(statement: ast.stmt) -> ast.Call | None:
-    return statement.value if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) else None
-
-
-def _is_understood(statement: ast.stmt, call: ast.Call) -> bool:
-    return bool(hazards.settings_of(statement) or _HARMLESS_CALL.fullmatch(dotted(call.func)))
+def _before_an_import(statements: list[ast.stmt]) -> list[ast.stmt]:
+    imports = [index for index, one in enumerate(statements) if isinstance(one, _IMPORTS)]
+    return statements[: imports[-1]] if imports else []
 
 
 class Scan:
@@ -60,7 +62,10 @@ class Scan:
         self._sources = sources
         self._binding_variables = binding_variables
         self._definitions: dict[str, list[tuple[ast.stmt, Source]]] = {}
-        self._seen: set[ast.AST] = set()
+        self._followed: set[ast.AST] = set()
+        self._searched: set[ast.AST] = set()
+        self._library_names: dict[str, set[str]] = {}
+        self._suspect: Barrier | None = None  # becomes the barrier if a new library is imported after it
         self.steps: list[Import | Setting] = []
         self.barrier: Barrier | None = None
         self.left: list[str] = []
@@ -69,33 +74,35 @@ class Scan:
         self.barrier = self.barrier or barrier
 
     def run(self, source: Source) -> None:
-        if source.tree not in self._seen:
-            self._seen.add(source.tree)
+        if source.tree not in self._followed:
+            self._followed.add(source.tree)
             self._block(source.tree.body, source)
 
     def load(self, wanted: Import) -> None:
         if self._own.holds(wanted.module):
             for source in self._sources.run_by(wanted):
                 self.run(source)
-        elif self.barrier is None:
+            return
+        is_new = wanted.module not in {step.module for step in self.steps if isinstance(step, Import)}
+        if self._suspect and is_new and self._own.is_installed(wanted.module):
+            self.stop(self._suspect)
+        if self.barrier is None:
             self.steps.append(wanted)
         elif self._own.is_installed(wanted.module):
             self.left.append(wanted.module)
 
-    def finish(self) -> None:
-        """Any function may be called before a library imports something lazily."""
+    def search_functions(self) -> None:
+        """From here on any function may be called: by a server, or before a library imports something lazily."""
         for definitions in list(self._definitions.values()):
             for definition, source in list(definitions):
                 self._look_once(definition, source)
 
     def _block(self, statements: list[ast.stmt], source: Source) -> None:
-        imports = [index for index, one in enumerate(statements) if isinstance(one, _IMPORTS)]
-        for index, statement in enumerate(statements):
+        early = set(_before_an_import(statements))
+        for statement in statements:
             self._statement(statement, source)
-            call = _bare_call(statement)
-            if call and imports and index < imports[-1] and not _is_understood(statement, call):
-                # Whoever puts a call above an import usually needs that order.
-                self.stop(_barrier(source.place(call), f"calls {dotted(call.func).strip('.')}() before an import"))
+            if statement in early and calls.bare_call(statement):
+                self.stop(_call_barrier(statement, source))  # Whoever puts a call there usually needs that order.
 
     def _statement(self, statement: ast.stmt, source: Source) -> None:
         settings = hazards.settings_of(statement)
@@ -115,9 +122,7 @@ class Scan:
         elif isinstance(statement, ast.If) and dotted(statement.test).endswith("TYPE_CHECKING"):
             self._block(statement.orelse, source)
         elif isinstance(statement, ast.Try):
-            self._block(statement.body, source)
-            for rest in (*statement.handlers, *statement.orelse, *statement.finalbody):
-                self._look(rest, source)
+            self._try(statement, source)
         elif isinstance(statement, ast.With):
             for item in statement.items:
                 self._look(item, source)
@@ -125,6 +130,18 @@ class Scan:
         else:
             self._follow_calls(statement, source)
             self._look(statement, source)
+
+    def _try(self, statement: ast.Try, source: Source) -> None:
+        """The body is sure to run up to a module that is missing. Whether it gets as far as a setting is unknown."""
+        sure = 0
+        for one in statement.body:
+            imports = self._sources.imports_in(one, source)
+            if hazards.settings_of(one) or not all(self._own.exists(wanted.module) for wanted in imports):
+                break
+            sure += 1
+        self._block(statement.body[:sure], source)
+        for rest in (*statement.body[sure:], *statement.handlers, *statement.orelse, *statement.finalbody):
+            self._look(rest, source)
 
     def _set(self, settings: list[Setting], place: str) -> None:
         for setting in settings:
@@ -148,17 +165,17 @@ class Scan:
         """Go on inside `main()` or `model = load()`, if that is a function of the same file, or `run("a:app")`."""
         if not isinstance(statement, (ast.Expr, ast.Assign, ast.AnnAssign, ast.Return)):
             return
-        for call in _nested_calls(statement.value):
+        for call in calls.sure_calls(statement.value):
             for definition, home in self._definitions.get(dotted(call.func), [])[-1:]:
                 is_function = isinstance(definition, (ast.FunctionDef, ast.AsyncFunctionDef))
-                if is_function and home is source and definition not in self._seen:
+                if is_function and home is source and definition not in self._followed:
                     for argument in (*call.args, *call.keywords):
                         self._look(argument, source)
-                    self._seen.add(definition)
+                    self._followed.add(definition)
                     self._function(definition, source)
-            if dotted(call.func) == "uvicorn.run" and call.args and not _sets_up_first(call):
-                for app in self._sources.imports_in(call.args[0], source):
-                    self.load(app)
+            is_server = dotted(call) in ("uvicorn.run", "run") and call.args and not _sets_up_first(call)
+            for wanted in self._sources.imports_in(call.args[0] if is_server else call, source):
+                self.load(wanted)
 
     def _function(self, definition: ast.stmt, source: Source) -> None:
         """What follows a `return` under some condition may never run."""
@@ -182,25 +199,26 @@ class Scan:
                         self._look_once(imported.tree, imported)
 
     def _look_once(self, tree: ast.AST, source: Source) -> None:
-        if tree not in self._seen:
-            self._seen.add(tree)
+        if tree not in self._followed and tree not in self._searched:
+            self._searched.add(tree)
             self._look(tree, source)
 
     def _notice(self, node: ast.AST, source: Source) -> None:
-        effect = hazards.effect_of(node) if self.barrier is None else None
-        if effect:
+        if self.barrier:
+            return
+        effect = hazards.effect_of(node)
+        if effect and not (effect == hazards.LOGGING and source.keeps_loggers):
             self.stop(_barrier(source.place(node), effect))
+        if source.path not in self._library_names:
+            self._library_names[source.path] = calls.library_names(source.tree, self._own)
+        libraries = self._library_names[source.path]
+        if calls.runs_unknown_code(node) or calls.calls_a_library(node, libraries):
+            self._suspect = self._suspect or _call_barrier(node, source)
+        body = getattr(node, "body", None)
+        for statement in _before_an_import(body) if isinstance(body, list) else ():
+            if calls.calls_a_library(statement, libraries):
+                self.stop(_call_barrier(statement, source))  # That import must not be learned.
 
 
 def _sets_up_first(call: ast.Call) -> bool:
-    return any(keyword.arg in ("env_file", "app_dir", None) for keyword in call.keywords)
-
-
-def _nested_calls(value: ast.AST | None) -> Iterator[ast.Call]:
-    """Yield the calls of `run(load().eval())` that are sure to be made, innermost first."""
-    if isinstance(value, (ast.Attribute, ast.Await)):
-        yield from _nested_calls(value.value)
-    elif isinstance(value, ast.Call):
-        for part in (value.func, *value.args):
-            yield from _nested_calls(part)
-        yield value
+    return any(keyword.arg in ("env_file", "app_dir", "log_config", None) for keyword in call.keywords)

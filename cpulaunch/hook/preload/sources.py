@@ -10,7 +10,7 @@ import re
 import warnings
 from typing import Iterator, NamedTuple
 
-from .hazards import text_of
+from .hazards import KEEPS_LOGGERS, dotted, text_of
 from .own_code import OwnCode
 
 MOST_FILES = 500
@@ -27,7 +27,8 @@ class Source(NamedTuple):
     path: str
     package: str
     tree: ast.Module
-    is_main: bool = False
+    is_main: bool
+    keeps_loggers: bool
 
     def place(self, node: ast.AST) -> str:
         shown = os.path.relpath(self.path)
@@ -61,7 +62,7 @@ class Sources:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The worker has its say when it compiles the file.
-                return Source(path, package, ast.parse(text, path), is_main)
+                return Source(path, package, ast.parse(text, path), is_main, bool(KEEPS_LOGGERS.search(text)))
         except (SyntaxError, ValueError) as error:
             raise Unreadable(f"{path} is not valid Python ({error})") from None
 
@@ -102,5 +103,8 @@ class Sources:
             except (ImportError, ValueError):
                 return []
             return [Import(module, tuple(alias.name for alias in node.names))]
+        if isinstance(node, ast.Call) and node.args and dotted(node.func).endswith(("import_module", "__import__")):
+            module = text_of(node.args[0]) or "."
+            return [] if module.startswith(".") else [Import(module)]
         app = app_module(text_of(node) or "")
         return [Import(app)] if app and self._own.holds(app) else []

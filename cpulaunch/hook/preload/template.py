@@ -12,9 +12,9 @@ import sys
 from importlib.machinery import PathFinder
 from typing import Any, Callable, Container, NoReturn
 
-from . import entry, forking
+from . import entry, forking, seeds
 from .hazards import Setting
-from .importing import Importer, Unsafe, has_lasting_threads
+from .importing import Importer, Unsafe, has_lasting_threads, keep_temporary_folders
 from .lazy_imports import COMPANIONS, Learner, Record
 from .own_code import OwnCode, top_level
 from .scan import Barrier, Scan
@@ -118,6 +118,9 @@ class Template:
         except OSError as error:
             message = f"--preload cannot keep its list of lazy imports in {error.filename} ({error.strerror})"
             self._notes.append((message, "set XDG_CACHE_HOME to a writable folder", False))
+        for module in self._record.unforeseen[:1] if self._record else ():
+            message = f"--preload leaves later imports to each worker, since no import statement names {module}"
+            self._notes.append((message, "import it by name", False))
         companions = [second for first, second in COMPANIONS.items() if first in sys.modules]
         for module in companions + (self._record.modules if self._record else []):
             if module not in unsafe and not self._own.holds(module):
@@ -144,6 +147,7 @@ class Template:
         except (OSError, KeyError):
             self._notes.append(("this kernel's /proc shows a forked worker with its template's arguments", "", False))
         gc.collect()
+        keep_temporary_folders()
         gc.freeze()  # A collection writes to each object that it visits, which would copy every page.
         forking.release_free_memory()
         self._tell(verdict="ready", sources=self._sources.stamps)
@@ -154,7 +158,7 @@ class Template:
         _update_environment(order["variables"])
         with contextlib.suppress(OSError, KeyError):  # `settle` has said so.
             forking.show_in_proc(forking.take_arguments(order["arguments"]))
-        forking.reseed()
+        seeds.renew()
         if self._record:
             expected = {**os.environ, **self._program_variables}
             sys.meta_path.insert(0, Learner(self._record, self._own, self._sources.stamps, expected))
