@@ -31,6 +31,7 @@ defaults
     # A new connection for each request, so that no worker closes one just as it is reused.
     option http-server-close
     balance leastconn
+    option allbackups  # keeps what waits in the one queue
     timeout connect 10s
     timeout client 5m
     timeout http-request 1m

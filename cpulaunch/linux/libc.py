@@ -15,7 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 # Classic BPF, as seccomp and sockets take it: (operation, jump if true, jump if false, operand).
 Instruction = tuple[int, int, int, int]
-LOAD_WORD, LOAD_HALF_WORD, LOAD_BYTE = 0x20, 0x28, 0x30
+LOAD_WORD, LOAD_HALF_WORD = 0x20, 0x28
 ADD, AND, MODULO = 0x04, 0x54, 0x94
 IF_EQUAL, IF_AT_LEAST = 0x15, 0x35
 RETURN, RETURN_RESULT = 0x06, 0x16

@@ -7,7 +7,6 @@ from cpulaunch.console import Console
 from cpulaunch.core.supervision import SETTLE, Phase, SlotId, State, Traffic
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
-from cpulaunch.serving import steering
 from cpulaunch.serving.haproxy import Haproxy
 from cpulaunch.serving.listener import Seat
 from cpulaunch.serving.ports import Ports
@@ -21,7 +20,7 @@ class BalancedPorts(Ports):
     def __init__(self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses) -> None:
         addresses = PrivateAddresses(prepared, console, descendants)
         super().__init__(prepared, addresses, loop, console, descendants)
-        self._public = addresses.public
+        self._private = addresses
         self._haproxy = Haproxy(prepared, addresses.public, loop, console)
         self._chosen: set[SlotId] = set()
         self._quiet_since: float | None = None  # in a stop
@@ -98,8 +97,7 @@ class BalancedPorts(Ports):
         if self._quiet_since is None:
             self._quiet_since = now
             self._haproxy.end_keep_alive()
-            with contextlib.suppress(OSError):  # Then new clients hold the stop up, until its deadline.
-                steering.admit_nobody_new(self._public)
-        if traffic.queued or any(traffic.active.values()) or is_ready(self._public.fileno(), EVENT_READ):
+            self._private.keep_new_clients_out()
+        if traffic.queued or any(traffic.active.values()) or is_ready(self._private.public.fileno(), EVENT_READ):
             self._quiet_since = now
         return now >= self._quiet_since + SETTLE

@@ -121,7 +121,7 @@ class Listener:
             if self._gate:
                 self.steer(self._targets)
             else:
-                self._open_gate()
+                self.open_gate()
         return self.seats[key]
 
     def _new_socket(self) -> socket.socket:
@@ -150,7 +150,7 @@ class Listener:
         self._group.append(member)
         return member
 
-    def _open_gate(self) -> None:
+    def open_gate(self) -> None:
         """Steer everyone else away until our own connection has filled the gate, since a client's would be lost."""
         targets = self._targets
         self.steer(targets or self.seats.keys())

@@ -9,10 +9,8 @@ from collections.abc import Set as AbstractSet
 from cpulaunch.linux import libc
 from cpulaunch.linux.libc import (
     ADD,
-    AND,
     IF_AT_LEAST,
     IF_EQUAL,
-    LOAD_BYTE,
     LOAD_HALF_WORD,
     LOAD_WORD,
     MODULO,
@@ -21,8 +19,7 @@ from cpulaunch.linux.libc import (
     Instruction,
 )
 
-_SO_ATTACH_FILTER, _SO_ATTACH_REUSEPORT_CBPF = 26, 51
-_TCP_FLAGS, _SYN, _WHOLE_PACKET = 13, 0x02, 0xFFFFFFFF
+_SO_ATTACH_REUSEPORT_CBPF = 51
 _RANDOM_NUMBER = 0xFFFFF000 + 56  # SKF_AD_OFF + SKF_AD_RANDOM
 _IP_HEADER = 0xFFF00000  # SKF_NET_OFF
 _IP_HEADER_SIZES = {socket.AF_INET: 20, socket.AF_INET6: 40}
@@ -54,19 +51,6 @@ def except_for(visitor: socket.socket, position: int, program: list[Instruction]
         (RETURN, 0, 0, position),
         *program,
     ]
-
-
-def admit_nobody_new(listener: socket.socket) -> None:
-    """Drop each attempt to connect, and let the handshakes that are under way finish."""
-    program = [
-        (LOAD_BYTE, 0, 0, _TCP_FLAGS),
-        (AND, 0, 0, _SYN),
-        (IF_EQUAL, 0, 1, _SYN),
-        (RETURN, 0, 0, 0),
-        (RETURN, 0, 0, _WHOLE_PACKET),
-    ]
-    compiled = libc.Filter(program)
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, compiled.header)
 
 
 def attach(member: socket.socket, program: list[Instruction]) -> None:

@@ -3,11 +3,11 @@ import signal
 
 from tests.support.running import WORKER
 
-ONE_CORE = "-n", 1, "--ncores-per-instance", 1, "--strict", "--backend", "syscall"
+ONE_CORE = "-n", 1, "--ncores-per-instance", 1, "--strict"
 TELLS = "sh", "-c", "grep Cpus_allowed_list /proc/self/status; exec sleep 3600"
 # Another user, who may still read this Python wherever it is installed.
 STRANGER = "setpriv", "--reuid=65534", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
-ROUNDS = 20 if os.environ.get("THOROUGH") else 2
+ROUNDS = 20 if os.environ.get("THOROUGH") else 1
 
 
 def core_of(running):

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -184,7 +185,13 @@ def test_a_stop_under_keep_alive_load_loses_nothing(balanced):
         load.wait_for_answers(20)
         running.signal(signal.SIGTERM)
         running.finish()
-    assert load.lost == 0
+    assert (load.lost, "warning" in running.text) == (0, False)
+
+
+def test_a_worker_cannot_join_the_public_port(balanced):
+    running = balanced(workers=1)
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server(("127.0.0.1", running.port), reuse_port=True)
 
 
 @both_servers
