@@ -41,6 +41,7 @@ class PortFaults:
         self._descendants = descendants
         self._next_search = 0.0
         self._explained = False
+        self._fault: str | None = None
         self._named: set[SlotId] = set()
         self._idle: dict[SlotId, tuple[float, int]] = {}  # CPU time at the last patrol, and idle patrols in a row
 
@@ -56,11 +57,16 @@ class PortFaults:
         """A server that sets SO_REUSEPORT in native code binds the port beside the launcher, and never takes fd 3."""
         if not (self._listen and self._addresses.listen_is_held) or self._addresses.anyone_accepted:
             return
-        if now < self._next_search or self._is_balanced:
+        if now < self._next_search:
             return
         self._next_search = now + _SEARCH_INTERVAL
         for key, ports in self._own_ports(state.ids(*UP)).items():
-            if self._listen.port in ports:
+            if self._listen.port in ports and self._is_balanced:
+                self._fault = (
+                    f"worker {state.slots[key].rank} binds port {self._listen.port} by itself, as granian and gRPC "
+                    "do, so HAProxy cannot stand in front of it; leave out --balance requests"
+                )
+            elif self._listen.port in ports:
                 self._addresses.step_aside()
                 self._console.warn(
                     f"worker {state.slots[key].rank} binds port {self._listen.port} by itself, so the kernel "
@@ -105,14 +111,14 @@ class PortFaults:
             port = self._listen.port
             cause = f"worker {slot.rank} never took its socket, and if it found port {port} in use, --listen holds it"
             remedy = "a server that the Python hook cannot reach must take fd 3"
-            if self._is_balanced:
-                remedy += "; granian and gRPC work only without --balance requests"
         else:
             return None
         return f"{cause}; {remedy}, and --base-port gives each worker a port of its own"
 
     def check_overdue(self, state: State, now: float) -> str | None:
         """Name the workers that are late to serve. Return the fault of one that plainly never will."""
+        if self._fault:
+            return self._fault
         overdue = []
         for key in sorted(state.ids(*UP) - state.serving):
             slot = state.slots[key]

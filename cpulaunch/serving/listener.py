@@ -18,7 +18,7 @@ from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
-BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
+_BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 VISIT_TIMEOUT = 0.05
 
 
@@ -108,7 +108,7 @@ class Listener:
         seat = Seat(bound)
         seat.taken = True
         if not seat.listens:
-            bound.listen(BACKLOG)
+            bound.listen(_BACKLOG)
         self.seats[key] = seat
         self._group.append(bound)
 
@@ -117,11 +117,11 @@ class Listener:
         if key in self.seats and not self.seats[key].listens:
             self.discard(key)
         if key not in self.seats:
-            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), BACKLOG))
+            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:
-                self.open_gate()
+                self._open_gate()
         return self.seats[key]
 
     def _new_socket(self) -> socket.socket:
@@ -150,7 +150,7 @@ class Listener:
         self._group.append(member)
         return member
 
-    def open_gate(self) -> None:
+    def _open_gate(self) -> None:
         """Steer everyone else away until our own connection has filled the gate, since a client's would be lost."""
         targets = self._targets
         self.steer(targets or self.seats.keys())

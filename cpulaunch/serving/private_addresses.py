@@ -1,23 +1,22 @@
 """Under `--balance requests` each worker has a loopback port to itself, and HAProxy has that of `--listen`."""
 
-import contextlib
 import socket
 
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import SlotId
-from cpulaunch.errors import UsageError
 from cpulaunch.jobs.job import Prepared
-from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, free_endpoints
+from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.listener import BACKLOG, VISIT_TIMEOUT, Listener, Seat
+from cpulaunch.serving.listener import VISIT_TIMEOUT, Listener, Seat
 
 _ANY_LOOPBACK_PORT = Address("127.0.0.1", 0)
+_HAPROXY: SlotId = 0  # the first seat, which is made with the listener
 
 
 class _LoneListener(Listener):
     """It has one seat, so there is nothing to steer and no need of a gate."""
 
-    def open_gate(self) -> None:
+    def _open_gate(self) -> None:
         return
 
     def steer(self, keys: object) -> None:
@@ -27,37 +26,18 @@ class _LoneListener(Listener):
         return socket.create_connection(self.endpoint.address, VISIT_TIMEOUT)
 
 
-def _make_steerable(listening: socket.socket) -> None:
-    """Only a socket that began to listen with SO_REUSEPORT can be steered. Without it now, no worker can join."""
-    listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    listening.shutdown(socket.SHUT_RD)
-    listening.listen(BACKLOG)
-    listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
-
-
 class PrivateAddresses(Addresses):
     """A worker that takes fd 3, or binds the port of `--listen`, gets its slot's own socket."""
 
     def _open(self, listen: Address, prepared: Prepared) -> None:
-        self._named = free_endpoints(listen, "--listen")
-        endpoint = self._named[0]
-        try:
-            self.public = socket.create_server(
-                endpoint.address,
-                family=endpoint.family,
-                backlog=BACKLOG,
-                dualstack_ipv6=endpoint.family == socket.AF_INET6 and not endpoint.v6_only,
-            )
-            _make_steerable(self.public)
-        except (OSError, ValueError) as error:
-            raise UsageError(f"--listen: cannot use {listen}: {error}", FREE_PORT_HINT) from None
+        super()._open(listen, prepared)
+        self._front = self.listeners.pop(self._named[0])
+        self._front.steer({_HAPROXY})
+        self.public = self._front.seats[_HAPROXY].socket
 
     def keep_new_clients_out(self) -> None:
-        """Have them wait at a gate, until the end of the launch refuses them."""
-        self._closing = Listener(self._named[0], self._console.warn)
-        with contextlib.suppress(OSError):  # Then new clients hold a stop up, until its deadline.
-            self._closing.adopt(0, self.public)
-            self._closing.open_gate()
+        """Have them wait at the gate, until the end of the launch refuses them."""
+        self._front.steer(set())
 
     def _named_seat(self, key: SlotId, endpoint: Endpoint) -> Seat:
         for listener in self.listeners.values():

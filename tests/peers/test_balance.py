@@ -7,13 +7,13 @@ import json
 import os
 import re
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.peers.test_ports import GRANIAN, HERE
 from tests.support.load import Load, answering_pids
 from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, Launch, alive, free_ports, run, run_json, until
 
@@ -188,10 +188,11 @@ def test_a_stop_under_keep_alive_load_loses_nothing(balanced):
     assert (load.lost, "warning" in running.text) == (0, False)
 
 
-def test_a_worker_cannot_join_the_public_port(balanced):
-    running = balanced(workers=1)
-    with pytest.raises(OSError, match="in use"):
-        socket.create_server(("127.0.0.1", running.port), reuse_port=True)
+def test_a_server_that_binds_the_port_in_native_code_fails_the_launch_with_the_remedy():
+    port = free_ports()
+    options = "-n", 2, "--listen", f"127.0.0.1:{port}", "--balance", "requests"
+    result = run(*options, "--", *GRANIAN.format(host="127.0.0.1", port=port).split(), cwd=HERE, before=UNPRIVILEGED)
+    assert (result.returncode, "leave out --balance requests" in result.stderr) == (125, True)
 
 
 @both_servers
