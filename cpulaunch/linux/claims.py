@@ -11,7 +11,6 @@ import os
 import re
 import resource
 import socket
-import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from cpulaunch.host import network, processes
 
 _PREFIX = "cpulaunch-claim"
 _NAME = re.compile(rf" ([0-9]+) @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$", re.MULTILINE)
-_LIST_WIDTH = 56  # A name holds 107 bytes, so a longer list takes several.
+_PART_OF_A_LIST = r"[^,].{0,55}(?=,|$)"  # A name holds 107 bytes, so a longer list takes several.
 _MOST_NAMES = 4096
 _COMMAND_WIDTH = 60
 _HIGH_DESCRIPTOR = 900  # out of the way of those that shells and programs choose by number
@@ -37,9 +36,9 @@ def hold(cpus: CpuSet) -> None:
     """Replace this process's claim, with no moment between the two. Raise OSError if the sandbox has no sockets."""
     owner = f"{_PREFIX}/{processes.pid_namespace()}/{os.getpid()}/{os.urandom(4).hex()}"
     earlier = _held[:]
-    for part in textwrap.wrap(str(cpus).replace(",", " "), _LIST_WIDTH, break_on_hyphens=False):
+    for part in re.findall(_PART_OF_A_LIST, str(cpus)):
         _held.append(socket.socket(socket.AF_UNIX))
-        _held[-1].bind(f"\0{owner}/{part.replace(' ', ',')}")
+        _held[-1].bind(f"\0{owner}/{part}")
     for old in earlier:
         _held.remove(old)
         old.close()

@@ -27,6 +27,7 @@ def test_onnx_runtime_in_a_cpuset(path):
     assert (workers[0]["onnxruntime version"] == "1.19.2") == bool(path)
 
 
+@pytest.mark.thorough  # CI has the quota's plan in inside_cgroups.py, and the pools in the peers tier.
 def test_libraries_follow_the_quota_and_not_the_mask():
     result = run(*POOLS, "numpy", "onnxruntime", "torch", before=Cgroup(quota=3).enter)
     (worker,) = parse_reports(result.stdout)
@@ -51,6 +52,7 @@ for line in sys.argv[1:]:
 """
 
 
+@pytest.mark.thorough  # It imports torch, which takes minutes here.
 def test_the_migration_pages_table_against_the_real_run_cpu():
     rows = re.findall(r"^\| `run_cpu(.*?)` \| (.+?) \| (.+?) \|", (ROOT / "docs" / "migration.md").read_text(), re.M)
     theirs = subprocess.run([sys.executable, "-c", RUN_CPU, *(row[0] for row in rows)], capture_output=True, text=True)

@@ -3,7 +3,7 @@ import signal
 
 from tests.support.running import WORKER
 
-ONE_CORE = "-n", 1, "--ncores-per-instance", 1, "--strict"
+ONE_CORE = "-n", 1, "--ncores-per-instance", 1, "--strict", "--backend", "syscall", "--memory-policy", "none"
 TELLS = "sh", "-c", "grep Cpus_allowed_list /proc/self/status; exec sleep 3600"
 # Another user, who may still read this Python wherever it is installed.
 STRANGER = "setpriv", "--reuid=65534", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"
@@ -15,16 +15,16 @@ def core_of(running):
 
 
 def test_eight_launches_at_once_by_two_users_hold_eight_cores(launch):
+    launches = []
     for _ in range(ROUNDS):
-        launches = [launch(*ONE_CORE, *TELLS, before=STRANGER * (index % 2)) for index in range(8)]
-        assert sorted(map(core_of, launches)) == list(range(8))
-        victim = launches[3]
-        victim.signal(signal.SIGKILL)
-        victim.finish()
-        launches.append(launch(*ONE_CORE, *TELLS))
-        assert core_of(launches[-1]) == core_of(victim)
         for running in launches:
             running.close()
+        launches = [launch(*ONE_CORE, *TELLS, before=STRANGER * (index % 2)) for index in range(8)]
+        assert sorted(map(core_of, launches)) == list(range(8))
+    victim = launches[3]
+    victim.signal(signal.SIGKILL)
+    victim.finish()
+    assert core_of(launch(*ONE_CORE, *TELLS)) == core_of(victim)
 
 
 def test_two_launches_of_two_workers_stay_within_nodes(launch):

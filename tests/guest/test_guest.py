@@ -51,11 +51,13 @@ def test_cgroups(version):
     in_guest("inside_cgroups.py", options=["--cgroup", version])
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.first_lane
+@pytest.mark.parametrize("version", ["v1", "v2"] if os.environ.get("THOROUGH") else ["v2"])
 def test_a_node_without_memory(version):
     in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
 
 
+@pytest.mark.first_lane
 def test_several_launches():
     in_guest("inside_sharing.py")
 
@@ -66,6 +68,7 @@ def test_scaling_and_libraries():
     in_guest("inside_scaling.py", "inside_libraries.py", "inside_hidden_cpus.py", "inside_preload.py", **folders)
 
 
+@pytest.mark.first_lane
 def test_docker(tmp_path):
     subprocess.run(["apt-get", "download", "docker.io", "containerd", "runc", "tini"], cwd=tmp_path, check=True)
     for package in tmp_path.glob("*.deb"):
