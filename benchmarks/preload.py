@@ -95,10 +95,12 @@ class Server(Launch):
             load.wait_for_answers(each * self.workers)
 
     def requests_a_second(self, seconds: float) -> float:
-        began = time.monotonic()
-        with Load(self.port, clients=4 * CLIENTS) as load:
+        """Leave out the start and the end, when some workers have no client."""
+        with Load(self.port, clients=3 * CLIENTS) as load:
+            load.wait_for_answers(self.workers)
+            began, before = time.monotonic(), sum(list(load.served.values()))
             time.sleep(seconds)
-        return load.served.total() / (time.monotonic() - began)
+            return (sum(list(load.served.values())) - before) / (time.monotonic() - began)
 
 
 def footprint(arm: str, folder: Path, port: int, requests: int) -> dict[str, float]:
@@ -135,10 +137,10 @@ def compare(model: str, folder: Path, args: argparse.Namespace) -> None:
     (folder / "app.py").write_text(APP.format(imports=IMPORTS[model], model=model))
     port = free_ports(2)
     footprint(PRELOAD, folder, port, 0)  # Warms the caches.
-    runs: dict[str, dict[str, list[float]]] = {arm: defaultdict(list) for arm in ARMS}
+    runs: dict[str, dict[str, list[float]]] = {arm: defaultdict(list) for arm in ARMS if not args.speed_only}
     ratios = []
     for repeat in range(args.repeats):
-        for arm in ARMS:
+        for arm in runs:
             for name, value in footprint(arm, folder, port, 0 if repeat else args.requests).items():
                 runs[arm][name].append(value)
         ratios += throughput_ratios(folder, port, args.rounds, args.seconds)
@@ -160,6 +162,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000, help="before memory is read again, in the first launch")
     parser.add_argument("--rounds", type=int, default=12, help="of throughput, in each launch")
     parser.add_argument("--seconds", type=float, default=1, help="of one turn")
+    parser.add_argument("--speed-only", action="store_true", help="leave out memory and start-up")
     args = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     for model in args.models or IMPORTS:

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import stat
-import termios
 
 from cpulaunch.core.model import Note
 from cpulaunch.host import processes
@@ -23,6 +22,8 @@ def _has_input() -> bool:
         status = os.fstat(0)
         if not (stat.S_ISFIFO(status.st_mode) or stat.S_ISREG(status.st_mode) or stat.S_ISSOCK(status.st_mode)):
             return False
+        import termios  # Most launches have no input, and start sooner without it.
+
         unread = any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     except OSError:
         return False
