@@ -36,7 +36,7 @@ def hold(machine: Machine, request: Request, plan: Plan, settings: Settings) -> 
     """Claim the CPUs of the workers that this launch starts. Workers that a quota leaves to roam hold none."""
     cpus: set[int] = set()
     if _takes_part(settings) and not has_wide_masks(machine, request):
-        cpus = {cpu for one in plan.workers if request.ranks is None or one.rank in request.ranks for cpu in one.cpus}
+        cpus = {cpu for one in plan.workers if request.starts(one.rank) for cpu in one.cpus}
     try:
         claims.hold(CpuSet(cpus))
     except OSError as error:

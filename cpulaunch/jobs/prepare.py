@@ -58,7 +58,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         listen = listen._replace(port=endpoints.free_endpoints(listen, "--listen")[0].port)
         settings = settings._replace(serving=settings.serving._replace(listen=listen))
 
-    started = [worker for worker in plan.workers if _is_started(worker, request)]
+    started = [worker for worker in plan.workers if request.starts(worker.rank)]
     programs = {word for worker in started for word in _command(worker, plan, request, settings)[:1]}
     backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ)
     notes = asked.notes + plan.notes + claim_notes + backend.notes
@@ -93,13 +93,18 @@ def _balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) ->
 def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:
     """Plan a running launch anew, with the backend that is already known to work."""
     claims = claiming.others(machine, before.settings)
-    usual = _plan(before.machine, before.request._replace(strict=False), before.settings)
-    staying = [worker.cpus for worker in before.plan.workers] if claims or usual.workers != before.plan.workers else []
+    staying = [worker.cpus for worker in before.plan.workers] if claims or _has_made_way(before) else []
     plan = _plan(machine, request, before.settings, claims, staying)
     jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
         jobs = tuple(map(preload.forked, jobs))
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
+
+
+def _has_made_way(prepared: Prepared) -> bool:
+    """Tell whether a launch is on other cores than it would have taken alone."""
+    alone = _plan(prepared.machine, prepared.request._replace(strict=False), prepared.settings)
+    return alone.workers != prepared.plan.workers
 
 
 def _command_notes(settings: Settings, environ: Mapping[str, str]) -> tuple[Note, ...]:
@@ -153,10 +158,6 @@ def _under_python(settings: Settings, environ: Mapping[str, str]) -> tuple[str, 
     raise NotFoundError(f"there is no python on PATH to run {command[0]!r}", "name one with --python")
 
 
-def _is_started(worker: Worker, request: Request) -> bool:
-    return request.ranks is None or worker.rank in request.ranks
-
-
 def _rank(worker: Worker, plan: Plan, request: Request) -> int:
     """Number workers across an outer launcher's ranks, so that their names, logs and ports stay distinct."""
     return request.outer_rank * len(plan.workers) + worker.rank
@@ -197,7 +198,7 @@ def _jobs(
         job = Job(
             rank=rank,
             worker=worker,
-            start=_is_started(worker, request),
+            start=request.starts(worker.rank),
             port=_port(rank, settings),
             backend=backend.name,
             fenced=settings.pinning.confine == "fence",

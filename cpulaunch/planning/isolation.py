@@ -41,7 +41,7 @@ def _crowded_workers(machine: Machine, request: Request, plan: Plan) -> list[Wor
     """List the started workers that have threads to spread. One isolated CPU is enough: they may start on it."""
     crowded = []
     for worker in plan.workers:
-        started = request.ranks is None or worker.rank in request.ranks
+        started = request.starts(worker.rank)
         if started and min(worker.threads, len(worker.cpus)) > 1 and not machine.isolated.isdisjoint(worker.cpus):
             crowded.append(worker)
     return crowded

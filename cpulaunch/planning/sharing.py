@@ -87,7 +87,7 @@ def overlap_notes(
     machine: Machine, request: Request, workers: Sequence[Worker], claims: Sequence[Claim], staying: Sequence[CpuSet]
 ) -> Iterator[Note]:
     """Warn of the shared CPUs that the launch does not have already."""
-    started = [worker for worker in workers if request.ranks is None or worker.rank in request.ranks]
+    started = [worker for worker in workers if request.starts(worker.rank)]
     ours = CpuSet(cpu for worker in started for cpu in worker.cpus) - {cpu for mask in staying for cpu in mask}
     shared = {claim: ours & with_siblings(machine, claim.cpus) for claim in claims}
     rivals = [claim for claim in claims if shared[claim]]
