@@ -1,7 +1,6 @@
 """The Python API, on the same allocator as the command."""
 
 import os
-import runpy
 import sys
 import warnings
 from collections.abc import Iterable
@@ -11,10 +10,10 @@ from typing import Any, TypeVar
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet, RankSet
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
 from cpulaunch.errors import CpulaunchError
+from cpulaunch.hook import protocol, start
 from cpulaunch.host import libraries
 from cpulaunch.host.dump import open_dump
 from cpulaunch.host.machine import read_machine
-from cpulaunch.jobs.python_hook import HOOK_FOLDER
 from cpulaunch.linux import affinity
 from cpulaunch.planning import outer_launcher, variables
 from cpulaunch.planning.allocator import allocate
@@ -154,8 +153,9 @@ def pin(
         del os.environ[name]
     if numba := sys.modules.get("numba"):
         numba.config.reload_config()  # Once the pool has started, it would be too late.
-    # The hook covers the libraries that read no variable.
-    runpy.run_path(os.path.join(HOOK_FOLDER, "start.py"))["size_pools"]()
+    hook = protocol.settings_in(os.environ).replace(followers=variables.followers(changes))
+    os.environ[protocol.VARIABLE] = hook.encode()
+    sys.modules.get("_cpulaunch_hook.start", start).size_pools()  # Inside a launch, the hook is loaded already.
     for problem in problems:
         warnings.warn(problem, CpulaunchWarning, stacklevel=2)
     return worker

@@ -5,6 +5,7 @@ import sys
 
 from cpulaunch.cli.base import Command, Values, command_argument, invocation
 from cpulaunch.errors import UsageError
+from cpulaunch.hook import protocol
 from cpulaunch.host import executables
 from cpulaunch.jobs import python_hook
 from cpulaunch.jobs.prepare import caller_environment
@@ -18,7 +19,7 @@ def run(values: Values) -> int:
     if not values["command"]:
         raise UsageError("no command to run", "try `cpulaunch redirect -- torchserve --start`")
     environ = caller_environment()
-    environ |= {"PYTHONPATH": python_hook.path_with_hook(environ), "CPULAUNCH_REDIRECT_PYTHON": sys.executable}
+    environ |= {"PYTHONPATH": python_hook.path_with_hook(environ), protocol.REDIRECT_PYTHON: sys.executable}
     program = executables.require(values["command"][0], environ)
     invocation().caller.restore_for_exec()
     os.execve(program, values["command"], environ)

@@ -6,10 +6,11 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
     from typing import Any, Callable
 
 
-def patched_spec(name: str, path: Any, target: Any, patch: Callable[[Any], None]) -> Any:
+def patched_spec(name: str, path: Any, target: Any, patch: Callable[[Any], None]) -> ModuleSpec | None:
     """Find a module as Python would, and arrange for `patch` to follow its import."""
     for finder in sys.meta_path:
         spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

@@ -3,10 +3,12 @@
 import errno
 import os
 
+from . import worker
+
 
 def private_folder(name: str) -> str:
     """Return a folder of the cache, made if need be. Raise OSError if it cannot be trusted."""
-    root = os.environ["CPULAUNCH_WORKER_CACHE"]
+    root = worker.settings.cache
     folder = os.path.join(root, name)
     for path in root, folder:
         os.makedirs(path, 0o700, exist_ok=True)

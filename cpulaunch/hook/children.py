@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-_HERE = os.path.dirname(__file__)
+_BOOT = os.path.join(os.path.dirname(__file__), "boot")
 
 
 def _reordered(environ: Any) -> str | None:
@@ -21,12 +21,12 @@ def _reordered(environ: Any) -> str | None:
     if not isinstance(path, str):
         return None
     entries = path.split(":")
-    if _HERE not in entries:
+    if _BOOT not in entries:
         return None
-    for entry in entries[: entries.index(_HERE)]:
+    for entry in entries[: entries.index(_BOOT)]:
         stem = os.path.join(entry, "sitecustomize")
         if any(os.path.exists(stem + ending) for ending in (".py", ".pyc", "/__init__.py")):
-            return ":".join([_HERE, *(other for other in entries if other != _HERE)])
+            return ":".join([_BOOT, *(other for other in entries if other != _BOOT)])
     return None
 
 

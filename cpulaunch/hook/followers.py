@@ -2,7 +2,7 @@
 
 import os
 
-_FOLLOWERS = "CPULAUNCH_WORKER_FOLLOWERS"
+from . import worker
 
 
 def follow_openmp() -> None:
@@ -11,13 +11,12 @@ def follow_openmp() -> None:
     None is raised: the program may have set it to that same value, as 1 often is.
     """
     count = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    planned, _, names = os.environ[_FOLLOWERS].partition(":")
-    if not (_is_count(count) and _is_count(planned)) or int(count) >= int(planned):
+    if not (count.isascii() and count.isdecimal() and len(count) < 10 and int(count) > 0):
         return
-    untouched = [name for name in names.split(",") if os.environ.get(name) == planned]
-    os.environ.update(dict.fromkeys(untouched, count))
-    os.environ[_FOLLOWERS] = f"{count}:{','.join(untouched)}"
-
-
-def _is_count(text: str) -> bool:
-    return text.isascii() and text.isdecimal() and len(text) < 10 and int(text) > 0
+    followers = worker.settings.followers or {}
+    lowered = {
+        name: count for name, value in followers.items() if os.environ.get(name) == value and int(count) < int(value)
+    }
+    if lowered:
+        os.environ.update(lowered)
+        worker.pass_on(worker.settings.replace(followers={**followers, **lowered}))

@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import os
 
+from .worker import warn
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable
-
-# Both are from start.py.
-warn: Callable[[str], None] = globals()["warn"]
-shared: dict[str, bool] = globals()["shared"]
+    from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGEST_KEPT_BLOCK = 32 << 20  # glibc accepts no more
@@ -24,21 +22,23 @@ _KEPT = 224 << 20  # leaves room under the promised 256 MiB
 _ARENA_TAIL = 64 << 20
 _MOST_EXTRA_ARENAS = 2
 
+_mallopt_is_used = False  # by the program, or by us
+
 
 def _notice_mallopt(ctypes: Any) -> None:
     """glibc cannot be asked whether it has been tuned, so note when the program reaches for the means."""
     original = ctypes.CDLL.__getitem__
 
     def look_up(self: Any, name: Any) -> Any:
-        if name == "mallopt":
-            shared["program calls mallopt"] = True
+        global _mallopt_is_used
+        _mallopt_is_used |= name == "mallopt"
         return original(self, name)
 
     ctypes.CDLL.__getitem__ = look_up
 
 
 def _is_tuned_already() -> bool:
-    if shared.get("program calls mallopt") or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", ""):
+    if _mallopt_is_used or "glibc.malloc." in os.environ.get("GLIBC_TUNABLES", ""):
         return True
     return any(name.startswith("MALLOC_") and value for name, value in os.environ.items())
 
@@ -67,10 +67,11 @@ def _count_arenas(ctypes: Any, libc: Any) -> int:
 
 
 def _tune(_torch: Any) -> None:
+    global _mallopt_is_used
     import ctypes
 
     libc = _glibc(ctypes)
-    if libc is None or shared.get("malloc is ours") or _is_tuned_already():
+    if libc is None or _is_tuned_already():
         return
     extra_arenas = _count_arenas(ctypes, libc) - 1
     if extra_arenas > _MOST_EXTRA_ARENAS:
@@ -83,7 +84,7 @@ def _tune(_torch: Any) -> None:
     mallopt(_M_ARENA_MAX, 1)
     mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
     mallopt(_M_TRIM_THRESHOLD, kept)
-    shared["malloc is ours"] = True
+    _mallopt_is_used = True
 
 
 PATCHES = {"ctypes": _notice_mallopt, "torch": _tune}

@@ -7,7 +7,7 @@ import numbers
 import os
 from typing import Any, Callable
 
-warn: Callable[[str], None] = globals()["warn"]  # from start.py
+from .worker import warn
 
 
 def _threads(variable: str = "") -> int:

@@ -7,82 +7,73 @@ import errno
 import os
 import sys
 
+from . import protocol, worker
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
-    from typing import Any, Callable
+    from typing import Any, Iterator
 
-# Both are from start.py.
-helper: Callable[[str], dict[str, Any]] = globals()["helper"]
-warn: Callable[[str], None] = globals()["warn"]
-
-# The packages whose `bind` means "serve here, or fail". The value names what binds through each.
-SERVERS = {
-    "uvicorn": "uvicorn.run, fastapi run",
-    "socketserver": "Flask, http.server, wsgiref",
-    "aiohttp": "aiohttp.web",
-    "hypercorn": "hypercorn",
-    "gunicorn": "gunicorn",
-    "waitress": "waitress",
-    "tornado": "tornado",
-    "gevent": "gevent.pywsgi",
-}
+# The HTTP servers whose port is shared with no flag. Flask and wsgiref bind through http.server.
+SERVERS = "uvicorn", "http.server", "aiohttp", "hypercorn", "gunicorn", "waitress", "tornado", "gevent"
+# Their port is shared too, but it opens before the model has loaded, and so does not show that a worker serves.
+METRICS_SERVERS = ("prometheus_client",)
 _GO_BETWEENS = "asyncio", "socket"
+_HTTP_SERVER_CLASSES = "HTTPServer", "BaseHTTPRequestHandler"
 _ANSWER_TIMEOUT = 30.0
 _DESCRIPTOR_SIZE = 4
 
-_LIKELY_TO_BIND = "uvicorn", "flask", "aiohttp.web", "http.server"
-_VARIABLE = "CPULAUNCH_WORKER_SOCKETS"
-_AT_IMPORT = os.environ[_VARIABLE]  # empty in a template of --preload
-# A program that has bound a port by hand, and then gives it to a server, was trying whether it is free.
-_tried_ports: set[int] = set()
 _lent_ports: set[int] = set()
 _lent_descriptors: set[int] = set()
 
 
-def _link() -> list[str]:
-    """Return the launcher's address, this worker's secret and the port of --listen. A template has none."""
-    return (_AT_IMPORT or os.environ.get(_VARIABLE, "")).split()
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
-def _would_die_of_a_taken_port(sock: Any, port: int, frame: FrameType) -> bool:
-    while frame.f_back and _package(frame) in _GO_BETWEENS:
+def _callers(frame: FrameType | None) -> Iterator[str]:
+    """Yield the package of each frame, from the innermost."""
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "socketserver" and _speaks_http(frame.f_locals.get("self")):
+            yield "http.server"
+        elif package not in _GO_BETWEENS:
+            yield package
         frame = frame.f_back
-    if _package(frame) not in SERVERS or port in _tried_ports:
-        return False
-    if sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT):
-        return False
-    return not helper("retries.py")["survives_a_taken_port"](frame, SERVERS)
 
 
-def _ask(words: list[object], offered: int | None = None) -> int | None:
-    """Send the launcher a request, and return the descriptor that it answers with, if any."""
-    if not _link():
-        return None
-    launcher, secret, _ = _link()
+def _speaks_http(server: Any) -> bool:
+    """http.server is used as a server class, or as the handler of a plain TCPServer."""
+    handler = getattr(server, "RequestHandlerClass", None)
+    classes = *type(server).__mro__, *getattr(getattr(handler, "func", handler), "__mro__", ())
+    return any(one.__name__ in _HTTP_SERVER_CLASSES for one in classes)
+
+
+def _is_to_be_shared(sock: Any, port: int, callers: list[str]) -> bool:
+    if worker.settings.listen_port:
+        return port == worker.settings.listen_port
+    shares_by_itself = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT)
+    is_first_python = os.getpid() == worker.settings.first_python
+    return port != 0 and not shares_by_itself and is_first_python and any(one in SERVERS for one in callers[:1])
+
+
+def _ask(message: protocol.Record, offered: int | None = None) -> int | None:
+    """Send the launcher a message, and return the descriptor that it answers with, if any."""
     rights = []
     if offered is not None:
         rights.append((_socket.SOL_SOCKET, _socket.SCM_RIGHTS, offered.to_bytes(_DESCRIPTOR_SIZE, sys.byteorder)))
     channel = _socket.socket(_socket.AF_UNIX)
     try:
         channel.settimeout(_ANSWER_TIMEOUT)
-        channel.connect(f"\0{launcher}")
-        channel.sendmsg([" ".join(map(str, [secret, *words])).encode()], rights)
+        channel.connect(f"\0{worker.settings.launcher}")
+        channel.sendmsg([message.encode().encode()], rights)
         answer = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR_SIZE), _socket.MSG_CMSG_CLOEXEC)[1]
     except OSError as error:
         if offered is not None:
-            warn(f"cannot reach the launcher for a socket ({error}); the worker binds its port by itself")
+            worker.warn(f"cannot reach the launcher for a socket ({error}); the worker binds its port by itself")
         return None
     finally:
         channel.close()
     return int.from_bytes(answer[0][2][:_DESCRIPTOR_SIZE], sys.byteorder) if answer else None
 
 
-def _borrow(sock: Any, address: tuple[Any, ...]) -> bool:
+def _borrow(sock: Any, address: tuple[Any, ...], is_for_metrics: bool) -> bool:
     """Make `sock` the launcher's socket for `address`, and return whether the launcher had one."""
     try:
         found = _socket.getaddrinfo(address[0] or None, address[1], sock.family, sock.type, 0, _socket.AI_PASSIVE)
@@ -90,7 +81,9 @@ def _borrow(sock: Any, address: tuple[Any, ...]) -> bool:
         return False  # The real `bind` has the error that the program expects.
     descriptor = sock.fileno()
     blocking = os.get_blocking(descriptor)
-    lent = _ask([*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])], descriptor)
+    resolved = [*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])]
+    request = protocol.Bind(secret=worker.settings.secret, address=resolved, is_for_metrics=is_for_metrics)
+    lent = _ask(request, descriptor)
     if lent is None:
         return False
     os.dup2(lent, descriptor, os.get_inheritable(descriptor))
@@ -121,19 +114,16 @@ def _patch(socket_class: Any) -> None:
         real_close(self)
         if descriptor in _lent_descriptors:
             _lent_descriptors.discard(descriptor)
-            _ask(["closed"])  # The launcher's copy would keep the port open.
+            _ask(protocol.Closed(secret=worker.settings.secret))
 
     def bind(self: Any, address: Any, /) -> None:
         port = _tcp_port(self, address)
-        if port is None or not _link():
+        if port is None or not worker.settings.launcher:
             real_bind(self, address)
             return
-        listen_port = int(_link()[2])
-        if listen_port:
-            wanted = port == listen_port
-        else:
-            wanted = port != 0 and _would_die_of_a_taken_port(self, port, sys._getframe(1))
-        if wanted and _borrow(self, address):
+        callers = list(_callers(sys._getframe(1)))
+        is_for_metrics = any(one in METRICS_SERVERS for one in callers)
+        if _is_to_be_shared(self, port, callers) and _borrow(self, address, is_for_metrics):
             socket_class.close = close
             return
         try:
@@ -141,22 +131,10 @@ def _patch(socket_class: Any) -> None:
         except OSError as error:
             if error.errno != errno.EADDRINUSE or port not in _lent_ports:
                 raise
-            _ask(["closed"])  # Native code may have closed the socket, of which the launcher still has a copy.
+            _ask(protocol.Closed(secret=worker.settings.secret))  # Native code may have closed it unseen.
             real_bind(self, address)
-        _tried_ports.add(self.getsockname()[1])
 
     socket_class.bind = bind
 
 
-def greet_after_fork() -> None:
-    """Say what the template has imported."""
-    if any(name in sys.modules for name in _LIKELY_TO_BIND):
-        _ask(["imported"])
-
-
-PATCHES = {
-    "socket": lambda module: _patch(module.socket),
-    "gevent._socket3": lambda module: _patch(module._wrefsocket),
-    # A program that imports one of these is likely to bind a port, and is still loading until it has.
-    **{name: lambda _: _ask(["imported"]) for name in _LIKELY_TO_BIND},
-}
+PATCHES = {"socket": lambda module: _patch(module.socket), "gevent._socket3": lambda module: _patch(module._wrefsocket)}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from . import protocol
+
 _MODULES = b"torch.backends.xeon.run_cpu", b"intel_extension_for_pytorch.cpu.launch"
 
 
@@ -15,7 +17,7 @@ def redirect() -> None:
         with open("/proc/self/cmdline", "rb") as file:
             module = file.read().split(b"\0")[-len(sys.argv) - 1]
         if module.endswith(_MODULES):
-            launcher = os.environ["CPULAUNCH_REDIRECT_PYTHON"]
+            launcher = os.environ[protocol.REDIRECT_PYTHON]
             os.execv(launcher, [launcher, "-m", "cpulaunch", "--python", sys.executable, *sys.argv[1:]])
     except OSError as error:
         print(f"cpulaunch: warning: cannot redirect to cpulaunch ({error})", file=sys.stderr)

@@ -16,7 +16,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
-helper: Callable[[str], dict[str, Any]] = globals()["helper"]  # from start.py
+from .cache import private_folder
 
 LIMIT = 8 << 30
 _MOST_DIGESTS = 256
@@ -60,7 +60,7 @@ def _newest_first(folder: str) -> list[os.DirEntry[str]]:
 
 def remembered_digest(path: str) -> str:
     """Return the hash of a file's content, which takes longer than the load itself and so is kept."""
-    folder, before, now = helper("cache.py")["private_folder"]("digests"), stamp(path), time.time_ns()
+    folder, before, now = private_folder("digests"), stamp(path), time.time_ns()
     note = os.path.join(folder, hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest())
     with contextlib.suppress(OSError, ValueError, TypeError), open(note) as file:
         noted_stamp, noted_digest = json.load(file)
@@ -156,7 +156,7 @@ def _writers_lock(folder: str, seconds: float) -> Iterator[None]:
 
 def get(key: str, size: int, fill: Callable[[str], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
     """Return the folder and facts of a sound entry. If there is none, `fill` writes its files and returns its facts."""
-    folder = helper("cache.py")["private_folder"]("weights")
+    folder = private_folder("weights")
     entry = os.path.join(folder, key)
     facts = _read_entry(entry)
     if facts is None:

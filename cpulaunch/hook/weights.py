@@ -15,9 +15,7 @@ import os
 import weakref
 from typing import Any, Callable
 
-# Both are from start.py.
-warn: Callable[[str], None] = globals()["warn"]
-helper: Callable[[str], dict[str, Any]] = globals()["helper"]
+from . import onnx_file, weight_cache, worker
 
 _FORMAT = 1  # Raise it when entries change.
 _OLDEST = 1, 21  # the first release that saves packed weights
@@ -128,7 +126,6 @@ class _Model:
     def __init__(self, source: Any) -> None:
         self.source: str | bytes = os.fspath(source) if isinstance(source, os.PathLike) else source
         self.is_ort_format = False
-        self._onnx, self._cache = helper("onnx_file.py"), helper("weight_cache.py")
         self._stamps: dict[str, list[int]] = {}
         if isinstance(self.source, bytes):
             self.size, self.is_ort_format = len(self.source), self.source[4:8] == b"ORTM"
@@ -136,29 +133,29 @@ class _Model:
         if not os.path.isfile(self.source):  # What we read from a pipe would be lost to the ordinary load.
             self.size = 0
             return
-        self._stamps[self.source] = self._cache["stamp"](self.source)
+        self._stamps[self.source] = weight_cache.stamp(self.source)
         with open(self.source, "rb") as file:
             start = file.read(_SMALLEST)
             self.is_ort_format = start[4:8] == b"ORTM" or self.source.endswith(".ort")
             # The search is much quicker than the walk.
             if not self.is_ort_format and (len(start) == _SMALLEST or b"location" in start):
-                for name in self._onnx["data_files"](file):
+                for name in onnx_file.data_files(file):
                     path = os.path.join(os.path.dirname(self.source), name)
-                    self._stamps[path] = self._cache["stamp"](path)
+                    self._stamps[path] = weight_cache.stamp(path)
         self.size = sum(map(os.path.getsize, self._stamps))
 
     def key(self) -> object:
         if isinstance(self.source, bytes):
-            if self._onnx["data_files"](io.BytesIO(self.source)):
+            if onnx_file.data_files(io.BytesIO(self.source)):
                 raise _Unshareable("it is given as bytes and has external data; pass its path")
             return [(".", hashlib.sha256(self.source).hexdigest())]
         # Where links lead counts too, because ONNX Runtime refuses data outside the model's folder.
         home = os.path.realpath(self.source)
-        digest = self._cache["remembered_digest"]
+        digest = weight_cache.remembered_digest
         return [(os.path.relpath(os.path.realpath(path), home), digest(path)) for path in self._stamps]
 
     def check_unchanged(self) -> None:
-        if any(self._cache["stamp"](path) != stamp for path, stamp in self._stamps.items()):
+        if any(weight_cache.stamp(path) != stamp for path, stamp in self._stamps.items()):
             raise _Unshareable("it changed while it was read; reload once it is complete")
 
 
@@ -233,12 +230,12 @@ class _Sharer:
         # Under a name of its own, the data can never be paired with the graph of an entry that it replaces.
         data = os.path.join(folder, f"{os.urandom(8).hex()}.weights")
         with open(graph, "rb") as file, open(unaligned, "a+b") as source, open(data, "wb") as target:
-            aligned = helper("onnx_file.py")["align"](file.read(), source, target)
+            aligned = onnx_file.align(file.read(), source, target)
         os.unlink(unaligned)
         with open(graph, "wb") as target:
             target.write(aligned)
 
-        if os.path.getsize(data) > helper("weight_cache.py")["LIMIT"]:
+        if os.path.getsize(data) > weight_cache.LIMIT:
             refusal = "it is too large for the cache"
         elif self._try(graph, options.for_saved_model(), keywords) != shown:
             refusal = "saving it changes its inputs, outputs or metadata"
@@ -253,18 +250,17 @@ class _Sharer:
         model = _Model(source)
         if model.size < _SMALLEST:
             return False
-        cache = helper("weight_cache.py")
         if _release(self._module) < _OLDEST:
             raise _Unshareable(f"onnxruntime {self._module.__version__} cannot save them; install 1.21 or later")
         if model.is_ort_format:
             raise _Unshareable("it is in the ORT format; load the .onnx file")
-        if model.size > cache["LIMIT"]:
+        if model.size > weight_cache.LIMIT:
             raise _Unshareable(f"it is too large for the cache; {_WITHOUT}")
         _check_keywords(keywords)
         options = _Options(self._module, given_options)
         key = _key(self._module, model, options, keywords)
         try:
-            entry, facts = cache["get"](key, model.size, functools.partial(self._pack, model, options, keywords))
+            entry, facts = weight_cache.get(key, model.size, functools.partial(self._pack, model, options, keywords))
             if "refusal" in facts:
                 raise _Unshareable(f"{facts['refusal']}; {_WITHOUT}")
             self._initialize(session, os.path.join(entry, _GRAPH), options.for_saved_model(), **keywords)
@@ -288,7 +284,7 @@ def _release(module: Any) -> tuple[int, ...]:
 def _explain(source: Any, error: Exception) -> str:
     name = "a model" if isinstance(source, bytes) else os.fspath(source)
     cause = " ".join(str(error).split())
-    cache = os.environ.get("CPULAUNCH_WORKER_CACHE")
+    cache = worker.settings.cache
     if isinstance(error, TimeoutError):
         cause += "; reload once it has finished"
     elif isinstance(error, OSError):
@@ -315,7 +311,7 @@ def _patch_onnxruntime(module: Any) -> None:
         original(self, path_or_bytes, sess_options, *args, **kwargs)
         if complaint and complaint not in _warned:
             _warned.add(complaint)
-            warn(complaint)
+            worker.warn(complaint)
 
     _record_calls(module.SessionOptions)
     module.InferenceSession.__init__ = sharing

@@ -12,7 +12,6 @@ from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes
 
 PLAN_SCHEMA = 1
-LISTEN_FD = 3
 
 
 class Job(NamedTuple):

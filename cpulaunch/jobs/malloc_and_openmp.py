@@ -6,9 +6,6 @@ from cpulaunch.errors import UsageError
 from cpulaunch.host import libraries
 from cpulaunch.jobs.settings import Environment
 
-# Lets the worker hook tune glibc's malloc in a process that imports torch. Tuning every program from its start
-# would let each of its threads keep what it has freed.
-TUNE_MALLOC = "CPULAUNCH_WORKER_MALLOC"
 _JEMALLOC_CONF = "oversize_threshold:1,background_thread:true,metadata_thp:auto"
 _JEMALLOC_KEEP_MEMORY = ",dirty_decay_ms:-1,muzzy_decay_ms:-1"
 _ALLOCATOR_NAMES = "tcmalloc", "jemalloc", "mimalloc"
@@ -29,10 +26,6 @@ def variables(settings: Environment, environ: Mapping[str, str], program: str | 
         found["MALLOC_CONF"] = _JEMALLOC_CONF
         if settings.keep_memory:
             found["MALLOC_CONF"] += _JEMALLOC_KEEP_MEMORY
-    if settings.memory_allocator == "auto" and not settings.no_python_hook:
-        found[TUNE_MALLOC] = "1"
-    elif TUNE_MALLOC in environ:
-        found[TUNE_MALLOC] = ""  # An enclosing launch had asked for it.
     if settings.omp_runtime == "intel":
         preload.append(_required("intel-openmp", "--omp-runtime", environ, program))
         found["KMP_BLOCKTIME"] = environ.get("KMP_BLOCKTIME", "1")

@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from cpulaunch.core.model import Note
+from cpulaunch.hook import protocol
 from cpulaunch.host import executables, processes
 from cpulaunch.jobs import python_command
 from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import trial_run
 from cpulaunch.planning import variables
-
-TEMPLATE = "CPULAUNCH_WORKER_TEMPLATE"
-CACHE = "CPULAUNCH_WORKER_CACHE"
 
 # With one of these, OpenMP works out as it is loaded which CPU each of its threads will take.
 BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
@@ -25,16 +23,16 @@ _READ_NATIVELY = re.compile(
 _NAMES_CODE = re.compile(r".*\.py|.*:[A-Za-z_].*")
 
 
-def common_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Return what every worker gets, forked or not."""
+def cache_folder(environ: Mapping[str, str]) -> str:
     home = environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(home):
         home = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
-    return {
-        CACHE: os.path.abspath(os.path.join(home, "cpulaunch")),
-        # Its telemetry starts a thread and opens a database at import, and neither survives a fork.
-        "ORT_DISABLE_TELEMETRY": environ.get("ORT_DISABLE_TELEMETRY", "1"),
-    }
+    return os.path.abspath(os.path.join(home, "cpulaunch"))
+
+
+def common_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork."""
+    return {"ORT_DISABLE_TELEMETRY": environ.get("ORT_DISABLE_TELEMETRY", "1")}
 
 
 def obstacle(job: Job) -> Note | None:
@@ -60,7 +58,7 @@ def obstacle(job: Job) -> Note | None:
 
 def _loads_the_hook(interpreter: tuple[str, ...], environ: Mapping[str, str]) -> bool:
     """A template in which the hook did not take over would run the program."""
-    trial = {**environ, TEMPLATE: f"trial {os.getpid()}"}
+    trial = {**environ, protocol.VARIABLE: protocol.Settings(trial_of=os.getpid()).encode()}
     try:
         return trial_run.running([*interpreter, "-c", "raise SystemExit(1)"], trial).outcome()[0] is None
     except OSError:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
-from cpulaunch.core.model import MAX_PORT, Claim, Machine, Note, Plan, Request, Worker, refuse_warnings
+from cpulaunch.core.model import MAX_PORT, Claim, Machine, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
+from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables, haproxy, processes
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import (
@@ -21,7 +22,7 @@ from cpulaunch.jobs import (
     python_hook,
 )
 from cpulaunch.jobs.backends import Backend
-from cpulaunch.jobs.job import LISTEN_FD, Asked, Job, Prepared
+from cpulaunch.jobs.job import Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
@@ -76,9 +77,10 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
             jobs = forked
     if request.strict:
         refuse_warnings(notes)
-    notes += _command_notes(settings, environ)  # These are guesses, so `--strict` does not refuse them.
+    if not settings.program.expand:
+        notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
     if to_start:
-        notes += dropped_input.notes(len(started))  # So is this: the input may be the rest of a shell's script.
+        notes += dropped_input.notes(len(started))  # Past `--strict`: it may be the rest of a shell's script.
     balancer = _balancer(settings, len(started), inherited)
     return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer, claims)
 
@@ -105,20 +107,6 @@ def _has_made_way(prepared: Prepared) -> bool:
     """Tell whether a launch is on other cores than it would have taken alone."""
     alone = _plan(prepared.machine, prepared.request._replace(strict=False), prepared.settings)
     return alone.workers != prepared.plan.workers
-
-
-def _command_notes(settings: Settings, environ: Mapping[str, str]) -> tuple[Note, ...]:
-    notes = []
-    if not settings.program.expand:
-        notes += placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()])
-    if _loads_hook(settings):
-        notes += python_hook.lost_to_a_wrapper(settings.program.command, environ)
-    return tuple(notes)
-
-
-def _loads_hook(settings: Settings) -> bool:
-    sizes_pools = not settings.plain and not settings.environment.no_python_hook
-    return sizes_pools or settings.lends_sockets
 
 
 def _plan(
@@ -193,6 +181,7 @@ def _jobs(
         given = dict(zip(common, values, strict=True))
         changes = _own_variables(worker._replace(rank=rank), count, settings, inherited, given)
         assign = changes.assign | given
+        assign |= python_hook.variables(settings, {**inherited, **given}, variables.followers(changes))
         remove = tuple(name for name in changes.remove if name not in assign)
         command = _command(worker, plan, request, settings)
         job = Job(
@@ -242,6 +231,4 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
             found |= hidden_cpus.variables(environ | found, program)
     if settings.program.preload:
         found |= preload.common_variables(environ)
-    if _loads_hook(settings):
-        found |= python_hook.variables(environ, settings.logging)
     return found

@@ -10,8 +10,9 @@ from typing import NamedTuple, NoReturn
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
+from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables
-from cpulaunch.jobs.job import LISTEN_FD, Job
+from cpulaunch.jobs.job import Job
 from cpulaunch.linux import fence, libc
 from cpulaunch.linux.signals import CallerSignals
 

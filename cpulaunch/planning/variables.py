@@ -9,8 +9,6 @@ RANK = "CPULAUNCH_WORKER_RANK"
 COUNT = "CPULAUNCH_WORKER_COUNT"
 CPUS = "CPULAUNCH_WORKER_CPUS"
 THREADS = "CPULAUNCH_WORKER_THREADS"
-# Tells the hook which variables merely repeat OMP_NUM_THREADS, as in `4:MKL_NUM_THREADS,BLIS_NUM_THREADS`.
-FOLLOWERS = "CPULAUNCH_WORKER_FOLLOWERS"
 
 OPENMP = "OMP_NUM_THREADS"
 NUMBA = "NUMBA_NUM_THREADS"
@@ -131,9 +129,12 @@ def changes_for(
     chosen = _chosen(inherited, keep, given or {})
     planned = planned_variables(worker, inherited, chosen)
     assign = identity | {name: value for name, value in planned.items() if name not in chosen}
-    followers = [name for name, variable in _COUNTS.items() if variable.beats_openmp and name not in chosen]
-    assign[FOLLOWERS] = f"{planned['MKL_NUM_THREADS']}:{','.join(followers)}"
     return Changes(assign, () if keep else harmful(inherited, worker.threads))
+
+
+def followers(changes: Changes) -> dict[str, str]:
+    """Return the assignments that merely repeat OMP_NUM_THREADS."""
+    return {name: value for name, value in changes.assign.items() if name in _COUNTS and _COUNTS[name].beats_openmp}
 
 
 def explain(

@@ -3,12 +3,13 @@
 import socket
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import UsageError
+from cpulaunch.hook import protocol
 from cpulaunch.host import network
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_at, endpoint_of, free_endpoints
@@ -108,9 +109,9 @@ class Addresses:
     def _named_seat(self, key: SlotId, endpoint: Endpoint) -> Seat:
         return self.listeners.setdefault(endpoint, Listener(endpoint, self._console.warn)).seat_for(key)
 
-    def lend(self, key: SlotId, offered: socket.socket, address: tuple[Any, ...]) -> socket.socket | None:
+    def lend(self, key: SlotId, offered: socket.socket, request: protocol.Bind) -> socket.socket | None:
         """Return the socket for a worker that wants to bind `address`, or None if it should do so itself."""
-        endpoint = endpoint_of(offered, address)
+        endpoint = endpoint_of(offered, tuple(request.address))
         try:
             return self._lend_named(key, endpoint) if self.listen else self._lend_common(key, offered, endpoint)
         except OSError as error:

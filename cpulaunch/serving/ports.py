@@ -6,6 +6,7 @@ from math import inf
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import LEAVING, POLL, SETTLE, UP, Phase, SlotId, State, Traffic
+from cpulaunch.hook import protocol
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.addresses import Addresses
@@ -40,9 +41,7 @@ class Ports:
         self._handoff: Handoff | None = None
         if settings.lends_sockets:
             try:
-                self._handoff = Handoff(
-                    loop, self._addresses.lend, self._addresses.release_closed, self.readiness.expect_port
-                )
+                self._handoff = Handoff(loop, self._addresses.lend, self._addresses.release_closed)
             except OSError as error:
                 console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
 
@@ -88,8 +87,8 @@ class Ports:
     def admit(self, key: SlotId, job: Job) -> tuple[socket.socket | None, dict[str, str]]:
         """Return the socket of `--listen` and the variables for a worker that is about to start."""
         self.readiness.admit(key, job)
-        listen_port = self._listen.port if self._listen else None
-        variables = self._handoff.variables_for(key, listen_port) if self._handoff else {}
+        hook = protocol.settings_in(job.environ).replace(listen_port=self._listen.port if self._listen else 0)
+        variables = {protocol.VARIABLE: self._handoff.admit(key, hook).encode()} if self._handoff else {}
         return self._addresses.listen_socket(key), variables
 
     def ended(self, key: SlotId, status: int, state: State) -> str | None:

@@ -8,13 +8,12 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cpulaunch.jobs import preload
-from cpulaunch.jobs.job import LISTEN_FD, Job
+from cpulaunch.hook import protocol
+from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.spawn import Start, spawn, variables_of
 from cpulaunch.linux import fence, libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
-from cpulaunch.serving import handoff
 
 # It stays in the launcher's process group, which a lone worker on a terminal must inherit. So it hears the keys too.
 _UNHEARD = signals.SUSPENDING | {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -31,17 +30,15 @@ class Template:
         self._on_verdict = on_verdict
         self._heard = b""
 
-    def start(self, job: Job, start: Start, brief: Mapping[str, Any], listens: bool, lends_sockets: bool) -> None:
+    def start(self, job: Job, start: Start, brief: Mapping[str, Any], listens: bool) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs, theirs.dup() as placeholder:
             # Under --listen the channel keeps any library from taking the number of the workers' socket.
-            number = LISTEN_FD if listens else placeholder.fileno()
-            variables = {preload.TEMPLATE: f"channel {number}"}
-            if lends_sockets:
-                variables[handoff.VARIABLE] = ""
+            number = protocol.LISTEN_FD if listens else placeholder.fileno()
+            hook = protocol.settings_in(job.environ).replace(template_channel=number)
             start = start._replace(
                 descriptors={**start.descriptors, number: theirs.fileno()},
-                variables=variables,
+                variables={protocol.VARIABLE: hook.encode()},
                 withheld=(*start.withheld, *brief["personal"]),
             )
             self._variables = variables_of(job, start, pid=0)

@@ -98,7 +98,7 @@ class Templates:
         brief = preload.brief(job, settings) | {"unsafe": kind.unsafe}
         try:
             with links(job) as start:
-                template.start(job, start, brief, bool(settings.serving.listen), settings.lends_sockets)
+                template.start(job, start, brief, bool(settings.serving.listen))
         except OSError as error:
             self._give_up(kind, f"no template can be started ({error.strerror})", "check the limits on processes")
         else:

@@ -11,8 +11,9 @@ from collections.abc import Set as AbstractSet
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import processes
-from cpulaunch.jobs.job import LISTEN_FD, Job
+from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.jobs.spawn import Start
 from cpulaunch.linux import signals

@@ -52,7 +52,8 @@ class Llama:
 
 
 def test_it_imports_nothing_early_and_leaves_the_path_clean(worker):
-    code = "import sys; print(sorted(set(sys.modules) - {'sitecustomize'}), sys.path)"
+    code = "OURS = 'sitecustomize', '_cpulaunch_hook', '_json'\n"
+    code += "import sys; print(sorted(name for name in sys.modules if not name.startswith(OURS)), sys.path)"
     assert worker(code, onnxruntime=OLD_ONNX).stdout == worker(code, "--no-python-hook").stdout
 
 

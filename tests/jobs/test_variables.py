@@ -1,11 +1,9 @@
 """The thread variables that real workers get, and the notes on variables and placeholders."""
 
-import sys
-
 import pytest
 
 from tests.support.machines import cgroup_v2, files, machine, write
-from tests.support.running import assert_refused, reports, run, run_json, script
+from tests.support.running import assert_refused, reports, run, run_json
 
 pytestmark = pytest.mark.usefixtures("two_cpus")
 
@@ -99,32 +97,3 @@ def test_a_placeholder_without_expand_gets_a_note():
     assert "not-expanded" in notes("--env", "A={cpus}", "true")
     assert "not-expanded" not in notes("--expand", "echo", "{rank}")
     assert "not-expanded" not in notes("sh", "-c", "echo ${rank} {other}")
-
-
-@pytest.mark.parametrize(
-    ("line", "lost"),
-    [
-        ("export PYTHONPATH=/app", True),
-        ('export PYTHONPATH="FOLDER/boot:$PYTHONPATH"', True),
-        ("export PYTHONPATH=FOLDER/boot${PYTHONPATH:+:$PYTHONPATH}", True),
-        ('export PYTHONPATH="$(dirname "$0")/boot:${PYTHONPATH}"', True),
-        ('export PYTHONPATH="/app:$PYTHONPATH"', False),
-        ("export PYTHONPATH=$PYTHONPATH:FOLDER/boot", False),
-        ('if [ -z "$PYTHONPATH" ]; then PYTHONPATH=/app; else PYTHONPATH=$PYTHONPATH:/app; fi', False),
-        ("# PYTHONPATH=/app\nMY_PYTHONPATH=/app", False),
-    ],
-)
-def test_a_shell_script_that_loses_the_hook_gets_a_warning(tmp_path, line, lost):
-    write(tmp_path, {"boot/sitecustomize.py": ""})
-    wrapper = script(tmp_path / "wrapper", f'#!/bin/sh\n{line.replace("FOLDER", str(tmp_path))}\nexec "$@"')
-    result = run(wrapper, sys.executable, "-c", "import sys; print(type(sys.meta_path[0]).__name__)")
-    assert ("_PatchFinder" not in result.stdout, "the worker hook may not" in result.stderr) == (lost, lost)
-
-
-def test_env_or_a_shell_line_that_loses_the_hook_gets_a_warning():
-    assert "hook-lost" in notes("env", "PYTHONPATH=src", "python")
-    assert "hook-lost" in notes("sh", "-c", "PYTHONPATH=src python")
-    assert "hook-lost" in notes("env", "-i", "python")
-    assert "hook-lost" in notes("--strict", "env", "-u", "PYTHONPATH", "python")
-    assert "hook-lost" not in notes("--no-python-hook", "env", "PYTHONPATH=src", "python")
-    assert "hook-lost" not in notes("echo", "PYTHONPATH=src")

@@ -15,7 +15,7 @@ shown = {name: open(f"/proc/self/{name}").read().split("\\0") for name in ("cmdl
 flags = [line for line in open("/proc/self/status") if line.startswith(("Sig", "Umask", "Seccomp", "NoNew", "Cpus"))]
 portrait = dict(
     name=__name__, argv=sys.argv, path=sys.path, original=getattr(sys, "orig_argv", None), command=shown["cmdline"],
-    variables={name: value for name, value in os.environ.items() if "SOCKETS" not in name},
+    variables={name: value for name, value in os.environ.items() if name != "CPULAUNCH_WORKER_HOOK"},
     shows_its_rank=f"CPULAUNCH_WORKER_RANK={os.environ['CPULAUNCH_WORKER_RANK']}" in shown["environ"],
     flags=[line for line in flags if not line.startswith("SigQ")], leads=os.getsid(0) == os.getpid(),
     descriptors=sorted(os.listdir("/proc/self/fd")), buffering=[sys.stdout.line_buffering, sys.stdout.write_through],
@@ -45,8 +45,7 @@ def assert_same_as_ordinary(project, command, *options):
     assert project.preloaded(*options, command=command) == ["heavy"]
     assert "warning" not in project.said
     forked = portraits(project)
-    cache = "--env", f"CPULAUNCH_WORKER_CACHE={project.cache / 'cpulaunch'}"
-    assert run("-n", 2, *options, *cache, "--", *command, **project.details).returncode == 0
+    assert run("-n", 2, *options, "--", *command, **project.details).returncode == 0
     assert forked == portraits(project)
 
 

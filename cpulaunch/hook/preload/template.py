@@ -10,8 +10,9 @@ import signal
 import socket
 import sys
 from importlib.machinery import PathFinder
-from typing import Any, Callable, Container, NoReturn
+from typing import Any, Container, NoReturn
 
+from ..cache import private_folder
 from . import entry, forking, seeds
 from .hazards import Setting
 from .importing import Importer, Unsafe, has_lasting_threads, keep_temporary_folders
@@ -55,7 +56,7 @@ class Template:
         self._notes = [(f"--preload cannot fork the workers, since {cause}", remedy, True)]
         self._leave(verdict="unfit", sources=self._sources.stamps)
 
-    def prepare(self, loaded_at_start: Container[str], private_folder: Callable[[str], str]) -> None:
+    def prepare(self, loaded_at_start: Container[str]) -> None:
         """Import all that is safe. If an import proves not to be, a new template has to do without it."""
         folders, search_path = entry.first_folders(self._brief["kind"], self._brief["target"]), list(sys.path)
         sys.path[:0] = folders
@@ -70,7 +71,7 @@ class Template:
             with importer.watching():
                 barrier, left = self._import_in_order(importer)
                 if barrier is None:
-                    self._import_lazy_ones(importer, private_folder)
+                    self._import_lazy_ones(importer)
         except Unsafe as error:
             if self._record:
                 self._record.mark_unsafe(error.module)
@@ -105,7 +106,7 @@ class Template:
                 importer.load(step)
         return self._scan.barrier, self._scan.left
 
-    def _import_lazy_ones(self, importer: Importer, private_folder: Callable[[str], str]) -> None:
+    def _import_lazy_ones(self, importer: Importer) -> None:
         unsafe = self._brief["unsafe"]
         for module, effect in unsafe.items():
             self._notes.append((f"--preload leaves {module} to each worker: importing it {effect}", "", False))
@@ -173,13 +174,13 @@ def _update_environment(values: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def run(descriptor: int, loaded_at_start: Container[str], private_folder: Callable[[str], str]) -> None:
+def run(descriptor: int, loaded_at_start: Container[str]) -> None:
     """Be the template, and return in each worker that is forked from it."""
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     template = Template(channel)
     try:
-        template.prepare(loaded_at_start, private_folder)
+        template.prepare(loaded_at_start)
         template.settle()
     except Exception as error:
         template.give_up(f"its template failed with {error!r}", _DO_WITHOUT)

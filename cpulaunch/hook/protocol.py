@@ -1,0 +1,104 @@
+"""All that passes between the launcher and the hook: settings in one variable, and a few messages. Both are JSON.
+
+Every Python in a worker reads the settings as it starts, so this file imports nothing that Python has not loaded.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Mapping
+
+    from typing_extensions import Self, dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda record: record
+
+
+VARIABLE = "CPULAUNCH_WORKER_HOOK"
+# `cpulaunch redirect` sets this to its own interpreter. No launch exists yet, so it is not among the settings.
+REDIRECT_PYTHON = "CPULAUNCH_REDIRECT_PYTHON"
+LISTEN_FD = 3
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+class Record:
+    """Named fields that JSON can hold. A field that is not given has its class's value."""
+
+    def __init__(self, **fields: "Any") -> None:
+        vars(self).update(fields)
+
+    def replace(self, **fields: "Any") -> "Self":
+        return type(self)(**{**vars(self), **fields})
+
+    def encode(self) -> str:
+        import json
+
+        return json.dumps({"record": type(self).__name__, **vars(self)})
+
+
+class Settings(Record):
+    """What one worker's hook is to do."""
+
+    log: str = "text"  # how it writes a warning: text, json or quiet
+    followers: "Mapping[str, str] | None" = None  # the variables that merely repeat OMP_NUM_THREADS, with their values
+    tunes_malloc: bool = False
+    cache: str = ""  # the folder of --preload
+    launcher: str = ""  # the abstract socket that takes Bind and Closed
+    secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
+    listen_port: int = 0
+    first_python: int = 0  # the pid of the outermost Python in the worker, once there is one
+    template_channel: int = 0  # in a template of --preload, the descriptor on which it hears from the launcher
+    trial_of: int = 0  # the pid of a launcher that only wants to see whether the hook loads
+
+
+class Bind(Record):
+    """A server is about to bind the socket that comes with this. The answer brings one to use in its place, or none."""
+
+    secret: str
+    address: "list[Any]"
+    is_for_metrics: bool
+
+
+class Closed(Record):
+    """The program has closed a socket that it was lent. The launcher's copy would keep the port open."""
+
+    secret: str
+
+
+def decode(text: str) -> Record:
+    """Raise ValueError for what `encode` has not written."""
+    kinds = {kind.__name__: kind for kind in Record.__subclasses__()}
+    try:
+        fields = _parse(text)
+        return kinds[fields.pop("record")](**fields)
+    except (AttributeError, KeyError, TypeError, RecursionError, StopIteration, SystemError) as error:
+        raise ValueError(f"not a record: {text[:80]!r}") from error
+
+
+def settings_in(environ: "Mapping[str, str]") -> Settings:
+    """A wrapper may have dropped the variable, or mangled its quotes."""
+    try:
+        settings = decode(environ[VARIABLE])
+    except (KeyError, ValueError):
+        return Settings()
+    return settings if isinstance(settings, Settings) else Settings()
+
+
+def with_first_python(encoded: str, pid: int) -> str:
+    """Add that field to settings without the json module."""
+    return f'{encoded[:-1]}, "first_python": {pid}}}'
+
+
+class _ScannerOptions:
+    strict = True
+    object_hook = object_pairs_hook = parse_constant = None
+    parse_int, parse_float = int, float
+
+
+def _parse(text: str) -> "Any":
+    """The json module would add milliseconds to every Python's start, and hide a program's own enum.py or re.py."""
+    if sys.implementation.name != "cpython":
+        return __import__("json").loads(text)
+    return __import__("_json").make_scanner(_ScannerOptions)(text, 0)[0]
