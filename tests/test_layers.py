@@ -14,6 +14,7 @@ PURE = (
     "core/*.py",
     "planning/*.py",
     "errors.py",
+    "serving/judge.py",
     *(f"supervisor/{name}.py" for name in ("lifecycle", "rollout", "turn", "events")),
 )
 HARMLESS_MODULES = {"__future__", "collections", "enum", "heapq", "itertools", "math", "re", "typing", "zlib"}

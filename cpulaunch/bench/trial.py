@@ -9,15 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from cpulaunch.bench import load_reports, trial_launcher
 from cpulaunch.bench.child import OUTPUT_LIMIT, Child
 from cpulaunch.bench.measure import Measure, Sample, read_outputs, without_colour
 from cpulaunch.bench.memory import PeakMemory
 from cpulaunch.bench.results import Arm
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.diagnosis import usage
 from cpulaunch.errors import CpulaunchError, TrialError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
@@ -141,12 +138,9 @@ class _Trial:
 
     def _all_serve(self) -> bool:
         try:
-            status = control.ask(self._launcher.pid, {"ask": "status"}, 1.0)
-            if status["port"] is not None:
-                return bool(control.ask(self._launcher.pid, {"ask": "serving"}, 1.0)["serving"])
+            return bool(control.who_serves(self._launcher.pid)["serving"])
         except CpulaunchError:
             return False
-        return all(worker["pid"] and _listens(worker["pid"]) for worker in status["workers"])
 
     def _launch_failed(self) -> TrialError:
         status = self._launcher.status
@@ -168,11 +162,3 @@ class _Trial:
         suspects = [rank for rank in (*record.blamed_ranks, *outputs) if rank in outputs]
         lines = [outputs[rank].rstrip() for rank in suspects[:1]] + list(record.errors[:2])
         return "\n".join(lines) or self._launcher.output
-
-
-def _listens(pid: int) -> bool:
-    for member in usage.tree(pid):
-        with contextlib.suppress(psutil.Error):
-            if any(connection.status == psutil.CONN_LISTEN for connection in member.net_connections("tcp")):
-                return True
-    return False

@@ -68,6 +68,8 @@ _TABLE: dict[str, list[Row]] = {
         ("--replace", REPLACEMENTS, "Start a successor before its predecessor stops, or after."),
         ("--health", types.URL_PATH, "Ask each worker for this path, and kill one that hangs."),
         ("--health-timeout", _PATIENCE, f"Hung after this long with no 2xx. Default: {Serving().health_timeout:g}."),
+        ("--notify", None, "A worker serves once it sends READY=1 to NOTIFY_SOCKET."),
+        ("--ready-after", _SECONDS, "A worker serves once it has run this long."),
         ("--max-memory", types.SIZE, "Replace a worker that grows past this: 512M, 2G."),
     ],
     "Ports and output": [

@@ -84,6 +84,9 @@ def interpret(given: Given) -> Asked:
         raise UsageError("--balance requests has no port to serve", "add --listen HOST:PORT")
     if "concurrency" in values and values.get("balance") != "requests":
         notes.append(Note("no-queue", "--concurrency has no effect on connections", "add --balance requests"))
+    sources = [flag_of(name) for name in ("health", "notify", "ready_after") if name in values]
+    if len(sources) > 1:
+        notes.append(Note("one-source", f"{sources[0]} decides when a worker serves", f"leave out {sources[-1]}"))
     values |= {
         "node_ids": values.get("node_id"),
         "command": given.command,

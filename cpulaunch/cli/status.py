@@ -9,15 +9,11 @@ from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note
 from cpulaunch.errors import CpulaunchError, UsageError
+from cpulaunch.serving import advice
 from cpulaunch.supervisor import control
 
 SCHEMA = 1
 _INTERVAL = 0.1
-_NO_PORT = Note(
-    "no-port",
-    "the launcher knows of no port, so it guesses which workers serve",
-    "with --listen or --health it can tell",
-)
 
 
 def run(values: Values) -> int:
@@ -44,14 +40,14 @@ def _report(pid: int | None) -> tuple[dict[str, Any], CpulaunchError | None]:
     report: dict[str, Any] = {"schema": SCHEMA, "pid": pid, "serving": False, "changing": False, "port": None}
     try:
         report["pid"] = running.find_launch(pid, patience=0)
-        status = control.ask(report["pid"], {"ask": "status"})
+        status = control.who_serves(report["pid"])
     except CpulaunchError as error:
         if isinstance(error, UsageError) and not isinstance(error, running.NoLaunchError):
             raise
         return report | {"workers": [], "notes": []}, error
-    if "serving" not in status:
-        raise UsageError("that launch is of an older cpulaunch", "start it again with this version")
-    notes = status["findings"] if status["sees_readiness"] else [_NO_PORT._asdict()]
+    notes = status["findings"]
+    if any(worker["state"] == "running" for worker in status["workers"]):
+        notes.append(advice.UNKNOWN._asdict())
     return report | {key: status[key] for key in ("serving", "changing", "port", "workers")} | {"notes": notes}, None
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 RESTART_POLICIES = ("no", "on-failure", "always")
 REPLACEMENTS = ("overlap", "stop-first")
 DEFAULT_MAX_RESTARTS = 5
+HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 SETTLE = 0.2  # time for a connection that was just accepted to deliver its request
 POLL = 0.05
 
@@ -43,6 +44,12 @@ class Policy(NamedTuple):
     replace: str | None = None
     max_memory: int | None = None
     keep_going: bool = False
+    ready_after: float | None = None
+
+    @property
+    def time_to_serve(self) -> float:
+        """With a timeout of 0, `--health` or `--notify` is still waited for, and that wait must end too."""
+        return (self.ready_after or 0.0) + (self.ready_timeout or Policy().ready_timeout)
 
 
 class Slot(NamedTuple):
@@ -69,7 +76,6 @@ class Change(NamedTuple):
 
     wanted: frozenset[int]
     overlap: bool = False
-    servers: bool = False  # the workers have ports, so one that exits before it serves has failed
     failure: str | None = None
 
 
@@ -119,3 +125,8 @@ class Traffic(NamedTuple):
     queued: int = 0
     active: Mapping[SlotId, int] = {}
     rejected: int = 0
+
+
+def in_a_row(count: int, lived: float) -> int:
+    """Return how many of a process's earlier ends still count toward a crash loop, after a run of `lived` seconds."""
+    return 0 if lived >= HEALTHY_AFTER else count

@@ -39,33 +39,12 @@ def resident_bytes(pid: int) -> int:
     return sum(map(int, read(pid, "statm").split()[1:2])) * os.sysconf("SC_PAGE_SIZE")
 
 
-def is_stopped(pid: int) -> bool:
-    return _stat(pid)[:1] in ([b"T"], [b"t"])
-
-
-def waits(pid: int) -> list[bytes | None]:
-    """Return where in the kernel each thread sleeps, or None for one that runs or waits for a disk."""
-    places: list[bytes | None] = []
-    for thread in threads(pid):
-        asleep = read(pid, f"task/{thread}/stat").rpartition(b")")[2].startswith(b" S")
-        places.append(read(pid, f"task/{thread}/wchan") if asleep else None)
-    return places
-
-
 def arguments(pid: int) -> list[str]:
     return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
 
 
 def ignored_signals(pid: int) -> set[int]:
-    return _signals(pid, b"SigIgn:")
-
-
-def caught_signals(pid: int) -> set[int]:
-    return _signals(pid, b"SigCgt:")
-
-
-def _signals(pid: int, field: bytes) -> set[int]:
-    _, found, rest = read(pid, "status").partition(field)
+    _, found, rest = read(pid, "status").partition(b"SigIgn:")
     bits = int(rest.split()[0], 16) if found else 0
     return {number for number in range(1, bits.bit_length() + 1) if bits >> (number - 1) & 1}
 

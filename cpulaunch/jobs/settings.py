@@ -52,6 +52,7 @@ class Serving(NamedTuple):
     listen: Address | None = None
     health: str | None = None
     health_timeout: float = 30.0
+    notify: bool = False
     metrics: Address | None = None
     balance: str = "connections"
     concurrency: int = 1
@@ -59,6 +60,10 @@ class Serving(NamedTuple):
     @property
     def balances_requests(self) -> bool:
         return self.balance == "requests"
+
+    @property
+    def names_a_port(self) -> bool:
+        return bool(self.listen or self.base_port)
 
 
 class Logging(NamedTuple):
@@ -104,7 +109,9 @@ class Settings(NamedTuple):
             self.policy.supervise
             or self.policy.restart != "no"
             or self.policy.max_memory is not None
+            or self.policy.ready_after is not None
             or self.serving.health is not None
+            or self.serving.notify
             or self.serving.metrics is not None
             or self.logging.captures_output
             or self.serving.listen is not None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import POLL, SlotId, Traffic
+from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SlotId, Traffic, in_a_row
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import affinity
@@ -15,10 +15,8 @@ from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
 from cpulaunch.serving.haproxy_process import HaproxyProcess
 
 _BACKENDS = "requests", "websockets"
-_MOST_DEATHS = 5
 _PATROLS_TO_START = 30
 _LAST_ANSWERS = 1.0
-_HEALTHY_AFTER = 10.0  # a run this long ends a crash loop
 
 
 class Refused(OSError):
@@ -82,9 +80,9 @@ class Haproxy:
         self.close(has_ended=has_ended)
         if self._is_stopping:
             return
-        self._deaths = self._deaths + 1 if time.monotonic() < self._started + _HEALTHY_AFTER else 1
-        if self._deaths >= _MOST_DEATHS:
-            self.fault = f"HAProxy {cause}, {_MOST_DEATHS} times in a row; reinstall it, or use --balance connections"
+        self._deaths = in_a_row(self._deaths, time.monotonic() - self._started) + 1
+        if self._deaths >= DEFAULT_MAX_RESTARTS:
+            self.fault = f"HAProxy {cause}, {self._deaths} times in a row; reinstall it, or use --balance connections"
             return
         self._console.warn(f"HAProxy {cause}, and its connections are lost; restarting it", "balancer")
         self.start()
@@ -170,6 +168,8 @@ class Haproxy:
 
     def adopt(self, prepared: Prepared) -> None:
         """Follow a new plan."""
+        if prepared is self._prepared:
+            return
         self._prepared = prepared
         if self._process:
             affinity.pin_process(self._process.pid, balancing.cpus(prepared.plan))

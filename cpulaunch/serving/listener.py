@@ -12,22 +12,23 @@ from collections.abc import Callable
 from collections.abc import Set as AbstractSet
 
 from cpulaunch.core.supervision import SlotId
-from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.errors import UsageError
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_at, free_endpoints
 from cpulaunch.linux.libc import Instruction
 from cpulaunch.linux.loop import EVENT_READ, is_ready
-from cpulaunch.serving import steering
+from cpulaunch.serving import probe, steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
-VISIT_TIMEOUT = 0.05
 
 
-def copy_of(original: socket.socket) -> socket.socket:
+def _copy_of(original: socket.socket) -> socket.socket:
     """Unlike `dup`, leave alone whether the socket blocks, which all its copies have in common."""
     return socket.socket(fileno=os.dup(original.fileno()))
 
 
-def inode(member: socket.socket) -> int:
+def _inode(member: socket.socket) -> int:
     return os.fstat(member.fileno()).st_ino
 
 
@@ -36,18 +37,13 @@ class Seat:
 
     def __init__(self, listening: socket.socket) -> None:
         self.socket = listening
+        self.inode = _inode(listening)
         self.taken = False  # the present worker has been given it
-        self.accepts = False  # and has accepted a connection on it
-        self.proven = False  # some worker has, so connections may wait here for its successor
+        self.probe = probe.Probe()
+        self.proven = False  # some worker has served on it, so connections may wait here for its successor
         self.abandoned = 0  # for how many patrols its worker has lived on without it
-        self.visitor: socket.socket | None = None
-        self.longest_queue = 0
         self.last_queue = 0  # while it drains
         self.busy_at = 0.0  # when a connection was last seen waiting
-
-    @property
-    def is_idle(self) -> bool:
-        return not is_ready(self.socket.fileno(), EVENT_READ)
 
     @property
     def listens(self) -> bool:
@@ -61,23 +57,21 @@ class Seat:
             return 0, 0  # A sandbox may not tell.
 
     def waiting(self) -> int:
-        return self._queue()[0]
+        return self._queue()[0] or int(self.listens and is_ready(self.socket.fileno(), EVENT_READ))
 
     @property
     def is_full(self) -> bool:
         length, limit = self._queue()
         return length > limit
 
-    def dismiss_visitor(self) -> None:
-        if self.visitor:
-            self.visitor.close()
-        self.visitor = None
+    def take(self) -> socket.socket:
+        self.taken, self.abandoned = True, 0
+        return self.socket
 
     def vacate(self) -> None:
         """Forget the present worker."""
-        self.dismiss_visitor()
-        self.taken = self.accepts = False
-        self.abandoned = self.longest_queue = 0
+        self.probe.close()
+        self.probe, self.taken, self.abandoned = probe.Probe(), False, 0
 
 
 class Listener:
@@ -96,28 +90,43 @@ class Listener:
         self._targets: AbstractSet[SlotId] = frozenset()
         self._attached: list[Instruction] = []
         self._can_steer = True
-        self.anyone_accepted = False
+        self.is_claim = False  # one worker alone has bound it, and the launcher keeps a copy in case a second does
+        self.is_for_metrics = False
+
+    @classmethod
+    def around(cls, key: SlotId, bound: socket.socket, endpoint: Endpoint, warn: Callable[[str], None]) -> "Listener":
+        """Hold a copy of one slot's socket. There is nothing to steer, and no gate."""
+        listener = cls(endpoint, warn)
+        listener.seats[key] = seat = Seat(_copy_of(bound))
+        listener._group.append(seat.socket)
+        listener._can_steer = False
+        return listener
+
+    @classmethod
+    def private(cls, key: SlotId, warn: Callable[[str], None]) -> "Listener":
+        """Open a free loopback port for one slot."""
+        with socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG) as bound:
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return cls.around(key, bound, endpoint_at(*bound.getsockname()), warn)
 
     @property
     def inodes(self) -> set[int]:
-        return {inode(member) for member in self._group}
+        return {_inode(member) for member in self._group}
 
-    def adopt(self, key: SlotId, bound: socket.socket) -> None:
+    def open_to_others(self) -> None:
         """Begin the group with the socket that its first worker already has."""
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        seat = Seat(bound)
-        seat.taken = True
+        (seat,) = self.seats.values()
+        seat.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if not seat.listens:
-            bound.listen(_BACKLOG)
-        self.seats[key] = seat
-        self._group.append(bound)
+            seat.socket.listen(_BACKLOG)
+        self.is_claim, self._can_steer = False, True
 
     def seat_for(self, key: SlotId, offered: socket.socket | None = None) -> Seat:
         """Return a slot's seat. A new one is made of the worker's `offered` socket, to keep the options set on that."""
         if key in self.seats and not self.seats[key].listens:
             self.discard(key)
         if key not in self.seats:
-            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), _BACKLOG))
+            self.seats[key] = Seat(self._join(_copy_of(offered) if offered else self._new_socket(), _BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:
@@ -157,7 +166,7 @@ class Listener:
         if self._can_steer:
             self._gate = self._join(self._new_socket(), backlog=0)
             try:
-                self._visit(self._gate).close()  # A queue of length 0 is full with one connection.
+                self._connect_to(self._gate).close()  # A queue of length 0 is full with one connection.
             except OSError as error:
                 self._give_up_steering(error)
         self.steer(targets)
@@ -184,7 +193,7 @@ class Listener:
 
     def discard(self, key: SlotId) -> None:
         seat = self.seats.pop(key)
-        seat.dismiss_visitor()
+        seat.probe.close()
         self._leave(seat.socket)
         self.steer(self._targets)
 
@@ -213,40 +222,38 @@ class Listener:
             except OSError as error:
                 self._give_up_steering(error)
 
-    def _visit(self, member: socket.socket) -> socket.socket:
-        """Connect to one socket of the group, and return the connection."""
+    def _connect_to(self, member: socket.socket) -> socket.socket:
+        """Connect to one socket of the group."""
         family, address = self.endpoint.nearby
-        visitor = socket.socket(family)
+        client = socket.socket(family)
         try:
-            visitor.bind((address[0], 0, *address[2:]))
-            steering.attach(member, steering.except_for(visitor, self._group.index(member), self._attached))
-            visitor.settimeout(VISIT_TIMEOUT)
-            visitor.connect(address)
+            client.bind((address[0], 0, *address[2:]))
+            steering.attach(member, steering.except_for(client, self._group.index(member), self._attached))
+            client.settimeout(probe.CONNECT_TIMEOUT)
+            client.connect(address)
         except OSError:
-            visitor.close()
+            client.close()
             raise
         finally:
             steering.attach(member, self._attached)
-        return visitor
+        return client
 
-    def visit(self, seat: Seat) -> socket.socket:
-        """Return a connection to one seat's worker, or where nothing can be steered, to any."""
+    def connect(self, seat: Seat) -> socket.socket:
+        """Return a connection to one seat's worker, or where a group cannot be steered, to any."""
         if seat.is_full:
             raise BlockingIOError(errno.EAGAIN, "the queue is full")
-        if not self._can_steer:
-            return socket.create_connection(self.endpoint.nearby[1][:2], VISIT_TIMEOUT)
-        return self._visit(seat.socket)
+        return self._connect_to(seat.socket) if self._can_steer else probe.connect(self.endpoint)
 
-    def look(self, seat: Seat, knock: bool) -> None:
-        """Find out whether a seat's worker accepts connections yet, by whether its queue gets shorter."""
-        if not (knock and self._can_steer):
-            seat.accepts = True
-        elif seat.visitor or seat.longest_queue or not seat.is_idle:
-            waiting = seat.waiting()
-            seat.longest_queue = max(seat.longest_queue, waiting)
-            seat.accepts = 0 < waiting < seat.longest_queue or seat.is_idle
-            self.anyone_accepted |= seat.accepts
-        else:
-            with contextlib.suppress(OSError):  # The next look tries again, and --ready-timeout reports the end of it.
-                seat.visitor = self._visit(seat.socket)
-                seat.visitor.shutdown(socket.SHUT_WR)
+
+def open_named(prepared: Prepared, warn: Callable[[str], None]) -> list[Listener]:
+    """Return a listener for each address of `--listen`. The first is open, with a seat for slot 0."""
+    listen, hint = prepared.settings.serving.listen, FREE_PORT_HINT
+    assert listen
+    if prepared.has_outer_launcher:
+        hint = "only one rank of an outer launcher can hold a port, so give each worker its own with --base-port"
+    listeners = [Listener(endpoint, warn) for endpoint in free_endpoints(listen, "--listen", hint)]
+    try:
+        listeners[0].seat_for(0)
+    except OSError as error:
+        raise UsageError(f"--listen: cannot use {listen}: {error.strerror}", hint) from None
+    return listeners

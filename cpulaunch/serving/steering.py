@@ -42,12 +42,12 @@ def among(positions: AbstractSet[int]) -> list[Instruction]:
     return [*program, (RETURN_RESULT, 0, 0, 0)]
 
 
-def except_for(visitor: socket.socket, position: int, program: list[Instruction]) -> list[Instruction]:
+def except_for(client: socket.socket, position: int, program: list[Instruction]) -> list[Instruction]:
     """Send a bound socket of our own to `position`, by its port, and everyone else through `program`."""
-    source_port = _IP_HEADER + _IP_HEADER_SIZES[visitor.family]
+    source_port = _IP_HEADER + _IP_HEADER_SIZES[client.family]
     return [
         (LOAD_HALF_WORD, 0, 0, source_port),
-        (IF_EQUAL, 0, 1, visitor.getsockname()[1]),
+        (IF_EQUAL, 0, 1, client.getsockname()[1]),
         (RETURN, 0, 0, position),
         *program,
     ]

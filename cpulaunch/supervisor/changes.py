@@ -3,12 +3,13 @@
 from collections import deque
 from typing import NamedTuple
 
-from cpulaunch.core.model import Note, counted
+from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import UP, Change, SlotId, State
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Prepared
-from cpulaunch.serving.ports import Ports
+from cpulaunch.serving import advice
+from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Client
 from cpulaunch.supervisor.events import ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.output import Output
@@ -19,15 +20,9 @@ from cpulaunch.supervisor.workers import Workers
 
 _MAX_WAITING = 16
 _TURN_PATIENCE = 2.0  # The loop stands still meanwhile, and the client soon takes silence for a suspended launch.
-_DIVIDED_JOB = Note(
-    "scale-without-port",
-    "these workers have no port, and if they divide a job by rank, a new count skips some of it and repeats some",
-    "in that case run the job again, with the count that you want",
-    warning=True,
-)
 
 
-class Wish(NamedTuple):
+class ChangeOrder(NamedTuple):
     """A change that has been asked for: `scale`, `reload`, `refit` after new limits, or `recycle`."""
 
     kind: str
@@ -40,76 +35,83 @@ class Changes:
     """The lifecycle decides how a change goes. This prepares it, and undoes its plan if it fails."""
 
     def __init__(
-        self, current: CurrentPlan, workers: Workers, ports: Ports, output: Output, status: Status, templates: Templates
+        self,
+        current: CurrentPlan,
+        workers: Workers,
+        service: Service,
+        output: Output,
+        status: Status,
+        templates: Templates,
     ) -> None:
         self._templates = templates
         self._current = current
         self._workers = workers
-        self._ports = ports
+        self._service = service
         self._output = output
         self._status = status
-        self._waiting: deque[Wish] = deque()
-        self._active: Wish | None = None
+        self._waiting: deque[ChangeOrder] = deque()
+        self._active: ChangeOrder | None = None
         self._earlier_plan: Prepared | None = None
-        self._notes: tuple[Note, ...] = ()  # for the client of the active change
         self.evidence: list[str] = []  # what else is known of the worker that stopped the active change
 
     @property
     def idle(self) -> bool:
         return self._active is None and not self._waiting
 
-    def add(self, wish: Wish) -> None:
-        if len(self._waiting) >= _MAX_WAITING and wish.client:
-            wish.client.refuse(CpulaunchError(f"{_MAX_WAITING} changes are waiting already", "let those finish first"))
-        elif wish.client or wish not in self._waiting:
-            self._waiting.append(wish)
+    def add(self, order: ChangeOrder) -> None:
+        if len(self._waiting) >= _MAX_WAITING and order.client:
+            order.client.refuse(CpulaunchError(f"{_MAX_WAITING} changes are waiting already", "let those finish first"))
+        elif order.client or order not in self._waiting:
+            self._waiting.append(order)
 
     def keep_clients_waiting(self) -> None:
-        for wish in (self._active, *self._waiting):
-            if wish and wish.client:
-                wish.client.show_life()
+        for order in (self._active, *self._waiting):
+            if order and order.client:
+                order.client.show_life()
 
     def next_event(self, state: State) -> ChangeRequested | None:
         """Begin the next change that is still wanted and can be made."""
         while self._waiting and (self._active is None or state.stopping):
-            wish = self._waiting.popleft()
-            if wish.client and wish.client.has_left():
+            if not (state.stopping or state.finished or self._service.is_settled(state)):
+                return None
+            order = self._waiting.popleft()
+            if order.client and order.client.has_left():
                 continue
             try:
-                event = self._begin(wish, state)
+                event = self._begin(order, state)
             except CpulaunchError as error:
-                if wish.client:
-                    wish.client.refuse(error)
+                if order.client:
+                    order.client.refuse(error)
+                elif not state.stopping:
+                    self._output.console.warn(str(error), "change-failed")
                 continue
-            self._active, self.evidence = wish, []
-            if wish.client:
-                wish.client.show_life()
+            self._active, self.evidence = order, []
+            if order.client:
+                order.client.show_life()
             return event
         return None
 
-    def _begin(self, wish: Wish, state: State) -> ChangeRequested:
+    def _begin(self, order: ChangeOrder, state: State) -> ChangeRequested:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
+        if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
+            raise CpulaunchError(f"no worker is replaced: {advice.UNKNOWN.message}", advice.UNKNOWN.hint)
         console, running = self._output.console, self._workers.jobs
-        self._earlier_plan, self._notes = None, ()
-        if wish.kind == "scale":
-            self._adopt_count(wish.workers, state)
+        self._earlier_plan = None
+        if order.kind == "scale":
+            self._adopt_count(order.workers, state)
             stale = self._current.outdated(running, threads_only=False)
-        elif wish.kind == "reload":
+        elif order.kind == "reload":
             console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn", "reloading")
             self._templates.drop_all()
             stale = state.ids(*UP)
-        elif wish.kind == "refit":
+        elif order.kind == "refit":
             stale = self._current.outdated(running, threads_only=True)
+            console.say(f"restarting {counted(len(stale), 'worker')} in turn, for the new thread counts")
         else:
-            stale = state.ids(*UP) & {wish.slot}
-        self._ports.readiness.note_ports(state)
-        replace = state.policy.replace or ("overlap" if self._ports.can_overlap else "stop-first")
-        change = Change(frozenset(self._current.jobs), replace == "overlap", self._ports.readiness.expects_ports)
-        if wish.kind == "scale" and not (change.servers or self._ports.can_overlap) and change.wanted != state.wanted:
-            self._notes = (_DIVIDED_JOB,)
-            console.notes(self._notes)
-        return ChangeRequested(change, stale)
+            stale = state.ids(*UP) & {order.slot}
+        replace = state.policy.replace or ("overlap" if self._service.can_overlap else "stop-first")
+        return ChangeRequested(Change(frozenset(self._current.jobs), replace == "overlap"), stale)
 
     def _adopt_count(self, count: int, state: State) -> None:
         before, console = self._current.prepared, self._output.console
@@ -122,25 +124,22 @@ class Changes:
             self._earlier_plan = before
             self._current.adopt(prepared, self._workers.jobs)
 
-    def stopped(self, action: ChangeStopped) -> None:
+    def stopped(self, action: ChangeStopped, state: State) -> None:
         if action.blamed is not None:
-            health = self._ports.last_health(action.blamed)
-            if health and self._workers.pid_of(action.blamed):
-                self.evidence.append(health)
+            if self._workers.pid_of(action.blamed):
+                self.evidence.append(self._service.why_not_serving(action.blamed, state))
             self.evidence += self._output.last_words(action.blamed)
         if self._earlier_plan and action.rolls_back:
             self._current.go_back(self._earlier_plan, self._workers.jobs)
 
     def ended(self, failure: str | None, state: State) -> None:
-        wish, self._active = self._active, None
-        if wish is None or wish.client is None:
+        order, self._active = self._active, None
+        if order is None or order.client is None:
             return
         if failure is None:
-            self._output.console.say(f"the {wish.kind} is done", "changed")
-            document = self._status.document(state)
-            document["notes"] += [note._asdict() for note in self._notes]
-            wish.client.answer(document)
+            self._output.console.say(f"the {order.kind} is done", "changed")
+            order.client.answer(self._status.document(state))
             return
         serving = len({state.slots[key].rank for key in state.serving})
         outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving, and the launch's output has more"
-        wish.client.refuse(CpulaunchError(f"the {wish.kind} failed: {failure}", outcome), self.evidence)
+        order.client.refuse(CpulaunchError(f"the {order.kind} failed: {failure}", outcome), self.evidence)

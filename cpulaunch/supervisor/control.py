@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import struct
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ _MAX_CLIENTS = 8
 _REQUEST_LIMIT = 4096
 _REPLY_TIMEOUT = 1.0
 _SILENCE_LIMIT = 5.0
+_PROBE_PATIENCE, _PROBE_INTERVAL = 1.0, 0.05
 
 
 def _name_prefix() -> str:
@@ -133,3 +135,11 @@ def ask(pid: int, request: Message, timeout: float = _SILENCE_LIMIT) -> Message:
     if "error" in answer:
         raise UsageError(answer["error"], answer.get("hint", ""))
     return answer
+
+
+def who_serves(pid: int) -> Message:
+    """Ask for a launch's status, and give it a moment if it has to probe its workers' ports first."""
+    deadline = time.monotonic() + _PROBE_PATIENCE
+    while not (status := ask(pid, {"ask": "status", "probe": True})).get("settled") and time.monotonic() < deadline:
+        time.sleep(_PROBE_INTERVAL)
+    return status

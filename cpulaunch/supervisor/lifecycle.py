@@ -5,6 +5,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 
 from cpulaunch.core.supervision import (
     DEFAULT_MAX_RESTARTS,
+    HEALTHY_AFTER,
     LEAVING,
     POLL,
     SETTLE,
@@ -14,6 +15,7 @@ from cpulaunch.core.supervision import (
     Slot,
     SlotId,
     State,
+    in_a_row,
 )
 from cpulaunch.supervisor import rollout
 from cpulaunch.supervisor.events import (
@@ -35,7 +37,6 @@ from cpulaunch.supervisor.events import (
 from cpulaunch.supervisor.turn import Turn
 
 MAX_BACKOFF = 10.0
-HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 DRAIN_PART = 0.75  # of the grace, at most, goes to emptying a queue; what is left in one is lost
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
@@ -120,18 +121,14 @@ def _exited(turn: Turn, ending: Exit) -> None:
 
 
 def _fails_its_trial(turn: Turn, slot: Slot, ending: Exit) -> bool:
-    change = turn.state.change
-    if change is None or not slot.on_trial:
-        return False
-    if ending.status or change.servers or slot.replaces is not None:
-        return True
-    # A job without a port may simply be done, unless a running worker was stopped for it.
-    return slot.phase is Phase.STARTING and slot.rank in turn.state.wanted and turn.policy.restart != "always"
+    """Under `--restart always`, a worker that has served may end with status 0 as often as it likes."""
+    is_routine = turn.policy.restart == "always" and slot.serves and not ending.status
+    return turn.state.change is not None and slot.on_trial and not is_routine
 
 
 def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
-    if turn.now - slot.spawned >= HEALTHY_AFTER:
-        slot = slot._replace(restarts=0, failures=0)
+    lived = turn.now - slot.spawned
+    slot = slot._replace(restarts=in_a_row(slot.restarts, lived), failures=in_a_row(slot.failures, lived))
     failures = slot.failures + 1 if ending.status else 0
     if turn.policy.max_restarts is None:
         exhausted = failures > DEFAULT_MAX_RESTARTS
@@ -246,7 +243,7 @@ def _tick(turn: Turn, held: frozenset[int]) -> None:
         if slot is None or turn.now < slot.deadline:
             continue  # A change that stopped a moment ago has dealt with it.
         if slot.phase is Phase.STARTING:
-            waited = f"new worker {slot.rank} does not serve after {turn.ready_timeout:g} s"
+            waited = f"new worker {slot.rank} does not serve after {turn.policy.time_to_serve:g} s"
             turn.slots[key] = slot._replace(deadline=inf)
             rollout.stop(turn, key, f"{waited} (a large model may need minutes: raise --ready-timeout)")
         elif slot.phase is Phase.DRAINING:
@@ -259,5 +256,5 @@ def _tick(turn: Turn, held: frozenset[int]) -> None:
     for key in [key for key in due if key in waiting][:SPAWNS_PER_STEP]:
         slot = turn.slots[key] = turn.slots[key]._replace(spawned=turn.now)
         is_awaited = slot.on_trial and turn.state.change is not None
-        turn.enter(key, Phase.STARTING, turn.now + turn.ready_timeout if is_awaited else inf)
+        turn.enter(key, Phase.STARTING, turn.now + turn.policy.time_to_serve if is_awaited else inf)
         turn.actions.append(Spawn(key))

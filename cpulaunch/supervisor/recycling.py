@@ -1,8 +1,12 @@
 """`--max-memory`: choose a worker that has outgrown it, without falling into a loop of replacements."""
 
+from collections.abc import Mapping
+
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import Phase, SlotId, State
 from cpulaunch.host import processes
+from cpulaunch.serving import advice
+from cpulaunch.serving.judge import Verdict
 from cpulaunch.supervisor.descendants import Descendants
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
@@ -18,7 +22,7 @@ class Recycling:
         self._console = console
         self._limits: dict[SlotId, int] = {}
         self._pauses: dict[int, tuple[float, float]] = {}  # by rank: the length of its last pause, and its end
-        self._warned = False
+        self._warned = self._has_refused = False
 
     def _size(self, key: SlotId) -> int:
         return sum(map(processes.resident_bytes, self._descendants.pids_of(key)))
@@ -40,8 +44,13 @@ class Recycling:
                     state.slots[key].rank,
                 )
 
-    def choose(self, state: State, now: float) -> SlotId | None:
+    def choose(self, state: State, verdicts: Mapping[SlotId, Verdict], now: float) -> SlotId | None:
         """Return the largest worker that is over its limit and may be replaced now."""
+        if not all(verdict.can_be_replaced for verdict in verdicts.values()):
+            if not self._has_refused and any(self._size(key) > self._limit for key in verdicts):
+                self._has_refused = True
+                self._console.warn(f"a worker is past --max-memory, and stays: {advice.UNKNOWN}", advice.UNKNOWN.code)
+            return None
         sizes = {key: self._size(key) for key in self._limits.keys() & state.ids(Phase.RUNNING)}
         for key in sorted(sizes, key=lambda key: sizes[key], reverse=True):
             rank = state.slots[key].rank

@@ -1,7 +1,5 @@
 """The one current plan of a running launch, and how it follows `scale` and the cgroup."""
 
-from collections.abc import Callable
-
 from cpulaunch.console import Console
 from cpulaunch.core.model import Machine, Request
 from cpulaunch.core.supervision import SlotId
@@ -24,7 +22,6 @@ class CurrentPlan:
         self.prepared = prepared
         self.jobs = prepared.started
         self.earlier_jobs: dict[int, Job] = {}  # the last job of each rank that a plan has dropped
-        self.on_adopted: Callable[[Prepared], None] = lambda _: None
         self._descendants = descendants
         self._console = console
         self._mounts = Cgroups(Sysroot()).mounts
@@ -61,7 +58,6 @@ class CurrentPlan:
         earlier, self.prepared, self.jobs = self.jobs, prepared, prepared.started
         self.earlier_jobs |= {rank: job for rank, job in earlier.items() if rank not in self.jobs}
         self._console.notes(claiming.hold(prepared.machine, prepared.request, prepared.plan, prepared.settings))
-        self.on_adopted(prepared)
         refused = set()
         for pid, key in self._descendants.refresh().items():
             job = self.jobs.get(running[key].rank) if key in running else None

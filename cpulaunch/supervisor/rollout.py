@@ -15,11 +15,10 @@ def begin(turn: Turn, event: ChangeRequested) -> None:
     wanted = event.change.wanted
     turn.state = turn.state._replace(change=event.change)
     for key, slot in list(turn.slots.items()):
-        is_lost = slot.phase is Phase.DONE and (slot.last_status or event.change.servers)
         left_by_a_failed_change = slot.phase is Phase.STARTING and slot.on_trial
         if slot.rank not in wanted or slot.phase in LEAVING:
             turn.slots[key] = slot._replace(on_trial=False)
-        elif slot.phase is Phase.WAITING or is_lost:
+        elif slot.phase in (Phase.WAITING, Phase.DONE):
             turn.slots[key] = _newcomer(turn, slot.rank)
         elif left_by_a_failed_change or (slot.phase in UP and key in event.stale):
             turn.slots[key] = slot._replace(stale=True, on_trial=False, deadline=inf)
@@ -54,8 +53,7 @@ def advance(turn: Turn) -> None:
     if change.failure:
         _end(turn, change.failure)
         return
-    if change.servers:
-        _await_restarts(turn, change)
+    _await_restarts(turn, change)
     if any(_is_awaited(slot) for slot in turn.slots.values()):
         return
     stale = [key for key, slot in turn.slots.items() if slot.stale]
@@ -77,13 +75,14 @@ def advance(turn: Turn) -> None:
 
 def _await_restarts(turn: Turn, change: Change) -> None:
     """A server that is starting for another reason loads the same model, so the change answers for it too."""
+    predecessors = {slot.replaces for slot in turn.slots.values()}
     for key, slot in turn.slots.items():
-        if slot.rank not in change.wanted or slot.stale or _is_awaited(slot):
+        if slot.rank not in change.wanted or slot.stale or _is_awaited(slot) or key in predecessors:
             continue
         if slot.phase is Phase.WAITING:
             turn.slots[key] = _newcomer(turn, slot.rank)
         elif slot.phase is Phase.STARTING:
-            turn.slots[key] = slot._replace(on_trial=True, restarts=0, deadline=turn.now + turn.ready_timeout)
+            turn.slots[key] = slot._replace(on_trial=True, restarts=0, deadline=turn.now + turn.policy.time_to_serve)
 
 
 def _is_awaited(slot: Slot) -> bool:
@@ -101,7 +100,7 @@ def _retire_predecessors(turn: Turn) -> None:
 def _replace(turn: Turn, key: SlotId, change: Change) -> None:
     slot = turn.slots[key]
     others = turn.state.ids(Phase.WAITING, *UP) - {key}
-    if slot.phase is Phase.RUNNING and change.overlap:  # It may be only busy, if it does not serve just now.
+    if slot.phase in UP and change.overlap:  # One that does not serve just now may be only busy.
         turn.slots[key] = slot._replace(stale=False)
         turn.add(_newcomer(turn, slot.rank, replaces=key))
     elif others and turn.state.serving == {key}:

@@ -3,23 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from cpulaunch.core.supervision import UP, Phase, SlotId, State
+from cpulaunch.core.supervision import UP, SlotId, State
 from cpulaunch.host import processes
-from cpulaunch.serving import stalls
-from cpulaunch.serving.ports import Ports
+from cpulaunch.serving import advice, judge
+from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Message
 from cpulaunch.supervisor.descendants import Descendants
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.workers import Workers
 
-WORKER_STATES = ("waiting", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
-_STATE_OF_PHASE = {
-    Phase.WAITING: "waiting",
-    Phase.STARTING: "starting",
-    Phase.DRAINING: "draining",
-    Phase.STOPPING: "stopping",
-    Phase.DONE: "ended",
-}
 # The name, the kind, the key of a worker's figure, and the help.
 _WORKER_METRICS = (
     ("worker_restarts_total", "counter", "restarts", "Times that the rank was started again after an exit."),
@@ -34,52 +26,43 @@ Sample = tuple[str, float]  # the labels and the value
 class Status:
     """Reads the supervisor's parts, and changes none."""
 
-    def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants, ports: Ports) -> None:
+    def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants, service: Service) -> None:
         self._current = current
         self._workers = workers
         self._descendants = descendants
-        self._ports = ports
+        self._service = service
         self.restarts: Counter[int] = Counter()
 
     def document(self, state: State) -> Message:
         self._descendants.refresh_if_stale()
         prepared, slots = self._current.prepared, _slot_of_each_rank(state)
-        stalled = [rank for rank, key in slots.items() if self._ports.stalls.is_reported(key)]
+        verdicts = self._service.verdicts(state)
+        stuck = [rank for rank, key in slots.items() if verdicts[key].is_not_accepting]
         return {
             "serving": state.all_serve,
             "changing": state.change is not None,
-            "sees_readiness": self._ports.sees_readiness,
             "backend": prepared.backend.name,
-            "port": self._ports.port,
-            "workers": [self._worker(state, key) for _, key in sorted(slots.items())],
+            "port": self._service.port(state),
+            "workers": [self._worker(state, key, verdicts[key]) for _, key in sorted(slots.items())],
             "notes": [note._asdict() for note in prepared.plan.notes],
-            "findings": [stalls.finding(rank)._asdict() for rank in stalled],
+            "findings": [advice.not_accepting(rank)._asdict() for rank in stuck],
         }
 
-    def _worker(self, state: State, key: SlotId) -> Message:
+    def _worker(self, state: State, key: SlotId, verdict: judge.Verdict) -> Message:
         slot, pids = state.slots[key], self._descendants.pids_of(key)
         job = self._current.jobs.get(slot.rank) or self._workers.job_of(key)
         return {
             "rank": slot.rank,
             "pid": self._workers.pid_of(key),
-            "state": self._state_of(state, key),
+            "state": verdict.state,
             "restarts": self.restarts[slot.rank],
             "processes": pids,
             "cpus": list(job.worker.cpus) if job else [],
             "threads": job.worker.threads if job else 0,
             "cpu_seconds": round(sum(map(processes.cpu_seconds, pids)), 2),
             "memory_bytes": sum(map(processes.resident_bytes, pids)),
-            "waiting_connections": self._ports.waiting_for(key),
+            "waiting_connections": self._service.waiting_for(key),
         }
-
-    def _state_of(self, state: State, key: SlotId) -> str:
-        slot = state.slots[key]
-        if slot.phase is not Phase.RUNNING:
-            return _STATE_OF_PHASE[slot.phase]
-        if slot.serves:
-            return "serving"
-        # With no flag, a worker may be found to be loading only when the others open their port.
-        return "unresponsive" if self._ports.stalls.is_reported(key) or self._ports.last_health(key) else "starting"
 
     def metrics(self, state: State) -> str:
         workers = self.document(state)["workers"]
@@ -87,13 +70,13 @@ class Status:
         states = [
             (f'{{rank="{worker["rank"]}",state="{name}"}}', int(worker["state"] == name))
             for worker in workers
-            for name in WORKER_STATES
+            for name in judge.STATES
         ]
         lines += _metric("worker_state", "gauge", "1 for the state that the worker is in.", states)
         for name, kind, figure, text in _WORKER_METRICS:
             samples = [(f'{{rank="{worker["rank"]}"}}', worker[figure] or 0) for worker in workers]
             lines += _metric(name, kind, text, samples)
-        if traffic := self._ports.traffic():
+        if traffic := self._service.front.load():
             lines += _metric("queued_requests", "gauge", "Requests that wait for a worker.", [("", traffic.queued)])
             active = [("", sum(traffic.active.values()))]
             lines += _metric("active_requests", "gauge", "Requests that workers have in hand.", active)

@@ -1,7 +1,7 @@
 """Decide which of a worker's processes hear of a stop, and when.
 
-A server must be free to drain while its helpers still run, so the signal goes to the worker's own process. It goes
-further only past a process that will not pass it on. Once all who were told have ended, whoever is left is next.
+A server must be free to drain while its helpers still run. So the signal goes to the worker, and to the command that a
+shell is waiting for. Any other descendant gets TERM when its parent ends, or at half the grace.
 """
 
 import os
@@ -24,60 +24,45 @@ def is_shell(argv: Sequence[str]) -> bool:
 
 
 class Stop:
-    """The stop of one worker."""
+    """The stop of one worker. At `halfway`, every descendant that has had no signal gets one."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: int, number: int, members: Sequence[Process], halfway: float) -> None:
         self.told: set[int] = set()
-        self._awaited: set[int] = set()
+        self._worker = worker
+        self._halfway = halfway
+        self._parents: dict[int, int] = {}  # as first seen, since an orphan gets a new one
+        self._note_parents(members)
+        self._tell(worker, number, members)
 
-    def tell(self, pid: int, number: int, members: Sequence[Process]) -> None:
-        """Signal a process, and those of its children to whom it will not pass the signal."""
-        ignores = number in processes.ignored_signals(pid)
-        children = [member.pid for member in members if member.parent == pid]
-        if ignores:
-            unreached = dict.fromkeys(children, number)
-        elif is_shell(processes.arguments(pid)):
-            unreached = _unreached_behind_shell(pid, children, number)
-        else:
-            unreached = {}
+    def _note_parents(self, members: Sequence[Process]) -> None:
+        """A daemon, which has lost its parent earlier, belongs to the worker itself."""
+        living = {member.pid for member in members}
+        for member in members:
+            self._parents.setdefault(member.pid, member.parent if member.parent in living else self._worker)
+
+    def _tell(self, pid: int, number: int, members: Sequence[Process]) -> None:
+        """A shell runs no trap while it waits for a command, and passes it no signal."""
+        children = [member.pid for member in members if member.parent == pid and member.pid not in self.told]
+        commands = []
+        if children and is_shell(processes.arguments(pid)):
+            commands = [child for child in children if not _is_background_job(child, pid)]
         signals.send(pid, number)
         self.told.add(pid)
-        if not ignores:
-            self._awaited.add(pid)
-        for child, its_signal in unreached.items():
-            self.tell(child, its_signal, members)
+        for command in commands:
+            self._tell(command, number, members)
 
     def tell_again(self, number: int, members: Sequence[Process]) -> None:
         for member in members:
             if member.pid in self.told:
                 signals.send(member.pid, number)
 
-    def go_on(self, members: Sequence[Process]) -> None:
-        """If all who were told have ended, tell their orphans. TERM is the one that a background job obeys."""
+    def go_on(self, members: Sequence[Process], now: float) -> None:
+        """Tell those whose time has come. TERM is the one signal that a background job obeys."""
+        self._note_parents(members)
         living = {member.pid for member in members}
-        if self._awaited.isdisjoint(living):
-            for member in members:
-                if member.parent not in living and member.pid not in self.told:
-                    self.tell(member.pid, signal.SIGTERM, members)
-
-
-def _unreached_behind_shell(shell: int, children: list[int], number: int) -> dict[int, int]:
-    """A shell runs no trap while it waits for a command. It can pass a signal only to a background job, with `kill`."""
-    commands = [child for child in children if not _is_background_job(child, shell)]
-    if commands:
-        return dict.fromkeys(commands, number)
-    if number in processes.caught_signals(shell) and not _mentions_kill(shell):
-        return dict.fromkeys(children, signal.SIGTERM)
-    return {}
-
-
-def _mentions_kill(shell: int) -> bool:
-    """Look in the shell's arguments, and in its script, which it keeps open as descriptor 255 (bash) or 10."""
-    texts = [processes.read(shell, "cmdline")]
-    for name in "fd/255", "fd/10":
-        if os.path.isfile(f"/proc/{shell}/{name}"):
-            texts.append(processes.read(shell, name))
-    return any(b"kill" in text for text in texts)
+        for member in members:
+            if member.pid not in self.told and (now >= self._halfway or self._parents[member.pid] not in living):
+                self._tell(member.pid, signal.SIGTERM, members)
 
 
 def _is_background_job(child: int, shell: int) -> bool:

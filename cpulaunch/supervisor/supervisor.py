@@ -12,16 +12,13 @@ from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
-from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.metrics import MetricsServer
-from cpulaunch.serving.ports import Ports
-from cpulaunch.supervisor import control, events, lifecycle, requests, sweep
-from cpulaunch.supervisor.changes import Changes, Wish
+from cpulaunch.serving.service import Service
+from cpulaunch.supervisor import control, events, lifecycle, sweep
+from cpulaunch.supervisor.changes import ChangeOrder, Changes
 from cpulaunch.supervisor.confinement import Confinement
 from cpulaunch.supervisor.descendants import Descendants
 from cpulaunch.supervisor.events import Action, Event, Exit, Report
 from cpulaunch.supervisor.output import Output
-from cpulaunch.supervisor.recycling import Recycling
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.systemd import Notifier
@@ -68,18 +65,25 @@ class Supervisor:
         except CpulaunchError:
             self._descendants.close(all_ended=True)
             raise
-        self._changes = Changes(self._current, self._workers, self._ports, self._output, self._status, self._templates)
+        self._changes = Changes(
+            self._current, self._workers, self._service, self._output, self._status, self._templates
+        )
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self.console)
-        self._recycling = Recycling(policy.max_memory, self._descendants, self.console) if policy.max_memory else None
+        self._recycling = None
+        if policy.max_memory:
+            from cpulaunch.supervisor.recycling import Recycling  # Other launches start sooner without it.
+
+            self._recycling = Recycling(policy.max_memory, self._descendants, self.console)
 
     def _open(self, prepared: Prepared) -> None:
         self._workers.make_room(prepared.settings, len(prepared.started))
-        self._ports = self._open_ports(prepared)
-        self._current.on_adopted = self._ports.adopt
-        self._status = Status(self._current, self._workers, self._descendants, self._ports)
-        self._metrics: MetricsServer | None = None
+        self._service = Service(prepared, self._loop, self.console, self._descendants)
+        self._status = Status(self._current, self._workers, self._descendants, self._service)
+        self._metrics = None
         if address := prepared.settings.serving.metrics:
+            from cpulaunch.serving.metrics import MetricsServer  # Other launches start sooner without it.
+
             self._metrics = MetricsServer(
                 address, self._loop, lambda: self._state.all_serve, lambda: self._status.metrics(self._state)
             )
@@ -89,23 +93,14 @@ class Supervisor:
         except OSError as error:
             self.console.warn(f"scale, reload and status cannot reach this launch: no Unix socket ({error.strerror})")
 
-    def _open_ports(self, prepared: Prepared) -> Ports:
-        if prepared.balancer:
-            from cpulaunch.serving.balanced_ports import BalancedPorts  # Other launches start sooner without it.
-
-            return BalancedPorts(prepared, self._loop, self.console, self._descendants)
-        addresses = Addresses(prepared, self.console, self._descendants)
-        return Ports(prepared, addresses, self._loop, self.console, self._descendants)
-
     def run(self) -> Outcome:
         """Return once no descendant is left."""
         if self._metrics:
             self.console.say(f"/metrics and /ready are on {self._metrics.address}", "metrics")
         began = time.monotonic()
         try:
-            self._ports.open()
             self._supervise()
-            self._ports.close()
+            self._service.front.close()
             sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
             self._reap()  # A template or a balancer that ended a moment ago would be left as a zombie.
             sweep.deliver_output(self._state, self._loop, self._output)
@@ -122,7 +117,8 @@ class Supervisor:
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_INTERVAL
-            self._look_at_ports()
+            self._workers.pass_on_stops()
+            self._look_at_workers()
             if change := self._changes.next_event(self._state):
                 self._dispatch(change)
             self._tick()
@@ -141,21 +137,21 @@ class Supervisor:
     def _wait(self, at_latest: float) -> None:
         now = time.monotonic()
         due = lifecycle.next_wake(self._state, now, self._held)
-        wake = max(now, min(due, self._ports.next_look(self._state, now), at_latest))
+        wake = max(now, min(due, self._service.next_look(self._state, now), self._workers.next_look(now), at_latest))
         self._loop.wait(wake - now)
         self._output.resume()
         overrun = time.monotonic() - wake
         if overrun > _PAUSE:
-            self._ports.paused(overrun + PATROL_INTERVAL)
+            self._service.paused(overrun + PATROL_INTERVAL)
             self._dispatch(events.Paused(overrun))
 
     def _dispatch(self, event: Event) -> None:
-        if self._ports.steers and not self._state.drains:
+        if self._service.steers and not self._state.drains:
             self._events.append(events.PortShared())
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
-            self._ports.follow(self._state)
+            self._service.follow(self._state)
             self._notifier.follow(self._state)
             for action in actions:
                 self._carry_out(action)
@@ -164,9 +160,9 @@ class Supervisor:
         if isinstance(action, events.Spawn):
             self._spawn(action.slot)
         elif isinstance(action, events.Send):
-            self._events.extend(self._workers.stop(action.slot, action.signal))
+            self._events.extend(self._workers.stop(action.slot, action.signal, self._state.slots[action.slot].deadline))
         elif isinstance(action, events.ChangeStopped):
-            self._changes.stopped(action)
+            self._changes.stopped(action, self._state)
         elif isinstance(action, events.ChangeEnded):
             self._changes.ended(action.failure, self._state)
         elif action.error:
@@ -175,17 +171,19 @@ class Supervisor:
         else:
             self.console.warn(action.message, action.event, action.rank)
 
-    def _look_at_ports(self) -> None:
+    def _look_at_workers(self) -> None:
         now = time.monotonic()
-        for key, evidence in self._ports.look(self._state, now).items():
+        verdicts = self._service.look(self._state, now)
+        for key in [key for key, verdict in verdicts.items() if verdict.is_hung]:
+            timeout = self._current.prepared.settings.serving.health_timeout
+            evidence = f"{self._service.why_not_serving(key, self._state)} for {timeout:g} s"
             self._events.extend(self._workers.kill_as_hung(key, evidence))
-        serving = self._ports.readiness.serving(self._state, now)
+        serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
-        drained, progressing = self._ports.drains(self._state, now)
-        if drained or progressing:
-            self._dispatch(events.Drained(drained, progressing))
-        self._ports.announce(self._state)
+        if self._state.ids(Phase.DRAINING):
+            self._dispatch(events.Drained(*self._service.front.drain(self._state, now)))
+        self._service.announce(self._state)
         if self._recycling:
             self._recycling.measure_fresh(self._state)
 
@@ -200,11 +198,11 @@ class Supervisor:
             self._events.append(events.Exited((Exit(key, UsageError.exit_code, cause),)))
             return
         try:
-            listener, variables = self._ports.admit(key, job)
+            listener, variables = self._service.admit(key, job)
             self._workers.start(key, job, listener, variables)
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
-            self._ports.ended(key, 0, self._state)
+            self._service.ended(key, 0, self._state)
             self._events.append(events.Exited((Exit(key, CpulaunchError.exit_code, cause),)))
             return
         if slot.restarts:
@@ -218,7 +216,16 @@ class Supervisor:
         return self._current.prepared.asked.strict and not is_restart and bool(self._templates.warning_for(job))
 
     def _on_request(self, request: control.Message, client: control.Client) -> None:
-        requests.handle(request, client, self._state, self._status, self._changes)
+        """Answer a question at once. A change is answered when it is over."""
+        if isinstance(count := request.get("scale"), int):
+            self._changes.add(ChangeOrder("scale", client, workers=count))
+        elif request.get("ask") == "reload":
+            self._changes.add(ChangeOrder("reload", client))
+        elif request.get("ask") == "status":
+            is_settled = not request.get("probe") or self._service.is_settled(self._state)
+            client.answer(self._status.document(self._state) | {"settled": is_settled})
+        else:
+            client.refuse(UsageError("the launch did not understand the request", "use the same version of cpulaunch"))
 
     def _on_signals(self) -> None:
         for number, from_terminal in signals.received(self._signals):
@@ -245,7 +252,7 @@ class Supervisor:
         if not exits:
             return
         for ending in exits:
-            if advice := self._ports.ended(ending.slot, ending.status, self._state):
+            if advice := self._service.ended(ending.slot, ending.status, self._state):
                 self._changes.evidence.append(advice)
                 self._carry_out(Report(advice, "port-advice", self._state.slots[ending.slot].rank, error=True))
         self._dispatch(events.Exited(tuple(exits)))
@@ -263,8 +270,8 @@ class Supervisor:
         now, members = time.monotonic(), self._descendants.refresh()
         if self._metrics:
             self._metrics.drop_slow_clients(now)
-        if fault := self._ports.patrol(self._state, now):
-            self._carry_out(Report(fault, "serves-elsewhere", error=True))
+        if fault := self._service.patrol(self._state, self._current.prepared, now):
+            self._carry_out(Report(fault, "balancer", error=True))
             self._dispatch(events.StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
         if self._state.stopping:
             return
@@ -272,9 +279,9 @@ class Supervisor:
         slots = self._state.slots
         self._confinement.enforce({pid: slots[key].rank for pid, key in members.items() if key in slots})
         if self._recycling and self._changes.idle:
-            outgrown = self._recycling.choose(self._state, now)
+            outgrown = self._recycling.choose(self._state, self._service.verdicts(self._state), now)
             if outgrown is not None:
-                self._changes.add(Wish("recycle", slot=outgrown))
+                self._changes.add(ChangeOrder("recycle", slot=outgrown))
 
     def _follow_limits(self) -> None:
         running = self._workers.jobs
@@ -284,8 +291,7 @@ class Supervisor:
             self.console.say(self._current.prepared.summary(job), "moved", job.rank)
         misfits = self._current.outdated(running, threads_only=True)
         if misfits and self._state.policy.restart == "always":
-            self.console.say(f"restarting {counted(len(misfits), 'worker')} in turn, for the new thread counts")
-            self._changes.add(Wish("refit"))
+            self._changes.add(ChangeOrder("refit"))
         elif misfits:
             self.console.warn(
                 f"the thread count of {counted(len(misfits), 'running worker')} no longer fits and cannot change; "

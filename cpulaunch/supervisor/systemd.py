@@ -6,8 +6,7 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import State
-
-VARIABLE = "NOTIFY_SOCKET"
+from cpulaunch.serving.notify import VARIABLE
 
 
 def withheld_from_workers(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from cpulaunch.core.supervision import Phase, Policy, Slot, SlotId, State
+from cpulaunch.core.supervision import Phase, Slot, SlotId, State
 from cpulaunch.supervisor.events import Action, Send
 
 
@@ -23,11 +23,6 @@ class Turn:
     def enter(self, key: SlotId, phase: Phase, deadline: float = inf) -> None:
         serves = phase is Phase.RUNNING
         self.slots[key] = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
-
-    @property
-    def ready_timeout(self) -> float:
-        """With 0 only `--health` is waited for, and that wait must end too."""
-        return self.policy.ready_timeout or Policy().ready_timeout
 
     def retire(self, key: SlotId, drain_limit: float) -> None:
         if self.state.drains:

@@ -5,8 +5,10 @@ import os
 import resource
 import signal
 import socket
+import time
 from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
+from math import inf
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SlotId
@@ -27,6 +29,7 @@ from cpulaunch.supervisor.templates import Templates
 
 _SPARE_DESCRIPTORS = 64
 _NO_SLOT: SlotId = -1
+_STOP_INTERVAL = 0.1  # The kernel does not announce the end of a grandchild.
 
 
 class _Child:
@@ -55,6 +58,7 @@ class Workers:
         self._slot_of: dict[int, SlotId] = {}  # by the pid of each worker's own process, while that lives
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._oom_kills = current.cgroups().oom_kills()
+        self._next_stop_look = 0.0
         self.told: set[int] = set()  # what has outlived its worker, and has had its signal
 
     def pid_of(self, key: SlotId) -> int | None:
@@ -83,6 +87,8 @@ class Workers:
         if settings.serving.listen:
             each += 2
         if settings.serving.health:
+            each += 1
+        if settings.serving.notify:
             each += 1
         needed = each * count + _SPARE_DESCRIPTORS
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -132,11 +138,13 @@ class Workers:
                 os.close(descriptor)
 
     def kill_as_hung(self, key: SlotId, evidence: str) -> list[Exited]:
+        if self._children[key].hung:
+            return []
         self._children[key].hung = evidence
-        return self.stop(key, signal.SIGKILL)
+        return self.stop(key, signal.SIGKILL, inf)
 
-    def stop(self, key: SlotId, number: int) -> list[Exited]:
-        """Signal a worker. One that cannot even be killed is given up, and returned as ended."""
+    def stop(self, key: SlotId, number: int, deadline: float) -> list[Exited]:
+        """Signal a worker that has until `deadline`. One that cannot even be killed is returned as ended."""
         child = self._children.get(key)
         if child is None:
             return []
@@ -145,7 +153,7 @@ class Workers:
             self._descendants.kill(key)
             self._signal_own_process(child, number)
         else:
-            self._ask_to_stop(key, child, number)
+            self._ask_to_stop(key, child, number, deadline)
         if child.ending or not signals.is_out_of_reach(child.pid):
             return []
         if number != signal.SIGKILL:
@@ -162,7 +170,7 @@ class Workers:
         if not child.ending:
             signals.send(child.pid, number)
 
-    def _ask_to_stop(self, key: SlotId, child: _Child, number: int) -> None:
+    def _ask_to_stop(self, key: SlotId, child: _Child, number: int, deadline: float) -> None:
         blind = not processes.can_be_listed()
         to_group = self._current.prepared.settings.policy.signal_group or (blind and is_shell(child.job.command))
         # A worker that was forked a moment ago has no group yet.
@@ -177,8 +185,18 @@ class Workers:
         if child.stop:
             child.stop.tell_again(number, members)
         else:
-            child.stop = Stop()
-            child.stop.tell(child.pid, number, members)
+            child.stop = Stop(child.pid, number, members, halfway=(time.monotonic() + deadline) / 2)
+
+    def next_look(self, now: float) -> float:
+        return now + _STOP_INTERVAL if any(child.stop for child in self._children.values()) else inf
+
+    def pass_on_stops(self) -> None:
+        stops = {key: child.stop for key, child in self._children.items() if child.stop}
+        if stops and time.monotonic() >= self._next_stop_look:
+            self._descendants.refresh_if_stale()
+            for key, stop in stops.items():
+                stop.go_on(self._descendants.members_of(key), time.monotonic())
+            self._next_stop_look = time.monotonic() + _STOP_INTERVAL
 
     def relay(self, number: int, from_terminal: bool) -> None:
         """Pass a signal to the workers alone: their helpers would die of a USR1."""
@@ -238,7 +256,7 @@ class Workers:
         if child.killed or (child.on_terminal and not child.stop):
             return False
         if child.stop:
-            child.stop.go_on(members)
+            child.stop.go_on(members, time.monotonic())
         session = os.getsid(0) if child.on_terminal else child.pid
         return any(member.session == session for member in members) or signals.send(-child.pid, 0)
 

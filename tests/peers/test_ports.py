@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.load import Load, answering_pids
+from tests.support.load import Load, answering_pids, get
 from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, free_ports, require, thread_masks
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("two_cpus")]
@@ -131,9 +131,19 @@ def test_with_no_flag_scale_and_term_lose_no_request(serve, name):
     assert load.lost == 0
 
 
-def test_a_server_on_another_port_fails_the_launch_with_the_cause(serve):
-    elsewhere = free_ports(2) + 1
-    line = f"python fastapi_app.py 127.0.0.1 {elsewhere}"
-    running, port = serve(line, "--ready-timeout", 1, listen=True)
-    assert running.finish() == 125
-    assert f"worker 0 serves on port {elsewhere} and never took its socket on 127.0.0.1:{port}" in running.text
+@pytest.mark.parametrize("line", [GRANIAN, "python grpc_app.py {host} {port}"], ids=["granian", "gRPC"])
+def test_servers_that_share_a_port_by_themselves_are_seen_to_serve_and_can_be_reloaded(serve, line):
+    running, _ = serve(line, "-n", 2)
+    assert running.status("--wait", PATIENCE - 5).returncode == 0
+    assert (running.reload().returncode, running.status().returncode) == (0, 0)
+
+
+def test_a_metrics_port_is_shared_and_does_not_show_that_a_worker_serves(serve):
+    code = "import prometheus_client, signal; prometheus_client.start_http_server({port}, '{host}'); signal.pause()"
+    running, port = serve(f'python -c "{code}"', "-n", 2)
+    running.expect("which the workers share")
+    assert b"python_info" in get(port, "/metrics")
+    assert (running.status("--wait", 1).stdout.count(" running "), running.reload().returncode) == (2, 125)
+    running.signal(signal.SIGTERM)
+    running.finish()
+    assert "workers serve" not in running.text

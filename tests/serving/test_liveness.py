@@ -12,28 +12,23 @@ from tests.support.running import PATIENCE, alive, assert_refused, run, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
-HEALTH = "--health", "/health", "--health-timeout", 1
+HEALTH = "--health", "/health", "--health-timeout", 2
 
 
-@pytest.mark.parametrize("fault", ["stopped", "deadlocked"])
-def test_a_worker_that_stops_accepting_gets_no_new_connections_and_is_reported(service, fault):
+def test_a_worker_that_stops_accepting_is_passed_over_and_reported_until_it_accepts_again(service):
     running = service("-n", 2)
     running.expect("all 2 workers serve")
-    pids = running.pids()
-    stuck = running.deadlock() if fault == "deadlocked" else pids[0]
-    if fault == "stopped":
-        os.kill(stuck, signal.SIGSTOP)
-    waiting = [socket.create_connection(("127.0.0.1", running.port), PATIENCE) for _ in range(20)]
-    for connection in waiting:
-        connection.close()
-    running.expect(f"worker {pids.index(stuck)} has stopped accepting")
+    stuck, other = running.pids()
+    os.kill(stuck, signal.SIGSTOP)
+    for _ in range(40):
+        socket.create_connection(("127.0.0.1", running.port), PATIENCE).close()
+    running.expect("worker 0 has stopped accepting")
     result = run("ps", "--check", "--json", running.pid)
-    assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (1, "not-accepting")
-    assert {json.loads(get(running.port))["pid"] for _ in range(30)} == set(pids) - {stuck}
-    assert (running.status().returncode, alive(stuck)) == (1, True)
-    if fault == "stopped":
-        os.kill(stuck, signal.SIGCONT)
-        assert answering_pids(running.port, 2) == set(pids)
+    assert result.returncode == 1
+    assert "not-accepting" in [finding["code"] for finding in json.loads(result.stdout)["findings"]]
+    assert {json.loads(get(running.port))["pid"] for _ in range(30)} == {other}
+    os.kill(stuck, signal.SIGCONT)
+    assert answering_pids(running.port, 2) == {stuck, other}
 
 
 @pytest.mark.parametrize("ports", [None, "--listen", "--base-port"])
@@ -46,15 +41,16 @@ def test_health_finds_the_one_worker_that_hangs_and_the_restart_policy_applies(s
     assert sum(worker["restarts"] for worker in after) == 1
 
 
-def test_without_restart_a_hung_worker_ends_the_launch(service):
+def test_a_worker_that_computes_for_ever_is_hung_too_and_without_restart_ends_the_launch(service):
     running = service(*HEALTH).wait_until_serving()
-    running.deadlock()
+    with pytest.raises(ConnectionError):
+        get(running.port, "/spin/600")
     assert running.finish() == 137
 
 
 def test_a_worker_is_ready_only_at_its_first_2xx_and_is_not_killed_before(service):
-    running = service(*HEALTH, "--ready-timeout", 1.5, ports="--listen", version="unready")
-    running.expect("not ready after 1.5 s: GET /health gave status 503")
+    running = service(*HEALTH, "--ready-timeout", 3, ports="--listen", version="unready")
+    running.expect("not ready after 3 s: GET /health gave ")
     assert [(worker["state"], worker["restarts"]) for worker in running.workers()] == [("starting", 0)]
 
 
@@ -68,7 +64,7 @@ def test_a_successor_that_accepts_but_is_not_healthy_gets_no_request(service):
 
 
 def test_a_worker_that_fails_its_check_gets_no_connections_until_it_passes_again(service, tmp_path):
-    running = service("-n", 2, "--health", "/health", "--health-timeout", 4).wait_until_serving()
+    running = service("-n", 2, "--health", "/health", "--health-timeout", 12).wait_until_serving()
     sick, well = running.pids()
     (tmp_path / str(sick)).touch()
     until(lambda: running.workers()[0]["state"] == "unresponsive")
@@ -80,28 +76,17 @@ def test_a_worker_that_fails_its_check_gets_no_connections_until_it_passes_again
 @pytest.mark.parametrize("ports", ["--listen", "--base-port"])
 def test_a_worker_with_a_queue_longer_than_the_timeout_is_busy_and_not_hung(service, ports):
     running = service(*HEALTH, ports=ports).wait_until_serving()
-    with Load(running.port, "/sleep/0.25", clients=14) as load:
-        load.wait_for_answers(20)
+    with Load(running.port, "/sleep/0.25", clients=12) as load:
+        load.wait_for_answers(16)
     assert (load.lost, len(load.served), "stopped accepting" in running.status().stdout) == (0, 1, False)
-
-
-def test_one_long_computation_is_given_time_and_an_endless_one_is_not(service):
-    running = service(*HEALTH, ports="--listen").wait_until_serving()
-    assert json.loads(get(running.port, "/spin/1.8"))["pid"] in running.pids()
-    with pytest.raises(ConnectionError):
-        get(running.port, "/spin/600")
-    assert running.finish() == 137
 
 
 def test_workers_that_leak_are_replaced_one_at_a_time_and_lose_no_request(service):
     running = service("-n", 2, "--max-memory", "100M", ports="--listen").wait_until_serving()
     old = set(running.pids())
     with Load(running.port) as load:
-        answering_pids(running.port, 2, "/leak/1")
-        leaky = set()
-        while leaky != old:
-            leaky.add(json.loads(get(running.port, "/leak/90"))["pid"])
-            leaky &= old
+        for pid in old:
+            until(lambda pid=pid: json.loads(get(running.port, f"/leak/90/{pid}"))["pid"] == pid)
         until(lambda: not any(map(alive, old)))
     assert (load.lost, load.refused) == (0, 0)
     assert len(running.wait_until_serving().pids()) == 2

@@ -12,13 +12,16 @@ from collections import Counter
 import psutil
 import pytest
 
+from cpulaunch.hook import protocol
 from cpulaunch.serving import steering
 from tests.support.load import Load, answering_pids, exchange, get
 from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, alive, free_ports, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
-PREAMBLE = "import contextlib, os, socket, sys, threading\nfrom tests.support.http_server import *\n"
+PREAMBLE = (
+    "import contextlib, os, socket, socketserver, subprocess, sys, threading\nfrom tests.support.http_server import *\n"
+)
 
 
 @pytest.fixture
@@ -63,11 +66,11 @@ def test_the_kernel_runs_the_steering_program_evenly_over_the_chosen_sockets(por
     steering.attach(group[0], steering.among(positions))
     for _ in range(100 * len(positions)):
         socket.create_connection(("127.0.0.1", port)).close()
-    with socket.socket() as visitor:
-        visitor.bind(("127.0.0.1", 0))
-        steering.attach(group[0], steering.except_for(visitor, 2, steering.among(positions)))
-        visitor.connect(("127.0.0.1", port))
-        own_address = visitor.getsockname()
+    with socket.socket() as client:
+        client.bind(("127.0.0.1", 0))
+        steering.attach(group[0], steering.except_for(client, 2, steering.among(positions)))
+        client.connect(("127.0.0.1", port))
+        own_address = client.getsockname()
     reached = Counter()
     for position, member in enumerate(group):
         with member, pytest.raises(BlockingIOError):
@@ -85,57 +88,46 @@ def test_the_kernel_runs_the_steering_program_evenly_over_the_chosen_sockets(por
     "code",
     [
         "serve(bound(port))",
-        "try:\n serve(bound(port))\nexcept OSError as error:\n sys.exit(str(error))",
-        "for one in [port]:\n server = bound(one)\ntry:\n serve(server)\nexcept Exception:\n print('failed')",
-        "try:\n serve(bound(port))\nexcept OSError as error:\n print(error)",
-        "try:\n serve(bound(port))\nexcept Exception:\n serve(None)\n raise",
-        "def main():\n try:\n  serve(bound(port))\n except OSError:\n  return 1\nsys.exit(main())",
         "threading.Thread(target=lambda: serve(bound(port))).start()",
+        "socketserver.TCPServer(('127.0.0.1', port), Who).serve_forever()",
+        "os.execv(sys.executable, [sys.executable, sys.modules[Who.__module__].__file__, str(port)])",
     ],
-    ids=["plainly", "reporting the error", "in a loop", "printing it", "cleaning up", "returning 1", "in a thread"],
+    ids=["plainly", "in a thread", "an HTTP handler on a TCPServer", "after an exec"],
 )
-def test_workers_share_the_port_that_the_second_would_die_of(start, port, code):
+def test_workers_share_the_port_of_an_http_server(start, port, code):
     running = start(code)
     running.expect(f"listening on 127.0.0.1:{port}")
     running.expect(f"all 2 workers serve on 127.0.0.1:{port}")
     assert len(answering_pids(port, 2)) == 2
 
 
+LOCKS = {
+    "exits at once": "try:\n lock = LOCK\nexcept OSError:\n print('follower'); sys.exit(0)",
+    "exits later": "try:\n lock = LOCK\nexcept OSError:\n lock = print('follower')\nlock or sys.exit(0)",
+}
+
+
+@pytest.mark.parametrize("code", LOCKS.values(), ids=LOCKS)
+def test_workers_that_use_a_port_as_a_lock_elect_one_leader(start, code):
+    code = code.replace("LOCK", "socketserver.TCPServer(('127.0.0.1', port), None)")
+    running = start(f"{code}\nprint('leader'); load(folder)", python=["-u"], count=3)
+    assert sorted(running.expect("leader|follower", 3)) == ["follower", "follower", "leader"]
+
+
+def test_each_workers_private_helper_gets_a_port_of_its_own(start, port):
+    code = """
+for one in range(port, port + 4):
+    subprocess.run([sys.executable, sys.modules[Who.__module__].__file__, str(one)], stderr=subprocess.DEVNULL)"""
+    assert own_ports(start(code), 2) == [port, port + 1]
+    assert len({json.loads(get(port))["rank"] for _ in range(20)}) == 1
+
+
 SEARCHES = {
-    "a loop": "for one in range(port, port + 4):\n try:\n  serve(bound(one))\n except OSError:\n  continue",
-    "suppress": "for one in range(port, port + 4):\n with contextlib.suppress(OSError):\n  serve(bound(one))",
-    "a fallback": "try:\n server = bound(port)\nexcept OSError:\n server = bound(port + 1)\nserve(server)",
-    "a helper": """
-def attempt(one):
-    try:
-        return bound(one)
-    except OSError:
-        return None
-while not (server := attempt(port)):
-    port += 1
-serve(server)""",
     "a probe": """
 def is_free(one):
     with socket.socket() as probe, contextlib.suppress(OSError):
         return not probe.bind(("127.0.0.1", one))
 serve(bound(next(filter(is_free, range(port, port + 4)))))""",
-    "a generator": """
-def is_free(one):
-    try:
-        bound(one).server_close()
-    except OSError:
-        return False
-    return True
-serve(bound(next(one for one in range(port, port + 4) if is_free(one))))""",
-    "a method": """
-class App:
-    def start(self, one):
-        try:
-            serve(bound(one))
-        except Exception:
-            self.start(one + 1)
-App().start(port)""",
-    "a follower": "try:\n serve(bound(port))\nexcept OSError:\n print('following')\nserve(bound(port + 1))",
     "by rank": "serve(bound(port + rank()))",
 }
 
@@ -153,18 +145,13 @@ def test_a_program_that_finds_its_own_port_keeps_it_through_a_restart(start, por
     assert "listening on" not in running.text
 
 
-def test_a_search_is_seen_in_a_program_given_with_dash_c(launch, port):
-    running = launch("-n", 2, sys.executable, "-c", f"{PREAMBLE}port = {port}\n{SEARCHES['a loop']}", cwd=ROOT)
-    assert own_ports(running, 2) == [port, port + 1]
-
-
 def test_port_0_and_base_port_give_each_worker_its_own(start, port):
     assert len(set(own_ports(start("serve(bound(0))"), 2))) == 2
     assert own_ports(start("serve(bound(int(os.environ['PORT'])))", "--base-port", port), 2) == [port, port + 1]
 
 
 @pytest.mark.parametrize("options", [[], ["--supervise"]])
-def test_a_single_worker_has_its_own_plain_socket_and_no_visitor(start, port, options):
+def test_a_single_worker_has_its_own_plain_socket_and_no_empty_connection(start, port, options):
     code = """
 server = bound(port)
 print("reuseport", server.socket.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT), flush=True)
@@ -236,7 +223,7 @@ def test_a_port_that_another_program_holds_is_still_an_error(start, port):
 def test_where_the_hook_cannot_help_one_line_names_the_two_options(start, port, python, options):
     running = start("serve(bound(port))", *options, python=python, count=4)
     assert running.finish() == 1
-    assert len(re.findall(rf"holds port {port}.*--listen :{port}.*--base-port", running.text)) == 1
+    assert len(re.findall(rf"holds port {port}.*--listen 127.0.0.1:{port}.*--base-port", running.text)) == 1
 
 
 def test_a_failure_with_no_port_in_sight_says_nothing_of_ports(start):
@@ -267,25 +254,17 @@ def test_at_the_first_start_only_workers_that_serve_get_connections(start, port,
         (tmp_path / str(1 - slow)).touch()
         load.wait_for_answers(200)
     assert (len(load.served), load.lost, load.refused) == (1, 0, 0)
-    running.expect(f"worker {slow} accepts no connection .*--ready-timeout")
+    running.expect(f"worker {slow} is not ready .* accepts no connection .*--ready-timeout")
     assert "all 2" not in running.text
     (tmp_path / str(slow)).touch()
     running.expect("all 2 workers serve")
     assert len(answering_pids(port, 2)) == 2
 
 
-def test_a_slow_model_with_a_metrics_port_is_not_killed_and_a_server_elsewhere_is(start, port, tmp_path):
-    options = "--ready-timeout", 0.1, "--listen"
-    code = """
-import asyncio
-threading.Thread(target=serve, args=[bound(port + 1)]).start()
-asyncio.run(asyncio.to_thread(load, folder))
-serve(bound(port))"""
-    slow = start(code, *options, f"127.0.0.1:{port}", count=1)
-    slow.expect(f"it listens on port {port + 1}")
-    elsewhere = start("serve(bound(port + 3))", *options, f"127.0.0.1:{port + 2}", count=1)
-    assert elsewhere.finish() == 125
-    assert f"serves on port {port + 3}" in elsewhere.text
+def test_a_worker_that_listens_elsewhere_is_named_with_that_port_and_left_to_load(start, port, tmp_path):
+    code = "threading.Thread(target=serve, args=[bound(port + 1)]).start(); load(folder); serve(bound(port))"
+    running = start(code, "--ready-timeout", 0.5, "--listen", f"127.0.0.1:{port}", count=1)
+    running.expect(f"it listens on 127.0.0.1:{port + 1}")
     (tmp_path / "0").touch()
     assert json.loads(get(port))["rank"] == 0
 
@@ -341,6 +320,7 @@ def test_a_stop_loses_no_request_even_from_a_long_queue(start, port, listen):
 
 def test_where_steering_is_refused_a_warning_says_what_that_costs(launch, port):
     code = """
+from cpulaunch.hook import protocol
 from cpulaunch.serving import steering
 steering._SO_ATTACH_REUSEPORT_CBPF = 9999
 from cpulaunch.__main__ import main
@@ -353,10 +333,9 @@ main()"""
 
 
 def test_only_a_worker_can_borrow_a_socket(start, port):
-    running = start("print(os.environ['CPULAUNCH_WORKER_SOCKETS'], flush=True); serve(bound(port))")
-    name, _, _ = running.expect(r"(cpulaunch-sockets/\w+) (\w+) (0)")[0]
+    running = start("serve(bound(port))")
     running.expect("all 2 workers serve")
-    hook = psutil.Process(running.pid).children()[-1].environ()["PYTHONPATH"]
-    env = os.environ | {"PYTHONPATH": hook, "CPULAUNCH_WORKER_SOCKETS": f"{name} guess 0"}
+    env = psutil.Process(running.pid).children()[-1].environ()
+    env[protocol.VARIABLE] = protocol.settings_in(env).replace(secret="guess").encode()
     server = [sys.executable, ROOT / "tests" / "support" / "http_server.py", str(port)]
     assert "in use" in subprocess.run(server, env=env, capture_output=True, text=True, timeout=PATIENCE).stderr

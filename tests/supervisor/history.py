@@ -49,8 +49,8 @@ class History:
     def exit(self, key, status, after=0.0):
         return self.feed(Exited((Exit(key, status, f"exited with status {status}"),)), after)
 
-    def change(self, count, stale=(), overlap=False, servers=True):
-        return self.feed(ChangeRequested(Change(frozenset(range(count)), overlap, servers), frozenset(stale)))
+    def change(self, count, stale=(), overlap=False):
+        return self.feed(ChangeRequested(Change(frozenset(range(count)), overlap), frozenset(stale)))
 
     @property
     def serving_ranks(self):

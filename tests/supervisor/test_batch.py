@@ -50,15 +50,6 @@ def test_input_that_no_worker_gets_is_a_warning_and_an_idle_pipe_is_not(line, wa
     assert (result.returncode, "standard input goes to none" in result.stderr) == (0, warns)
 
 
-def test_scale_warns_where_there_is_no_port_and_only_there(launch, service):
-    running = launch("--supervise", *WORKER, "serve")
-    running.ready(1)
-    assert "divide a job by rank" in running.scale(2).stdout
-    running.expect("warning: these workers have no port")
-    running.close()
-    assert "by rank" not in service("-n", 2).wait_until_serving().scale(1).stdout
-
-
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: re.search("parallel|xargs|$", recipe)[0] or "by rank")
 @pytest.mark.peers
 def test_the_docs_recipes_process_each_of_200_files_exactly_once(tmp_path, two_cpus, recipe):

@@ -106,7 +106,7 @@ def fork():
     return real()
 os.fork = fork
 main()"""
-    running = launch("-c", code, "--supervise", *WORKER, "serve", program=sys.executable)
+    running = launch("-c", code, "--ready-after", 0, *WORKER, "serve", program=sys.executable)
     (worker,) = running.ready(1)
     (tmp_path / "full").touch()
     assert_refused(running.scale(2), "could not start", status=125)

@@ -81,7 +81,7 @@ class Launch(RuleBasedStateMachine):
             assert self.state.wanted == change.wanted
             assert sorted(slot.rank for slot in self.state.slots.values()) == sorted(change.wanted)
             assert outdated.isdisjoint(self.alive.values()), "success, with an old worker still running"
-            assert not (change.servers and self.state.ids(Phase.WAITING, Phase.STARTING)), "success, too early"
+            assert not self.state.ids(Phase.WAITING, Phase.STARTING), "success, too early"
         elif not self.state.stopping:
             assert self.state.wanted in (earlier, change.wanted)
             assert sorted(slot.rank for slot in self.state.slots.values()) == sorted(self.state.wanted)
@@ -132,11 +132,11 @@ class Launch(RuleBasedStateMachine):
         self.feed(events.Tick())
 
     @precondition(lambda self: not (self.asked or self.state.stopping or self.state.finished))
-    @rule(count=st.none() | st.integers(1, 4), everyone=st.booleans(), overlap=st.booleans(), servers=st.booleans())
-    def a_change_is_asked_for(self, count, everyone, overlap, servers):
+    @rule(count=st.none() | st.integers(1, 4), everyone=st.booleans(), overlap=st.booleans())
+    def a_change_is_asked_for(self, count, everyone, overlap):
         wanted = frozenset(range(count)) if count else self.state.wanted
         stale = frozenset(sorted(self.state.ids(*UP))[: None if everyone else 1])
-        change = Change(wanted, overlap, servers)
+        change = Change(wanted, overlap)
         self.asked = change, {self.alive[key] for key in stale}, self.state.wanted
         self.feed(events.ChangeRequested(change, stale))
         self.feed(events.Tick())

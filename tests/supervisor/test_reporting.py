@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import socket
-import sys
 from datetime import datetime
 
 import psutil
@@ -14,7 +13,7 @@ import pytest
 
 from cpulaunch.cli import types
 from tests.support.load import get
-from tests.support.running import PATIENCE, ROOT, WORKER, assert_refused, free_ports, run, until
+from tests.support.running import PATIENCE, WORKER, assert_refused, run, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
@@ -50,21 +49,6 @@ def test_status_and_ready_follow_the_workers(service):
 
 def test_status_of_no_launch_is_1():
     assert_refused(run("status", "--pid", os.getpid()), "not a supervised launch", status=1)
-
-
-def test_status_says_when_it_cannot_tell_loading_from_serving(launch):
-    result = launch("--supervise", *WORKER, "serve").status("--wait", PATIENCE)
-    assert (result.returncode, "--listen or --health" in result.stdout) == (0, True)
-
-
-@pytest.mark.parametrize(("imports", "pause"), [("os", "pass"), ("http.server", "time.sleep(0.1)")])
-def test_with_no_flag_a_server_that_is_loading_does_not_count_as_serving(launch, tmp_path, imports, pause):
-    waiting = f"import {imports}\nwhile not os.path.exists(sys.argv[1]): {pause}"
-    code = f"import os, sys, time\n{waiting}\nfrom tests.support.http_server import *\nserve(bound({free_ports()}))"
-    running = launch("-n", 2, sys.executable, "-c", code, tmp_path / "loaded", cwd=ROOT)
-    assert running.status("--wait", 1.5).returncode == 1
-    (tmp_path / "loaded").touch()
-    assert running.status("--wait", 20).returncode == 0
 
 
 def test_the_metrics_are_the_workers_own_figures(service):

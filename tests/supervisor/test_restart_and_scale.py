@@ -41,7 +41,7 @@ def test_restarts_leak_no_descriptor(launch):
 
 
 def test_scaling_up_and_down(launch, two_cpus):
-    running = launch("--supervise", *WORKER, "serve")
+    running = launch("--ready-after", 0.3, *WORKER, "serve")
     assert placed(running.ready(1)) == [(two_cpus, 2)]
     assert running.scale(2).returncode == 0
     pair = running.ready(3)
@@ -54,7 +54,7 @@ def test_scaling_up_and_down(launch, two_cpus):
 
 
 def test_with_a_fixed_size_nobody_moves_and_a_misfit_changes_nothing(launch, two_cpus):
-    running = launch("-n", 1, "--ncores-per-instance", 1, "--supervise", *WORKER, "serve")
+    running = launch("-n", 1, "--ncores-per-instance", 1, "--ready-after", 0, *WORKER, "serve")
     (first,) = running.ready(1)
     assert running.scale(2).returncode == 0
     workers = running.ready(2)
@@ -68,7 +68,7 @@ def test_scale_needs_a_launch():
 
 
 def test_nonsense_on_the_control_socket_harms_nothing(launch):
-    running = launch("--supervise", *WORKER, "serve")
+    running = launch("--ready-after", 0, *WORKER, "serve")
     name = until(lambda: control.launches().get(running.pid))
     for request in b"\xff", b"[]", b'{"scale": "two"}', b'{"scale": -1}':
         with socket.socket(socket.AF_UNIX) as connection:

@@ -176,13 +176,24 @@ def test_a_predecessor_drains_for_as_long_as_its_queue_gets_shorter():
     assert history.tick(2) == [Send(1, SIGTERM)]
 
 
-def test_scaling_ends_even_if_jobs_never_live_long_enough_to_count_as_serving():
+def test_under_restart_always_a_new_worker_that_has_served_may_end_cleanly():
     history = History(1, restart="always")
-    history.change(2, stale={0}, servers=False)
+    history.change(2, stale={0})
     history.tick()
-    history.exit(0, 0)
+    history.serve(1)
     history.exit(1, 0)
+    history.exit(0, 0)
+    assert history.tick() == [Spawn(0), Spawn(1)]
+    history.serve(0, 1)
     assert history.answers == [None]
+
+
+def test_with_overlap_a_worker_that_has_not_been_seen_to_serve_is_not_given_up():
+    history = History(1, start=False)
+    history.tick()
+    assert history.change(1, stale={0}, overlap=True) == []
+    assert history.tick() == [Spawn(1)]
+    assert (history.exit(1, 3), history.state.slots[0].phase) == ([], Phase.STARTING)
 
 
 def test_a_stop_during_a_roll_replaces_nobody():

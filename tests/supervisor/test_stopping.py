@@ -29,10 +29,14 @@ WRAPPERS = {
     "two shells": ("bash", "-c", 'trap : TERM INT; sh -c \'trap : TERM INT; "$@"; exit\' sh "$@"; exit', "bash"),
     "a shell that forwards": ("bash", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "bash"),
     "dash, forwarding": ("sh", "-c", '"$@" & trap "kill $!" TERM; wait; wait', "sh"),
-    "a shell that waits, no stdin": ("bash", "-c", 'trap : TERM; "$@" </dev/null; exit', "bash"),
-    "a trap that does not forward": ("sh", "-c", 'trap : TERM; "$@" & wait; wait', "sh"),
     "a background job": ("sh", "-c", '"$@" & wait', "sh"),
     "Python, which dies": (sys.executable, "-Sc", "import subprocess, sys; subprocess.run(sys.argv[1:])"),
+}
+# Nothing tells these from a wrapper that has passed the signal on.
+SILENT_WRAPPERS = {
+    "bash, whose command has no stdin": ("bash", "-c", 'trap : TERM; "$@" </dev/null; exit', "bash"),
+    "a trap that does not forward": ("sh", "-c", 'trap : TERM; "$@" & wait; wait', "sh"),
+    "the same, with a word in a comment": ("bash", "-c", 'trap : TERM; "$@" & wait; wait # a skill', "bash"),
     "one that ignores it": ("env", "--ignore-signal=TERM", "flock", "--shared", "/", "env", "--default-signal=TERM"),
 }
 
@@ -59,10 +63,26 @@ def test_the_server_gets_term_once_at_once_and_has_the_whole_grace(launch, wrapp
     assert heard(running) == ["SIGTERM"] * 2
 
 
+@pytest.mark.parametrize("wrapper", SILENT_WRAPPERS.values(), ids=SILENT_WRAPPERS)
+def test_a_descendant_that_has_had_no_signal_gets_term_at_half_the_grace(launch, wrapper):
+    running = launch("-n", 2, "--grace", 3, *wrapper, *WORKER, "serve")
+    running.ready(2)
+    running.signal(signal.SIGTERM)
+    assert (running.finish(), heard(running)) == (0, ["SIGTERM"] * 2)
+
+
+def test_a_descendant_gets_term_when_its_parent_ends_although_the_worker_lives_on(launch):
+    inner = "sh", "-c", '"$@" & wait', "sh", *WORKER, "serve"
+    running = launch("--supervise", "--grace", 600, "sh", "-c", 'trap : TERM; "$@"; exec sleep 600', "sh", *inner)
+    running.ready(1)
+    running.signal(signal.SIGTERM)
+    assert [event["name"] for event in running.events("signal", 1)] == ["SIGTERM"]
+
+
 @pytest.mark.parametrize("shell", ["sh", "bash"])
 def test_a_forwarding_script_is_trusted_even_if_its_job_restores_every_signal(launch, tmp_path, shell):
     entrypoint = script(tmp_path / "entrypoint", f'#!/bin/{shell}\n"$@" & trap "kill $!" TERM; wait; wait')
-    running = launch("-n", 2, entrypoint, "env", "--default-signal", *WORKER, "stubborn")
+    running = launch("-n", 2, "--grace", 600, entrypoint, "env", "--default-signal", *WORKER, "stubborn")
     workers = running.ready(2)
     running.signal(signal.SIGTERM)
     running.events("signal", 2)
@@ -101,7 +121,7 @@ def test_a_command_that_a_trap_runs_is_left_to_finish(launch):
 
 
 def test_hup_is_relayed_and_stops_no_worker_that_survives_it(launch):
-    running = launch("-n", 2, "--grace", 0, *WORKER, "serve")
+    running = launch("-n", 2, "--grace", 0, "--ready-after", 0, *WORKER, "serve")
     workers = running.ready(2)
     for count in 2, 4:
         running.signal(signal.SIGHUP)

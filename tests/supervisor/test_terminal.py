@@ -95,7 +95,7 @@ def test_pdb_works_with_one_worker(terminal, options):
 
 
 def test_a_replaced_worker_behind_a_wrapper_has_its_grace_on_a_terminal_too(terminal):
-    terminal.launch("--supervise", "--grace", 600, "sh", "-c", '"$@"; exit', "sh", *WORKER, "stubborn")
+    terminal.launch("--ready-after", 0.5, "--grace", 600, "sh", "-c", '"$@"; exit', "sh", *WORKER, "stubborn")
     (worker,) = terminal.events("ready", 1)
     launcher = psutil.Process(worker["pid"]).parent().ppid()
     with subprocess.Popen([CPULAUNCH, "reload", "--pid", str(launcher)], stdout=subprocess.DEVNULL) as reloading:

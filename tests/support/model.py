@@ -25,15 +25,15 @@ leaked = []
 
 
 def answer(path):
-    """`/sleep/S`, `/spin/S`, `/leak/MIB` and `/deadlock` do as they say. /health fails while a file names the pid."""
-    _, verb, amount, *_ = [*path.split("/"), ""]
+    """`/sleep/S`, `/spin/S`, `/leak/MIB[/PID]` and `/deadlock` do that. /health fails while a file names the pid."""
+    _, verb, amount, pid, *_ = [*path.split("/"), "", ""]
     if verb == "sleep":
         time.sleep(float(amount))
     elif verb == "spin":
         end = time.monotonic() + float(amount)
         while time.monotonic() < end:
             pass
-    elif verb == "leak":
+    elif verb == "leak" and pid in ("", str(os.getpid())):
         leaked.append(b"x" * (int(amount) << 20))
     elif verb == "deadlock":
         print("deadlock in", os.getpid(), flush=True)

@@ -133,6 +133,11 @@ class Transcript:
             assert self._read(deadline), f"ended before {pattern!r}:\n{self.text[-3000:]}"
         return found
 
+    def so_far(self):
+        while select.select([self.descriptor], [], [], 0)[0] and self._read(0):
+            pass
+        return self.text
+
     def events(self, name, count):
         return [json.loads(text) for text in self.expect(rf'(\{{"event": "{name}".*\}})\r?\n', count)]
 

@@ -1,0 +1,47 @@
+"""What stands before the workers. steered_front.py and haproxy_front.py are its two kinds."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from cpulaunch.core.supervision import SlotId, State, Traffic
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.serving.judge import Verdict
+
+if TYPE_CHECKING:
+    from cpulaunch.serving.listener import Seat
+
+
+class Drain(NamedTuple):
+    """The draining workers that are owed nothing more, and those whose queue has got shorter."""
+
+    done: frozenset[SlotId] = frozenset()
+    progressing: frozenset[SlotId] = frozenset()
+
+
+class Front(Protocol):
+    """Decides which worker a client reaches. A method that returns text gives the reason why the launch must fail."""
+
+    def add(self, key: SlotId, wanted: Endpoint | None = None) -> "Seat | None":
+        """Return a worker's socket for `--listen`: as it starts, or as it binds the `wanted` address."""
+
+    def steer(self, state: State, verdicts: Mapping[SlotId, Verdict]) -> None:
+        """Send new clients to the workers that the verdicts prefer."""
+
+    def drain(self, state: State, now: float) -> Drain:
+        """Look at the workers that are leaving."""
+
+    def remove(self, key: SlotId) -> None:
+        """No worker will come for this slot again."""
+
+    def load(self) -> Traffic | None:
+        """Count the requests, if they can be seen."""
+
+    def give_way(self, rank: int) -> str | None:
+        """A worker has bound the port of `--listen` by itself, in native code."""
+
+    def patrol(self, prepared: Prepared) -> str | None:
+        """Do the chores of once a second, and follow a new plan."""
+
+    def close(self) -> None:
+        """The last worker has ended."""

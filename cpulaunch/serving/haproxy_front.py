@@ -1,0 +1,107 @@
+"""`--balance requests`: HAProxy has the port of `--listen`, and each worker a loopback port to itself."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from cpulaunch.console import Console
+from cpulaunch.core.supervision import SETTLE, Phase, SlotId, State, Traffic
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.linux.loop import Loop
+from cpulaunch.serving import judge
+from cpulaunch.serving.addresses import Addresses
+from cpulaunch.serving.front import Drain
+from cpulaunch.serving.haproxy import Haproxy
+from cpulaunch.serving.listener import Listener, Seat, open_named
+
+_HAPROXY: SlotId = 0  # the first seat, which is made with the listener
+
+
+class HaproxyFront:
+    """Requests wait in HAProxy's one queue, and go to a worker that has a free place."""
+
+    def __init__(self, prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> None:
+        self._addresses = addresses
+        self._console = console
+        self._public = open_named(prepared, console.warn)[0]
+        self._public.steer({_HAPROXY})
+        self._chosen: dict[SlotId, int] = {}  # the workers that get requests, with their ports
+        self._quiet_since: float | None = None  # in a stop
+        self._haproxy = Haproxy(prepared, self._public.seats[_HAPROXY].socket, loop, console)
+        self._haproxy.start()
+
+    def add(self, key: SlotId, wanted: Endpoint | None = None) -> Seat:
+        for listener, _ in self._addresses.places_of(key):
+            return listener.seat_for(key)
+        listener = Listener.private(key, self._console.warn)
+        self._addresses.listeners[listener.endpoint] = listener
+        return listener.seats[key]
+
+    def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
+        listeners = {key: listener for listener in self._addresses.listeners.values() for key in listener.seats}
+        if state.stopping:  # They work off the queue together.
+            chosen = self._chosen.keys() & state.ids(Phase.DRAINING) & listeners.keys()
+        else:
+            accepting = [key for key in listeners.keys() & verdicts.keys() if listeners[key].seats[key].probe.accepted]
+            chosen = judge.receivers({key: verdicts[key] for key in accepting})
+        self._chosen = {key: listeners[key].endpoint.port for key in chosen}
+        self._haproxy.steer(self._chosen)
+        for key, listener in listeners.items():
+            if not listener.seats[key].taken:
+                self._haproxy.retire(key)
+                self._hand_back(listener.seats[key])
+        self._addresses.close_empty()
+
+    def _hand_back(self, seat: Seat) -> None:
+        """What a worker has left unaccepted never reached it, so any other may have it, whatever its method."""
+        if not (seat.listens and seat.waiting()):
+            return
+        descriptor = seat.socket.fileno()
+        blocking = os.get_blocking(descriptor)
+        os.set_blocking(descriptor, False)
+        with contextlib.suppress(OSError):  # The queue is empty.
+            while True:
+                self._haproxy.hand_back(seat.socket.accept()[0])
+        os.set_blocking(descriptor, blocking)
+
+    def drain(self, state: State, now: float) -> Drain:
+        """A worker has drained when it has answered all that it was sent. In a stop, the queue must be empty too."""
+        traffic = self._haproxy.traffic()
+        done = {key for key in state.ids(Phase.DRAINING) if not traffic.active.get(key)}
+        if state.stopping and not self._has_finished(traffic, now):
+            done -= self._chosen.keys()
+        return Drain(frozenset(done))
+
+    def _has_finished(self, traffic: Traffic, now: float) -> bool:
+        """In a stop, keep new clients at the gate, and wait until those that are in have their answers."""
+        if self._quiet_since is None:
+            self._quiet_since = now
+            self._haproxy.end_keep_alive()
+            self._public.steer(set())
+        if traffic.queued or any(traffic.active.values()) or self._public.seats[_HAPROXY].waiting():
+            self._quiet_since = now
+        return now >= self._quiet_since + SETTLE
+
+    def remove(self, key: SlotId) -> None:
+        for listener, _ in self._addresses.places_of(key):
+            listener.discard(key)
+
+    def load(self) -> Traffic:
+        return self._haproxy.traffic()
+
+    def give_way(self, rank: int) -> str:
+        return (
+            f"worker {rank} binds port {self._public.endpoint.port} by itself, as granian and gRPC do, "
+            "so HAProxy cannot stand in front of it; leave out --balance requests"
+        )
+
+    def patrol(self, prepared: Prepared) -> str | None:
+        self._haproxy.patrol()
+        self._haproxy.adopt(prepared)
+        fault, self._haproxy.fault = self._haproxy.fault, None
+        return fault
+
+    def close(self) -> None:
+        self._haproxy.turn_away_the_rest()
+        self._haproxy.close()

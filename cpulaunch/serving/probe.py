@@ -1,0 +1,40 @@
+"""See whether a port accepts connections. Listening is not enough: gunicorn listens first, and loads afterwards."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from math import inf
+
+from cpulaunch.linux.endpoints import Endpoint
+
+CONNECT_TIMEOUT = 0.05
+
+
+def connect(endpoint: Endpoint) -> socket.socket:
+    return socket.create_connection(endpoint.nearby[1][:2], CONNECT_TIMEOUT)
+
+
+class Probe:
+    """Leaves one empty connection in an empty queue. The port accepts once its queue gets shorter."""
+
+    def __init__(self) -> None:
+        self.accepted = False
+        self.began = inf
+        self.connection: socket.socket | None = None
+        self._longest_queue = 0
+
+    def look(self, waiting: int, connect: Callable[[], socket.socket], now: float) -> None:
+        self.began = min(self.began, now)
+        if waiting or self._longest_queue:
+            self.accepted = waiting < self._longest_queue
+            self._longest_queue = max(self._longest_queue, waiting)
+            return
+        with contextlib.suppress(OSError):  # The next look tries again, and --ready-timeout reports the end of it.
+            self.connection = connect()
+            self._longest_queue = 1
+            self.connection.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self.connection = None

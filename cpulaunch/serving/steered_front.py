@@ -1,0 +1,98 @@
+"""The kernel as the front: each worker has a socket on the one port, and a filter chooses among them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from cpulaunch.console import Console
+from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.serving import judge
+from cpulaunch.serving.addresses import Addresses
+from cpulaunch.serving.front import Drain
+
+if TYPE_CHECKING:
+    from cpulaunch.serving.listener import Listener, Seat
+
+
+class SteeredFront:
+    """Serves the port of `--listen`, or those that the workers turn out to have in common."""
+
+    def __init__(self, prepared: Prepared, addresses: Addresses, console: Console) -> None:
+        self._addresses = addresses
+        self._console = console
+        self._named: list[Listener] = []  # one for each address that the host of --listen has
+        self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
+        if prepared.settings.serving.listen:
+            from cpulaunch.serving.listener import open_named  # A launch with no server starts sooner without it.
+
+            self._named = open_named(prepared, console.warn)
+            addresses.listeners[self._named[0].endpoint] = self._named[0]
+
+    def add(self, key: SlotId, wanted: Endpoint | None = None) -> "Seat | None":
+        """A worker that binds two addresses, as for localhost, gets two if the name has them."""
+        if not self._named:
+            return None
+        asked = self._asked_for[key]
+        if wanted is None:
+            asked.clear()
+        elif wanted not in asked:
+            asked.append(wanted)
+        listener = self._named[min(asked.index(wanted), len(self._named) - 1) if wanted else 0]
+        self._addresses.listeners[listener.endpoint] = listener
+        return listener.seat_for(key)
+
+    def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
+        """With nobody serving, connections wait where a worker has served before, or else at the gate."""
+        coming = state.ids(Phase.WAITING, *UP)
+        for listener in self._addresses.listeners.values():
+            seats = {key: seat for key, seat in listener.seats.items() if key in coming}
+            chosen = judge.receivers({key: verdicts[key] for key, seat in seats.items() if seat.probe.accepted})
+            for key in chosen:
+                seats[key].proven = True
+            listener.steer(chosen or {key for key, seat in seats.items() if seat.proven and not seat.abandoned})
+        self._addresses.close_empty(kept=() if state.stopping else [one.endpoint for one in self._named])
+
+    def drain(self, state: State, now: float) -> Drain:
+        """A worker has drained when its queue has been empty long enough for it to read the last request."""
+        done, progressing = set(), set()
+        for key in state.ids(Phase.DRAINING):
+            seats = self._addresses.seats_of(key)
+            for seat in seats:
+                waiting = seat.waiting()
+                if waiting < seat.last_queue:
+                    progressing.add(key)
+                seat.last_queue = waiting
+                if waiting > (0 if seat.probe.accepted else 1):  # That one is the launcher's own.
+                    seat.busy_at = now
+            if all(now >= seat.busy_at + SETTLE for seat in seats):
+                done.add(key)
+        return Drain(frozenset(done), frozenset(progressing))
+
+    def remove(self, key: SlotId) -> None:
+        self._asked_for.pop(key, None)
+        for listener, seat in self._addresses.places_of(key):
+            if seat.proven and seat.waiting() > 1:  # One may be the launcher's own.
+                message = f"a worker has ended with {seat.waiting()} connections still waiting for it, which are lost"
+                self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
+            listener.discard(key)
+
+    def load(self) -> None:
+        """The kernel sees connections, not requests."""
+
+    def give_way(self, rank: int) -> None:
+        self._console.warn(
+            f"worker {rank} binds port {self._named[0].endpoint.port} by itself, so the kernel spreads the "
+            "connections, and those that wait for a worker when it ends are lost; this server needs no --listen"
+        )
+        self.close()
+
+    def patrol(self, prepared: Prepared) -> None:
+        """The kernel needs no looking after."""
+
+    def close(self) -> None:
+        for listener in self._addresses.listeners.values():
+            listener.close()
+        self._addresses.listeners.clear()
+        self._named.clear()

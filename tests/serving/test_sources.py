@@ -1,0 +1,141 @@
+"""What shows that a worker serves, on real processes, and what the launcher does when nothing shows it."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.running import PATIENCE, ROOT, WORKER, alive, assert_refused, free_ports, require
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
+
+FLAGS = "--health", "--notify", "--ready-after"
+# A consumer of a queue: it has no port, and loads whatever the file in its argument says.
+CONSUMER = """
+import os, signal, socket, sys, time
+print("up", os.getpid(), flush=True)
+while (model := open(sys.argv[1]).read()) in ("loading", ""):
+    time.sleep(0.01)
+if model == "bad":
+    time.sleep(0.3)
+    sys.exit(3)
+if address := os.environ.get("NOTIFY_SOCKET"):
+    socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"STATUS=loaded\\nREADY=1\\n", address.replace("@", "\\0"))
+signal.pause()"""
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model").write_text("good")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def consumers(launch, model):
+    def start(*options):
+        running = launch("-n", 2, *options, sys.executable, "-c", CONSUMER, model)
+        return running, [int(pid) for pid in running.expect(r"up (\d+)\n", 2)]
+
+    return start
+
+
+def states(running):
+    return [worker["state"] for worker in json.loads(running.status("--json").stdout)["workers"]]
+
+
+def test_workers_that_show_nothing_are_running_and_none_is_replaced(consumers, model):
+    running, pids = consumers()
+    model.write_text("bad")
+    status = running.status("--wait", 1)
+    assert (status.returncode, states(running)) == (1, ["running"] * 2)
+    assert all(flag in status.stdout for flag in FLAGS)
+    for result in running.reload(), running.scale(1), running.scale(3):
+        assert_refused(result, *FLAGS, status=125)
+    assert all(map(alive, pids))
+
+
+def test_nor_does_max_memory_replace_one(consumers):
+    running, pids = consumers("--max-memory", "1M")
+    running.expect("past --max-memory, and stays: .*--ready-after")
+    assert all(map(alive, pids))
+
+
+def test_a_launch_that_must_report_readiness_says_when_it_cannot(consumers):
+    running, _ = consumers("--metrics", "127.0.0.1:0", "--ready-timeout", 0.1)
+    assert running.expect("warning: nothing shows .*--notify")
+
+
+@pytest.mark.parametrize("source", [["--notify"], ["--ready-after", 2]], ids=str)
+def test_with_a_source_the_first_bad_worker_stops_a_reload(consumers, model, source):
+    running, pids = consumers(*source, "--replace", "overlap")
+    running.expect("all 2 workers serve$")
+    model.write_text("bad")
+    assert (running.reload().returncode, all(map(alive, pids)), states(running)) == (125, True, ["serving"] * 2)
+    model.write_text("good")
+    assert (running.reload().returncode, any(map(alive, pids))) == (0, False)
+
+
+def test_each_worker_serves_only_once_it_has_notified(launch, tmp_path):
+    for rank, model in enumerate(["loading", "good"]):
+        (tmp_path / str(rank)).write_text(model)
+    running = launch("-n", 2, "--notify", "--expand", sys.executable, "-c", CONSUMER, tmp_path / "{rank}")
+    running.expect("^up", 2)
+    running.status("--wait", 0.5)
+    assert states(running) == ["starting", "serving"]
+    (tmp_path / "0").write_text("good")
+    assert running.status("--wait", 20).returncode == 0
+
+
+@pytest.mark.peers
+def test_systemd_notify_works_from_a_script(launch):
+    code = f"{require('systemd-notify')} --ready && echo notified && exec sleep 600"
+    running = launch("--notify", "sh", "-c", code)
+    running.expect("^notified")
+    assert running.status().returncode == 0
+
+
+def test_ready_after_is_added_to_the_timeout_of_a_change(launch):
+    running = launch("--ready-after", 1, "--ready-timeout", 0.5, *WORKER, "serve")
+    running.expect("the worker serves")
+    assert running.reload().returncode == 0
+
+
+def test_ready_timeout_0_takes_every_worker_to_serve(consumers):
+    running, pids = consumers("--ready-timeout", 0)
+    assert (running.status().returncode, running.reload().returncode, any(map(alive, pids))) == (0, 0, False)
+
+
+def test_a_server_that_loads_before_it_binds_is_running_until_it_accepts(launch, tmp_path):
+    code = f"from tests.support.http_server import *; load(sys.argv[1]); serve(bound({free_ports()}))"
+    running = launch("-n", 2, sys.executable, "-c", code, tmp_path, cwd=ROOT)
+    assert (running.status("--wait", 1).returncode, states(running)) == (1, ["running"] * 2)
+    for rank in "01":
+        (tmp_path / rank).touch()
+    assert running.status("--wait", 20).returncode == 0
+
+
+OWN_PORT = """
+import os, signal, socket, sys
+listener = socket.create_server(("127.0.0.1", 0))
+print("listens", flush=True)
+while sys.argv[1] == "accepts":
+    listener.accept()[0].close()
+    print("accepted", flush=True)
+signal.pause()"""
+
+
+@pytest.mark.parametrize(("behaviour", "state"), [("accepts", "serving"), ("holds", "running")])
+def test_a_workers_own_port_counts_if_it_accepts_and_is_probed_only_when_someone_asks(launch, behaviour, state):
+    running = launch("-n", 2, sys.executable, "-c", OWN_PORT, behaviour)
+    running.expect("listens", 2)
+    assert launch("ps", running.pid).finish() == 0
+    assert "accepted" not in running.so_far()
+    assert states(running) == [state] * 2
+    assert running.reload().returncode == (0 if state == "serving" else 125)
+
+
+def test_the_first_question_may_be_a_reload(launch):
+    running = launch("--supervise", sys.executable, "-c", OWN_PORT, "accepts")
+    running.expect("listens")
+    assert running.reload().returncode == 0
+    assert running.status("--wait", PATIENCE - 5).returncode == 0
