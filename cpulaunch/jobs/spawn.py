@@ -13,7 +13,7 @@ from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
 from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Job
-from cpulaunch.linux import fence, libc
+from cpulaunch.linux import descriptors, fence, libc
 from cpulaunch.linux.signals import CallerSignals
 
 
@@ -69,8 +69,7 @@ def spawn(job: Job, caller: CallerSignals, start: Start) -> int:
             os.setsid()
         libc.die_with_parent(signal.SIGKILL)
         if os.getppid() == launcher:
-            for target, source in start.descriptors.items():
-                os.dup2(source, target)
+            descriptors.place(start.descriptors)
             resource.setrlimit(resource.RLIMIT_NOFILE, start.file_limit)
             exec_in_place(job, caller, variables_of(job, start, os.getpid()))
     except Exception as error:

@@ -40,8 +40,11 @@ class Front(Protocol):
     def give_way(self, rank: int) -> str | None:
         """A worker has bound the port of `--listen` by itself, in native code."""
 
-    def patrol(self, prepared: Prepared) -> str | None:
-        """Do the chores of once a second, and follow a new plan."""
+    def adopt(self, prepared: Prepared) -> None:
+        """Follow the plan, which may be a new one."""
+
+    def patrol(self) -> str | None:
+        """Do the chores of once a second."""
 
     def close(self) -> None:
         """The last worker has ended."""

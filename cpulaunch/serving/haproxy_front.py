@@ -96,9 +96,11 @@ class HaproxyFront:
             "so HAProxy cannot stand in front of it; leave out --balance requests"
         )
 
-    def patrol(self, prepared: Prepared) -> str | None:
-        self._haproxy.patrol()
+    def adopt(self, prepared: Prepared) -> None:
         self._haproxy.adopt(prepared)
+
+    def patrol(self) -> str | None:
+        self._haproxy.patrol()
         fault, self._haproxy.fault = self._haproxy.fault, None
         return fault
 

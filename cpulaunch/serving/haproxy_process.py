@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import fcntl
 import os
 import signal
 import socket
@@ -11,12 +10,11 @@ from collections.abc import Mapping
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.balancing import Balancer
-from cpulaunch.linux import affinity, libc, signals
+from cpulaunch.linux import affinity, descriptors, libc, signals
 
 _PROMPT = b"\n> "
 _WAITS, _WAIT_SECONDS = 10, 1.0  # Several short ones, so that a pause of the whole launch uses up only one.
 _READ_SIZE = 1 << 16
-_FIRST_FREE_FD = balancing.CONFIGURATION_FD + 1
 
 
 class HaproxyProcess:
@@ -38,7 +36,7 @@ class HaproxyProcess:
             configuration.write(balancer.configuration)
             configuration.flush()
             self._output = ours.enter_context(open(os.memfd_create("haproxy.log"), "rb"))
-            descriptors = {
+            sources = {
                 0: theirs.enter_context(open(os.devnull)).fileno(),
                 1: self._output.fileno(),
                 2: self._output.fileno(),
@@ -48,7 +46,7 @@ class HaproxyProcess:
                 balancing.RETURNS_FD: far_returns,
                 balancing.CONFIGURATION_FD: configuration.fileno(),
             }
-            self.pid = _spawn(balancer.argv, descriptors, cpus, environ)
+            self.pid = _spawn(balancer.argv, sources, cpus, environ)
             self._open = ours.pop_all()
 
     def read_answer(self) -> str:
@@ -99,7 +97,7 @@ class HaproxyProcess:
         self._open.close()
 
 
-def _spawn(argv: tuple[str, ...], descriptors: Mapping[int, int], cpus: CpuSet, environ: Mapping[str, str]) -> int:
+def _spawn(argv: tuple[str, ...], sources: Mapping[int, int], cpus: CpuSet, environ: Mapping[str, str]) -> int:
     launcher = os.getpid()
     if pid := os.fork():
         return pid
@@ -107,12 +105,7 @@ def _spawn(argv: tuple[str, ...], descriptors: Mapping[int, int], cpus: CpuSet, 
         os.setsid()  # A key on the terminal must not end it before the workers have drained.
         libc.die_with_parent(signal.SIGKILL)
         if os.getppid() == launcher:
-            # A source may have the number of another's target.
-            copies = {
-                fd: fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_FD) for fd, source in descriptors.items()
-            }
-            for target, source in copies.items():
-                os.dup2(source, target)
+            descriptors.place(sources)
             affinity.pin(0, cpus)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             os.execve(argv[0], argv, {name: value for name, value in environ.items() if name == "LD_LIBRARY_PATH"})

@@ -186,12 +186,12 @@ class Service:
         self._said.add(subject)
         return is_news
 
-    def patrol(self, state: State, prepared: Prepared, now: float) -> str | None:
+    def patrol(self, state: State, now: float) -> str | None:
         """Do the chores of once a second. Return why the launch must fail, if it must."""
         for key in state.ids(*UP, *LEAVING):
             self._addresses.release_closed(key)
             self._addresses.discard_abandoned(key)
-        fault, self._fault = self._fault or self.front.patrol(prepared), None
+        fault, self._fault = self._fault or self.front.patrol(), None
         if not state.stopping:
             self._observer.patrol(state, now)
             for key, verdict in self.verdicts(state).items():

@@ -88,7 +88,10 @@ class SteeredFront:
         )
         self.close()
 
-    def patrol(self, prepared: Prepared) -> None:
+    def adopt(self, prepared: Prepared) -> None:
+        """The kernel has no CPUs or queue of its own to fit."""
+
+    def patrol(self) -> None:
         """The kernel needs no looking after."""
 
     def close(self) -> None:

@@ -151,6 +151,7 @@ class Supervisor:
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
+            self._service.front.adopt(self._current.prepared)
             self._service.follow(self._state)
             self._notifier.follow(self._state)
             for action in actions:
@@ -270,7 +271,7 @@ class Supervisor:
         now, members = time.monotonic(), self._descendants.refresh()
         if self._metrics:
             self._metrics.drop_slow_clients(now)
-        if fault := self._service.patrol(self._state, self._current.prepared, now):
+        if fault := self._service.patrol(self._state, now):
             self._carry_out(Report(fault, "balancer", error=True))
             self._dispatch(events.StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
         if self._state.stopping:
