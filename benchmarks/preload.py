@@ -137,13 +137,15 @@ def compare(model: str, folder: Path, args: argparse.Namespace) -> None:
     (folder / "app.py").write_text(APP.format(imports=IMPORTS[model], model=model))
     port = free_ports(2)
     footprint(PRELOAD, folder, port, 0)  # Warms the caches.
-    runs: dict[str, dict[str, list[float]]] = {arm: defaultdict(list) for arm in ARMS if not args.speed_only}
+    arms = [] if args.speed_only else [ONE, COLD, PRELOAD] if args.memory_only else list(ARMS)
+    runs: dict[str, dict[str, list[float]]] = {arm: defaultdict(list) for arm in arms}
     ratios = []
     for repeat in range(args.repeats):
         for arm in runs:
             for name, value in footprint(arm, folder, port, 0 if repeat else args.requests).items():
                 runs[arm][name].append(value)
-        ratios += throughput_ratios(folder, port, args.rounds, args.seconds)
+        if not args.memory_only:
+            ratios += throughput_ratios(folder, port, args.rounds, args.seconds)
     print(model)
     for arm, figures in runs.items():
         medians = {name: statistics.median(values) for name, values in figures.items()}
@@ -151,6 +153,8 @@ def compare(model: str, folder: Path, args: argparse.Namespace) -> None:
             f"{value:.1f} {name} ({value / statistics.median(runs[ONE][name]):.2f})" for name, value in medians.items()
         ]
         print(f"  {arm}: {', '.join(cells)}")
+    if args.memory_only:
+        return
     low, middle, high = statistics.quantiles(ratios, n=4)
     print(f"  throughput of --preload, divided by that without: {middle:.2f} ({low:.2f}-{high:.2f})", flush=True)
 
@@ -163,6 +167,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12, help="of throughput, in each launch")
     parser.add_argument("--seconds", type=float, default=1, help="of one turn")
     parser.add_argument("--speed-only", action="store_true", help="leave out memory and start-up")
+    parser.add_argument("--memory-only", action="store_true", help="leave out throughput, and the other tools")
     args = parser.parse_args()
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     for model in args.models or IMPORTS:

@@ -21,7 +21,7 @@ _ABOUT_THE_REPORT = "quiet", "verbose"
 _NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
 # Plain copies keep the count, the ports, and the CPUs that the workers may use.
 _NOT_IN_PLAIN_COPIES = (
-    *("threads", "confine", "hide_other_cpus", "preload", "backend", "multi_task_manager"),
+    *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
     *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
 )
 
@@ -53,6 +53,9 @@ def as_words(given: Given) -> tuple[str, ...]:
         elif name == "env":
             for variable, text in value:
                 words += ["--env", f"{variable}={text}"]
+        elif name == "preload_module":
+            for module in value:
+                words += ["--preload-module", module]
         else:
             words += [flag_of(name), str(value)]
     return tuple(words)
@@ -93,7 +96,8 @@ class ArmMaker:
         prepared = self.prepared(given)
         self.launches[name] = interpret(given)
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
-        effect = workers, prepared.settings.pinning.confine or "watch", prepared.settings.serving
+        settings = prepared.settings
+        effect = workers, settings.pinning.confine or "watch", settings.serving, settings.program.preload_module
         python = invocation().python
         if python and "python" not in given.values:
             given = given.plus({"python": python})

@@ -84,6 +84,7 @@ _TABLE: dict[str, list[Row]] = {
     "Command": [
         ("-m --module", None, "COMMAND is a Python module."),
         ("--preload", None, "Have Python workers share libraries and model weights."),
+        ("--preload-module", types.MODULE, "Have --preload import this too. Repeatable. Implies --preload."),
         ("--no-python", None, "Do not put Python before a .py file."),
         ("--python", types.PATH, "The Python for scripts. Default: the one on PATH."),
     ],
@@ -92,6 +93,7 @@ _TABLE: dict[str, list[Row]] = {
         ("-v --verbose", None, "Print every command line and variable."),
     ],
 }
+_REPEATABLE = types.ASSIGNMENT, types.MODULE
 _METAVARS = {"--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
 
 
@@ -103,7 +105,7 @@ def build(row: Row, **details: Any) -> Option:
     elif isinstance(takes, tuple):
         details["type"] = click.Choice(takes)
     else:
-        details |= {"type": takes, "multiple": takes is types.ASSIGNMENT, "metavar": _METAVARS.get(flags)}
+        details |= {"type": takes, "multiple": takes in _REPEATABLE, "metavar": _METAVARS.get(flags)}
     return Option(*flags.split(), from_environment=True, help=text, **details)
 
 

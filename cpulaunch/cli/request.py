@@ -25,7 +25,9 @@ _EXCLUSIVE = (
     ("plain", "memory_allocator"),
     ("plain", "omp_runtime"),
     ("plain", "preload"),
+    ("plain", "preload_module"),
     ("no_python_hook", "preload"),
+    ("no_python_hook", "preload_module"),
 )
 
 
@@ -51,8 +53,8 @@ class Given(NamedTuple):
 
     def plus(self, flags: Values) -> "Given":
         """Add flags, as if they came last on the command line."""
-        if "env" in flags:
-            flags = flags | {"env": (*self.values.get("env", ()), *flags["env"])}
+        for name in flags.keys() & {"env", "preload_module"}:
+            flags = flags | {name: (*self.values.get(name, ()), *flags[name])}
         return self._replace(flags=self.flags | flags, variables=self.without(flags).variables)
 
 
@@ -89,6 +91,7 @@ def interpret(given: Given) -> Asked:
         "command": given.command,
         "python": values.get("python", invocation().python),
         "expand": "expand" in values or "base_port" in values,
+        "preload": "preload" in values or "preload_module" in values,
         "option_variables": given.option_variables,
     }
 

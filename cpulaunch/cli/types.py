@@ -108,9 +108,16 @@ def _file_name(text: str) -> str:
     return text
 
 
+def _module(text: str) -> str:
+    if text.endswith(".py") or not all(part.isidentifier() for part in text.split(".")):
+        raise ParseError(f"{text[:40]!r} is not the name of a module", "write one as after `import`: scipy.signal")
+    return text
+
+
 ASSIGNMENT = Parsed("name=value", _assignment)
 ADDRESS = Parsed("host:port", _address)
 FILE_NAME = Parsed("name", _file_name)
+MODULE = Parsed("name", _module)
 SIZE = Parsed("size", _size)
 URL_PATH = Parsed("path", _url_path)
 PID = Whole("pid", 1, 1 << 22)

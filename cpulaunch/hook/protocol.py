@@ -37,6 +37,18 @@ class Record:
 
         return json.dumps({"record": type(self).__name__, **vars(self)})
 
+    def line(self) -> bytes:
+        """For a stream, where `read` takes it."""
+        return self.encode().encode() + b"\n"
+
+    @classmethod
+    def read(cls, line: bytes) -> "Self":
+        """Raise ValueError for anything but a record of this kind."""
+        record = decode(line.decode())
+        if not isinstance(record, cls):
+            raise ValueError(f"not a {cls.__name__}: {line[:80]!r}")
+        return record
+
 
 class Settings(Record):
     """What one worker's hook is to do."""
@@ -65,6 +77,49 @@ class Closed(Record):
     """The program has closed a socket that it was lent. The launcher's copy would keep the port open."""
 
     secret: str
+
+
+class Brief(Record):
+    """The launcher describes the program to a new template. The answer is Ready or Unfit."""
+
+    kind: str  # script, module or code
+    target: str
+    apps: "list[str]"  # the arguments that may name code: `main:app`, `main.py`
+    modules: "list[str]"  # of --preload-module
+    personal: "list[str]"  # the variables that differ from worker to worker, and that the template does not have
+    bindings: "list[str]"  # the variables that no import may set
+
+
+class Ready(Record):
+    """The template has imported these packages. From now on it forks once for each socket that it is sent."""
+
+    imported: "list[str]"
+
+
+class Unfit(Record):
+    """The template cannot fork sound workers."""
+
+    cause: str
+    remedy: str
+
+
+class Forked(Record):
+    """A new worker's first words, on that socket. The answer is its descriptors, and then an Order."""
+
+    pid: int
+
+
+class Order(Record):
+    """What an exec would have given a forked worker."""
+
+    variables: "dict[str, str]"  # only those that differ from the template's, so that what a library has set stays
+    unset: "list[str]"
+    arguments: "list[str]"
+    descriptors: "list[int]"  # the numbers for those that came before this
+    own_session: bool
+    cpus: "list[int]"  # none if it is not pinned
+    fence: str  # a seccomp program in hexadecimal, if any
+    blocked: "list[int]"  # signals
 
 
 def decode(text: str) -> Record:

@@ -20,6 +20,7 @@ _POOL = "pools", "size the pool of", "set its thread count in the program"
 _PORT = "ports", "share a port through", "use --base-port"
 _MALLOC = "malloc", "tune malloc for", "--memory-allocator default does without"
 _WEIGHTS = "weights", "share the weights of", "each worker keeps a copy of its own"
+_SEEDS = "preload.seeds", "give each worker its own seed in", "drop --preload"
 _CHILDREN = "children", "pass the hook on through", "--no-python-hook does without"
 # Importing one of these may load a library that prefers its own variable to OMP_NUM_THREADS.
 _READ_FOLLOWERS = "numpy", "torch", "numexpr"
@@ -94,6 +95,11 @@ def size_pools() -> None:
     worker.read_settings()
     _arrange(_POOL, ["onnxruntime", "duckdb", "torch"], if_loaded=False)  # Their pools may be running.
     _arrange(_POOL, ["numba", "openvino", "llama_cpp", "llama_cpp.server.settings"])
+
+
+def watch_seeds() -> None:
+    """A template has to know which generators its imports give a seed."""
+    _arrange(_SEEDS, ["random", "numpy.random", "torch"])
 
 
 def _correct_listen_variables() -> None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
 
 from cpulaunch.core.model import Note
 from cpulaunch.hook import protocol
@@ -15,7 +14,7 @@ from cpulaunch.linux import trial_run
 from cpulaunch.planning import variables
 
 # With one of these, OpenMP works out as it is loaded which CPU each of its threads will take.
-BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+_BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 # Native code reads these, where no template can see it happen.
 _READ_NATIVELY = re.compile(
     r"(LD|MALLOC|GLIBC|TCMALLOC|PYTHON|OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|DNNL|ONEDNN|ATEN|TORCH|ORT|TF|XLA|CUDA|RAYON).*"
@@ -23,22 +22,14 @@ _READ_NATIVELY = re.compile(
 _NAMES_CODE = re.compile(r".*\.py|.*:[A-Za-z_].*")
 
 
-def cache_folder(environ: Mapping[str, str]) -> str:
-    home = environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(home):
-        home = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
-    return os.path.abspath(os.path.join(home, "cpulaunch"))
-
-
-def common_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork."""
-    return {"ORT_DISABLE_TELEMETRY": environ.get("ORT_DISABLE_TELEMETRY", "1")}
+def cannot_fork(cause: str, remedy: str) -> Note:
+    return Note("not-preloaded", f"--preload cannot fork the workers, since {cause}", remedy, warning=True)
 
 
 def obstacle(job: Job) -> Note | None:
     """Return why this job's workers must start the ordinary way, as far as can be told before a template runs."""
     environ = job.environ
-    bindings = [name for name in variables.harmful(environ, job.worker.threads) if name in BINDING_VARIABLES]
+    bindings = [name for name in variables.harmful(environ, job.worker.threads) if name in _BINDING_VARIABLES]
     if not executables.which(job.command[0], environ):
         return None  # The launch has a better message.
     if job.python is None:
@@ -53,7 +44,7 @@ def obstacle(job: Job) -> Note | None:
         hint = "name a Python of 3.8 or later, without -I, -E or -S"
     else:
         return None
-    return Note("not-preloaded", f"--preload cannot fork the workers, since {cause}", hint, warning=True)
+    return cannot_fork(cause, hint)
 
 
 def _loads_the_hook(interpreter: tuple[str, ...], environ: Mapping[str, str]) -> bool:
@@ -65,7 +56,7 @@ def _loads_the_hook(interpreter: tuple[str, ...], environ: Mapping[str, str]) ->
         return False
 
 
-def personal_variables(settings: Settings) -> list[str]:
+def _personal_variables(settings: Settings) -> list[str]:
     """Name the variables that a template must do without, because they differ from worker to worker."""
     names = [variables.RANK, variables.COUNT, variables.CPUS]
     if settings.serving.base_port is not None:
@@ -89,12 +80,14 @@ def forked(job: Job) -> Job:
     return job._replace(python=python, template=(worker.memory_nodes, worker.threads, len(worker.cpus), code, shaping))
 
 
-def brief(job: Job, settings: Settings) -> dict[str, Any]:
-    """Describe the program to its template."""
+def brief(job: Job, settings: Settings) -> protocol.Brief:
     assert job.python
-    return {
-        **job.python._asdict(),
-        "identity": settings.program.command,
-        "personal": personal_variables(settings),
-        "binding_variables": BINDING_VARIABLES,
-    }
+    words = [word.partition("=")[2] if word.startswith("-") else word for word in job.python.arguments]
+    return protocol.Brief(
+        kind=job.python.kind,
+        target=job.python.target,
+        apps=list(filter(_NAMES_CODE.fullmatch, words)),
+        modules=list(settings.program.preload_module),
+        personal=_personal_variables(settings),
+        bindings=[name for name in _BINDING_VARIABLES if name not in job.environ],
+    )

@@ -18,7 +18,6 @@ from cpulaunch.jobs import (
     hidden_cpus,
     malloc_and_openmp,
     placeholders,
-    preload,
     python_hook,
 )
 from cpulaunch.jobs.backends import Backend
@@ -70,6 +69,8 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
     if settings.program.preload and settings.program.command and not settings.sysroot:
+        from cpulaunch.jobs import preload  # Other launches start sooner without it.
+
         forked = tuple(map(preload.forked, jobs))
         if obstacle := preload.obstacle(forked[0]):
             notes += (obstacle,)
@@ -99,6 +100,8 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     plan = _plan(machine, request, before.settings, claims, staying)
     jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
+        from cpulaunch.jobs import preload
+
         jobs = tuple(map(preload.forked, jobs))
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
 
@@ -230,5 +233,6 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
         if wanted.hide_other_cpus:
             found |= hidden_cpus.variables(environ | found, program)
     if settings.program.preload:
-        found |= preload.common_variables(environ)
+        # ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork.
+        found["ORT_DISABLE_TELEMETRY"] = environ.get("ORT_DISABLE_TELEMETRY", "1")
     return found

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 
 from cpulaunch.hook import protocol
-from cpulaunch.jobs import preload
 from cpulaunch.jobs.settings import Settings
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(protocol.__file__)), "boot")
@@ -16,6 +15,13 @@ def path_with_hook(environ: Mapping[str, str]) -> str:
     return ":".join([HOOK_FOLDER, *(entry for entry in entries if entry != HOOK_FOLDER)])
 
 
+def _cache_folder(environ: Mapping[str, str]) -> str:
+    home = environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
+    return os.path.abspath(os.path.join(home, "cpulaunch"))
+
+
 def variables(settings: Settings, environ: Mapping[str, str], followers: Mapping[str, str]) -> dict[str, str]:
     """Return what to set on top of `environ`. A launch inside a worker keeps that worker's link to its launcher."""
     tunes = not (settings.plain or settings.environment.no_python_hook)
@@ -25,7 +31,7 @@ def variables(settings: Settings, environ: Mapping[str, str], followers: Mapping
             log="quiet" if settings.logging.quiet else settings.logging.log_format,
             followers=followers,
             tunes_malloc=tunes and settings.environment.memory_allocator == "auto",
-            cache=preload.cache_folder(environ) if settings.program.preload else "",
+            cache=_cache_folder(environ) if settings.program.preload else "",
         )
         found[protocol.VARIABLE] = hook.encode()
     return found

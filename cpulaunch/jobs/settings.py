@@ -21,6 +21,7 @@ class Program(NamedTuple):
     python: str | None = None
     expand: bool = False
     preload: bool = False
+    preload_module: tuple[str, ...] = ()
 
 
 class Pinning(NamedTuple):

@@ -6,9 +6,9 @@ from collections import deque
 from typing import NamedTuple
 
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import Phase, Slot, SlotId
+from cpulaunch.core.supervision import Phase, SlotId
 from cpulaunch.errors import CpulaunchError, UsageError
-from cpulaunch.jobs.job import Job, Prepared
+from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
@@ -131,12 +131,23 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._held = self._templates.tend(self._state, self._workers.links_for_template)
-        if self._current.prepared.asked.strict and self._state.has_not_begun:
-            for note in filter(None, map(self._templates.warning_for, self._current.jobs.values())):
+        if self._current.prepared.asked.strict:
+            self._refuse_unforked()
+        self._dispatch(events.Tick(self._held))
+
+    def _refuse_unforked(self) -> None:
+        """`--strict` fails a launch or a change, but a restart goes ahead: the service comes first."""
+        change = self._state.change
+        for key in self._state.ids(Phase.WAITING):
+            slot = self._state.slots[key]
+            note = self._templates.warning_for(slot.rank)
+            if note and not slot.late:
                 self._carry_out(Report(f"--strict: {note}", note.code, error=True))
                 self._dispatch(events.StopRequested(signal.SIGTERM, status=UsageError.exit_code))
                 return
-        self._dispatch(events.Tick(self._held))
+            if note and slot.on_trial and change and not change.failure:
+                self._dispatch(events.Exited((Exit(key, UsageError.exit_code, f"is refused by --strict: {note}"),)))
+                return
 
     def _wait(self, at_latest: float) -> None:
         now = time.monotonic()
@@ -195,10 +206,6 @@ class Supervisor:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
         # A worker that a scale is about to retire has a job only in the earlier plan.
         job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
-        if self._refuses(slot, job):
-            cause = "was not started, because --strict refuses the warning of --preload"
-            self._events.append(events.Exited((Exit(key, UsageError.exit_code, cause),)))
-            return
         try:
             listener, variables = self._ports.admit(key, job)
             self._workers.start(key, job, listener, variables)
@@ -211,11 +218,6 @@ class Supervisor:
             self._status.restarts[slot.rank] += 1
         if slot.late:
             self.console.say(self._current.prepared.summary(job), "started", slot.rank)
-
-    def _refuses(self, slot: Slot, job: Job) -> bool:
-        """`--strict` fails a launch or a change, but a restart goes ahead: the service comes first."""
-        is_restart = slot.late and not slot.on_trial
-        return self._current.prepared.asked.strict and not is_restart and bool(self._templates.warning_for(job))
 
     def _on_request(self, request: control.Message, client: control.Client) -> None:
         requests.handle(request, client, self._state, self._status, self._changes)

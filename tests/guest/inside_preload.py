@@ -18,7 +18,9 @@ def test_forked_workers_compute_with_several_threads_in_every_library(tmp_path):
 def test_each_memory_node_has_a_template_of_its_own(tmp_path):
     project = Project(tmp_path)
     memory = "open('/proc/self/numa_maps').readline().split()[1]"
-    project.program("import heavy, os", f"template=heavy.PID, cpus=sorted(os.sched_getaffinity(0)), memory={memory}")
+    project.program(
+        "import tokenizers, os", f"template=tokenizers.PID, cpus=sorted(os.sched_getaffinity(0)), memory={memory}"
+    )
     workers = parse_reports(run("-n", 4, "--preload", "--strict", "main.py", **project.details).stdout)
     assert [worker["cpus"] for worker in workers] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert [worker["memory"] for worker in workers] == ["prefer:0", "prefer:0", "prefer:1", "prefer:1"]

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
 import psutil
 import pytest
 
+from cpulaunch.hook.preload.libraries import SAFE
 from tests.peers.test_ports import HERE, SERVERS
 from tests.support.load import answering_pids, get
 from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, free_ports, parse_reports, run
@@ -33,16 +35,25 @@ def mapped(process):
     return {region.path for region in process.memory_maps()}
 
 
-def test_real_libraries_give_the_same_results_with_several_threads_and_other_random_numbers():
-    command = "--threads", 3, "--", "python", "-m", "tests.preload.libraries"
-    details = {"cwd": ROOT, "before": UNPRIVILEGED, "timeout": 4 * PATIENCE}
+def test_each_listed_library_gives_the_same_results_with_several_threads_and_other_random_numbers():
+    """Unpinned, since OpenBLAS starts no more threads than it has CPUs."""
+    command = "--backend", "none", "--threads", 2, "--", "python", "-m", "tests.peers.listed_libraries"
+    details = {"cwd": ROOT, "before": UNPRIVILEGED, "timeout": 6 * PATIENCE}
     (ordinary,) = parse_reports(run(*command, **details).stdout)
     result = run("-n", 2, "--preload", *command, **details)
-    assert (result.returncode, "--preload" in result.stderr) == (0, False), result.stderr
+    assert (result.returncode, result.stderr.count("--preload")) == (0, 1), result.stderr
+    imported = re.search("--preload has imported (.*)", result.stderr)[1].split(", ")
+    assert set(imported) == set(ordinary["results"]) == SAFE
     first, second = parse_reports(result.stdout)
-    assert (ordinary["forked"], first["forked"], second["forked"]) == (False, True, True)
     assert first["results"] == second["results"] == ordinary["results"]
-    assert len({*first["unseeded"], *second["unseeded"]}) == 4
+    assert first["threads"] == second["threads"] == ordinary["threads"] == 2
+    assert not set(first["chance"]) & set(second["chance"])
+
+
+def test_a_seed_for_torch_from_a_named_module_holds(tmp_path):
+    (tmp_path / "seeding.py").write_text("import torch\ntorch.manual_seed(7)")
+    command = "python", "-c", "import os, seeding; os.write(1, b'%d ' % seeding.torch.initial_seed())"
+    assert run("-n", 2, "--strict", "--preload-module", "seeding", "--", *command, cwd=tmp_path).stdout == "7 7 "
 
 
 @pytest.mark.parametrize("listen", [False, True], ids=["its own port", "--listen"])
@@ -56,24 +67,23 @@ def test_real_servers_are_forked_and_share_a_port(launch, name, listen):
     assert len(answering_pids(port, 2)) == 2
     framework = "markupsafe" if name == "gunicorn" else "pydantic_core"
     assert any(framework in path for path in mapped(template_of(running)))
+    assert "too late" not in running.text
 
 
 @pytest.mark.parametrize(
-    "line",
+    ("line", "action"),
     [
-        "uvicorn --env-file {folder}/variables --port {port} fastapi_app:app",
-        "gunicorn -c {folder}/hooks.py --bind 127.0.0.1:{port} flask_app:app",
-        "gunicorn -k gevent --bind 127.0.0.1:{port} flask_app:app",
+        ("uvicorn --env-file {folder}/variables --port {port} fastapi_app:app", "sets PYDANTIC_DISABLE_PLUGINS"),
+        ("gunicorn -k gevent --bind 127.0.0.1:{port} flask_app:app", "patches for gevent or eventlet"),
     ],
 )
-def test_a_server_that_prepares_before_it_imports_keeps_that_order(launch, tmp_path, line):
+def test_a_server_that_prepares_for_its_imports_is_seen_to(launch, tmp_path, line, action):
     port = free_ports()
-    (tmp_path / "variables").write_text("A=1\n")
-    (tmp_path / "hooks.py").write_text("import os\ndef post_fork(server, worker):\n    os.environ['A'] = '1'\n")
+    (tmp_path / "variables").write_text("PYDANTIC_DISABLE_PLUGINS=1\n")
     command = shlex.split(line.format(folder=tmp_path, port=port))
     running = launch("-n", 2, "--preload", "--", *command, cwd=HERE, before=UNPRIVILEGED)
+    running.expect(f"the program {action} too late", 2)
     assert len(answering_pids(port, 2)) == 2
-    assert not any("markupsafe" in path or "pydantic" in path for path in mapped(template_of(running)))
 
 
 def test_minilm_gives_the_same_embedding_from_mapped_weights(launch, cache):

@@ -22,11 +22,11 @@ def report(event="report", **facts):
 
 
 class Project:
-    """`heavy` and `other` are installed, and so is `telling`, whose `report` prints a line of JSON."""
+    """Installed are a stand-in for `tokenizers`, which is listed, `other`, which is not, and `telling`, to report."""
 
     def __init__(self, folder):
         self.folder, self.installed, self.cache = folder / "app", folder / "site-packages", folder / "cache"
-        self.install("heavy.py")
+        self.install("tokenizers.py")
         self.install("other.py")
         self._write(self.installed / "telling.py", REPORT)
         self.folder.mkdir()
@@ -45,10 +45,10 @@ class Project:
         return self._write(self.folder / name, textwrap.dedent(code))
 
     def program(self, code, facts=""):
-        self.write("main.py", f"{textwrap.dedent(code)}\nexec('import telling')\ntelling.report({facts})\n")
+        self.write("main.py", f"{textwrap.dedent(code)}\nimport telling\ntelling.report({facts})\n")
 
-    def run(self, *options, command=("python", "main.py")):
-        return run("-n", 2, "--preload", *options, "--", *command, **self.details)
+    def run(self, *options, command=("python", "main.py"), flag=("--preload",)):
+        return run("-n", 2, *flag, *options, "--", *command, **self.details)
 
     def workers(self, *options, **details):
         """Return the two workers' reports. The launcher's lines are in `said`."""

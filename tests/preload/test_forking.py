@@ -10,7 +10,7 @@ from tests.support.running import assert_refused, free_ports, oldest_python, par
 pytestmark = pytest.mark.slow
 
 SELF_PORTRAIT = """
-import heavy, os, signal, sys
+import tokenizers, os, signal, sys
 shown = {name: open(f"/proc/self/{name}").read().split("\\0") for name in ("cmdline", "environ")}
 flags = [line for line in open("/proc/self/status") if line.startswith(("Sig", "Umask", "Seccomp", "NoNew", "Cpus"))]
 portrait = dict(
@@ -42,7 +42,7 @@ def portraits(project):
 def assert_same_as_ordinary(project, command, *options):
     command = *command, "--shard={rank}", "two words", ""
     options = "--expand", "--env", "SHARD={rank}", "--env", "ORT_DISABLE_TELEMETRY=0", *options
-    assert project.preloaded(*options, command=command) == ["heavy"]
+    assert project.preloaded(*options, command=command) == ["tokenizers"]
     assert "warning" not in project.said
     forked = portraits(project)
     assert run("-n", 2, *options, "--", *command, **project.details).returncode == 0
@@ -70,15 +70,15 @@ def test_nor_with_other_options(project, options):
 
 @pytest.mark.peers
 def test_the_oldest_python_forks_too(project):
-    project.program("import os\nos.environ['CHOICE'] = 'a'\n" + SELF_PORTRAIT)
+    project.program(SELF_PORTRAIT)
     assert_same_as_ordinary(project, [oldest_python(), "main.py"])
 
 
 def test_each_worker_has_its_own_cpu_and_random_numbers(project, two_cpus):
     facts = "cpus=list(os.sched_getaffinity(0)), numbers=[random.random(), numpy.random.random()]"
-    project.program("import heavy, os, random, numpy.random", facts)
+    project.program("import tokenizers, os, random, numpy.random", facts)
     first, second = project.workers()
-    assert (first["preloaded"], first["cpus"] + second["cpus"]) == (["heavy"], two_cpus)
+    assert (first["preloaded"], first["cpus"] + second["cpus"]) == (["tokenizers"], two_cpus)
     assert len({*first["numbers"], *second["numbers"]}) == 4
 
 
@@ -97,24 +97,24 @@ def test_a_workers_own_children_differ_too_unless_it_has_set_a_seed(project, see
 
 
 def test_what_a_library_prints_at_import_is_not_repeated(project):
-    project.install("heavy.py", "print('hello', end=' ')")
-    project.program("import heavy")
+    project.install("tokenizers.py", "print('hello', end=' ')")
+    project.program("import tokenizers")
     project.details["env"]["PYTHONUNBUFFERED"] = ""
     assert project.run().stdout.count("hello") == 1
 
 
 def test_an_error_reads_as_without_the_flag(project):
-    project.write("main.py", "import heavy\nraise KeyError('model')")
+    project.write("main.py", "import tokenizers\nraise KeyError('model')")
     arguments = "-q", "--supervise", "python", "main.py"
     ordinary, forked = (run(*flag, *arguments, **project.details) for flag in ([], ["--preload"]))
     assert (forked.returncode, forked.stderr) == (1, ordinary.stderr)
 
 
 def test_workers_with_other_thread_counts_get_another_template(project):
-    project.program("import heavy", "template=heavy.PID, threads=heavy.THREADS")
-    project.install("heavy.py", "THREADS = os.environ['OMP_NUM_THREADS']")
+    project.program("import tokenizers", "template=tokenizers.PID, threads=tokenizers.THREADS")
+    project.install("tokenizers.py", "THREADS = os.environ['OMP_NUM_THREADS']")
     first, second = project.workers("--expand", "--env", "OMP_NUM_THREADS=1{rank}")
-    assert (first["preloaded"], second["preloaded"]) == (["heavy"], ["heavy"])
+    assert (first["preloaded"], second["preloaded"]) == (["tokenizers"], ["tokenizers"])
     assert (first["threads"], second["threads"]) == ("10", "11")
 
 
@@ -128,7 +128,7 @@ def test_workers_with_other_thread_counts_get_another_template(project):
     ],
 )
 def test_what_cannot_be_forked_starts_the_ordinary_way_unless_strict(project, command, options, cause):
-    project.program("import heavy")
+    project.program("import tokenizers")
     script(project.folder / "python3", f'#!/bin/sh\n{sys.executable} "$@"\nexit\n')
     assert project.preloaded(*options, command=command) == []
     assert cause in project.said
@@ -141,8 +141,8 @@ def test_options_without_the_hook_conflict(project, option):
 
 
 def test_bench_compares_it_and_counts_the_template(project):
-    project.install("heavy.py", "BALLAST = os.urandom(64 << 20)")
-    project.write("main.py", "import heavy, time\ntime.sleep(1.5)")
+    project.install("tokenizers.py", "BALLAST = os.urandom(64 << 20)")
+    project.write("main.py", "import tokenizers, time\ntime.sleep(1.5)")
     options = "-n", 2, "--arms", "pinned", "--arm", "small=--preload", "--rounds", 1, "--warmup", 0
     result = run("bench", *options, "--json", "results.json", "python", "main.py", **project.details)
     assert result.returncode == 0, result.stderr

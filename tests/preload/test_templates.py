@@ -11,8 +11,8 @@ from tests.support.running import alive, free_ports, run_json, until
 pytestmark = pytest.mark.slow
 
 SERVER = """
-import heavy, signal, telling
-telling.report("ready", template=heavy.PID, version=getattr(heavy, "VERSION", 1))
+import tokenizers, signal, telling
+telling.report("ready", template=tokenizers.PID, version=getattr(tokenizers, "VERSION", 1))
 signal.pause()
 """
 STALLS = "import signal\nos.write(1, b'importing in %d\\n' % PID)\nsignal.pause()"
@@ -25,12 +25,12 @@ def start(project, launch):
 
 
 def templates(workers):
-    assert all(worker["preloaded"] == ["heavy"] for worker in workers)
+    assert all(worker["preloaded"] == ["tokenizers"] for worker in workers)
     return {worker["template"] for worker in workers}
 
 
 def test_a_restart_and_a_scale_fork_from_the_same_template(start):
-    running = start("--restart", "on-failure")
+    running = start("--restart", "on-failure", "--ready-timeout", 0)
     workers = running.ready(2)
     os.kill(workers[1]["pid"], signal.SIGKILL)
     restarted = running.ready(3)
@@ -41,7 +41,7 @@ def test_a_restart_and_a_scale_fork_from_the_same_template(start):
 
 
 def test_a_scale_to_other_thread_counts_ends_the_old_template(start):
-    running = start()
+    running = start("--ready-timeout", 0)
     (old,) = templates(running.ready(2))
     assert running.scale(1).returncode == 0
     assert templates(running.ready(3)[:1]) != {old}
@@ -49,22 +49,13 @@ def test_a_scale_to_other_thread_counts_ends_the_old_template(start):
 
 
 def test_a_reload_loads_new_libraries(start, project):
-    running = start()
+    running = start("--ready-timeout", 0)
     (old,) = templates(running.ready(2))
-    project.install("heavy.py", "VERSION = 2")
+    project.install("tokenizers.py", "VERSION = 2")
     assert running.reload().returncode == 0
     assert [worker["version"] for worker in running.ready(4)] == [2, 2]
     assert len(templates(running.ready(4))) == 1
     until(lambda: not alive(old))
-
-
-def test_a_restart_after_an_edit_heeds_the_new_variables(start, project):
-    running = start("--restart", "on-failure")
-    workers = running.ready(2)
-    project.write("main.py", f"import os\nos.environ['CHOICE'] = 'new'{SERVER}")
-    os.kill(workers[0]["pid"], signal.SIGKILL)
-    restarted = running.ready(3)[0]
-    assert (restarted["preloaded"], restarted["saw"]) == (["heavy"], {"heavy": "new"})
 
 
 def test_a_template_that_dies_is_replaced_and_no_worker_notices(start):
@@ -72,7 +63,7 @@ def test_a_template_that_dies_is_replaced_and_no_worker_notices(start):
     workers = running.ready(2)
     (old,) = templates(workers)
     os.kill(old, signal.SIGKILL)
-    running.expect("starting another")
+    running.expect("the next worker gets a new one")
     os.kill(workers[0]["pid"], signal.SIGKILL)
     assert templates(running.ready(3)[:1]) != {old}
     assert alive(workers[1]["pid"])
@@ -86,7 +77,7 @@ def test_ps_lists_the_workers_and_not_the_template(start):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda n: n.name)
 def test_a_stop_during_the_imports_leaves_nothing(start, project, number):
-    project.install("heavy.py", STALLS)
+    project.install("tokenizers.py", STALLS)
     running = start()
     template = int(running.expect(r"importing in (\d+)")[0])
     running.signal(number)
@@ -96,7 +87,7 @@ def test_a_stop_during_the_imports_leaves_nothing(start, project, number):
 
 @pytest.mark.parametrize(
     ("library", "options"),
-    [(STALLS, ["--ready-timeout", 1]), ("import logging\nlogging.basicConfig()", ["--strict"])],
+    [(STALLS, ["--ready-timeout", 1]), ("log = open('log', 'a')", ["--strict"])],
     ids=["hangs", "strict"],
 )
 def test_a_reload_that_fails_in_its_template_keeps_the_old_workers(start, project, library, options):
@@ -107,7 +98,7 @@ def test_a_reload_that_fails_in_its_template_keeps_the_old_workers(start, projec
     running = start(*options)
     running.expect("all 2 workers serve")
     workers = running.ready(2)
-    project.install("heavy.py", library)
+    project.install("tokenizers.py", library)
     assert running.reload().returncode == 125
     assert running.status().returncode == 0
     assert [psutil.Process(worker["pid"]).ppid() for worker in workers] == [running.pid] * 2

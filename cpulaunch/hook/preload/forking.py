@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import array
+import contextlib
 import ctypes
-import json
 import os
 import signal
 import socket
 import struct
 import sys
 import time
-from typing import Any
 
-from .importing import wait_for
+from ..protocol import Forked, Order
 
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_MM, _PR_SET_NO_NEW_PRIVS = 1, 22, 35, 38
 _PR_SET_MM_MAP, _SECCOMP_MODE_FILTER = 14, 2
@@ -39,10 +37,13 @@ def _lasting_copy(data: bytes) -> int:
 
 
 def _receive_descriptors(channel: socket.socket) -> list[int]:
-    descriptors = array.array("i")
-    for _, _, data in channel.recvmsg(1, socket.CMSG_SPACE(_MOST_DESCRIPTORS * descriptors.itemsize))[1]:
-        descriptors.frombytes(data)
-    return list(descriptors)
+    messages = channel.recvmsg(1, socket.CMSG_SPACE(_MOST_DESCRIPTORS * struct.calcsize("i")))[1]
+    return [descriptor for _, _, data in messages for descriptor in memoryview(data).cast("i")]
+
+
+def wait_for(child: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # The caller ignores SIGCHLD.
+        os.waitpid(child, 0)
 
 
 def release_free_memory() -> None:
@@ -82,28 +83,34 @@ def _fork_an_orphan() -> bool:
     return True
 
 
-def become_worker(line: socket.socket, channel: socket.socket, launcher: int) -> dict[str, Any]:
+def become_worker(line: socket.socket, channel: socket.socket, launcher: int) -> Order:
     """Take the launcher's order, carry it out, and return it. A worker that gets none leaves."""
     try:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != launcher:
             raise ConnectionError
-        line.sendall(b"%d\n" % os.getpid())
+        line.sendall(Forked(pid=os.getpid()).line())
         descriptors = _receive_descriptors(line)
         with line, line.makefile("rb") as file:
-            order: dict[str, Any] = json.load(file)
+            order = Order.read(file.readline())
     except (OSError, ValueError):
         os._exit(_CANNOT_START)
-    if order["own_session"]:
+    if order.own_session:
         os.setsid()
     channel.close()  # Under --listen it has kept the socket's number free.
-    for target, source in zip(order["descriptors"], descriptors):
+    for target, source in zip(order.descriptors, descriptors):
         os.dup2(source, target)
         os.close(source)
-    if order["cpus"]:
-        os.sched_setaffinity(0, order["cpus"])
-    if order["fence"]:
-        _install_fence(bytes.fromhex(order["fence"]))
+    if order.cpus:
+        os.sched_setaffinity(0, order.cpus)
+    if order.fence:
+        _install_fence(bytes.fromhex(order.fence))
+    for name in order.unset:
+        os.environ.pop(name, None)
+    os.environ.update(order.variables)
+    command = _take_arguments(order.arguments)
+    with contextlib.suppress(OSError, KeyError):  # This kernel's /proc goes on showing the template's.
+        _show_in_proc(command)
     return order
 
 
@@ -113,7 +120,7 @@ def _install_fence(code: bytes) -> None:
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, _lasting_copy(header))
 
 
-def take_arguments(arguments: list[str]) -> list[bytes]:
+def _take_arguments(arguments: list[str]) -> list[bytes]:
     """Replace the template's arguments, and return the whole command line."""
     with open("/proc/self/cmdline", "rb") as file:
         words = file.read().split(b"\0")[:-1]
@@ -124,7 +131,7 @@ def take_arguments(arguments: list[str]) -> list[bytes]:
     return [*words[:head], *map(os.fsencode, arguments)]
 
 
-def show_in_proc(command: list[bytes]) -> None:
+def _show_in_proc(command: list[bytes]) -> None:
     """Have /proc show this command and today's variables, not those of the template's exec. It takes no privilege."""
     arguments = b"".join(word + b"\0" for word in command)
     variables = b"".join(b"%s=%s\0" % pair for pair in os.environb.items())
