@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import os
 import re
+import textwrap
 import warnings
 from typing import Iterator, NamedTuple
 
@@ -76,7 +77,7 @@ class Program:
         self._read: set[str] = set()
         self._named: set[str] = set()
         if brief.kind == "code":
-            self._read_text(os.fsencode(brief.target))
+            self._read_text(os.fsencode(textwrap.dedent(brief.target)))  # as Python does from 3.14 on
         elif brief.kind == "module":
             self._follow(Import(brief.target, ("__main__",)), is_named=True)
         else:  # A console script stands for the package that it starts.
