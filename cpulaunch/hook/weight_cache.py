@@ -12,33 +12,30 @@ import hashlib
 import json
 import os
 import shutil
-import threading
 import time
 from typing import Any, Callable, Iterator
 
 from .cache import private_folder
 
 LIMIT = 8 << 30
-_MOST_DIGESTS = 256
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished"
-_CLOCK_STEP_NS = 2 * 10**9  # the coarsest that file systems have
 # Packing writes the weights plain and packed, and then both again to align them.
 _ROOM_FACTOR = 4
 _PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 10 << 20
 
 
-def stamp(path: str) -> list[int]:
-    """Return what changes whenever the file does. No program can set the last back."""
+def _stamp(path: str) -> list[int]:
+    """A write through a mapping may leave this as it is, so it only stands for files that nobody else writes."""
     status = os.stat(path)
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _digest(path: str) -> str:
-    digest = hashlib.sha256()
+def digest(path: str) -> str:
+    content = hashlib.sha256()
     with open(path, "rb") as file:
         for block in iter(lambda: file.read(1 << 16), b""):
-            digest.update(block)
-    return digest.hexdigest()
+            content.update(block)
+    return content.hexdigest()
 
 
 def _write(path: str, value: object) -> None:
@@ -58,35 +55,15 @@ def _newest_first(folder: str) -> list[os.DirEntry[str]]:
     return sorted(os.scandir(folder), key=lambda item: item.stat().st_mtime_ns, reverse=True)
 
 
-def remembered_digest(path: str) -> str:
-    """Return the hash of a file's content, which takes longer than the load itself and so is kept."""
-    folder, before, now = private_folder("digests"), stamp(path), time.time_ns()
-    note = os.path.join(folder, hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest())
-    with contextlib.suppress(OSError, ValueError, TypeError), open(note) as file:
-        noted_stamp, noted_digest = json.load(file)
-        if noted_stamp == before:
-            return str(noted_digest)
-    digest = _digest(path)
-    # A file that has only just changed could change again and keep its stamp.
-    if before == stamp(path) and now - before[-1] > _CLOCK_STEP_NS:
-        with contextlib.suppress(OSError):
-            for old in _newest_first(folder)[_MOST_DIGESTS:]:
-                os.unlink(old)
-            unfinished = f"{note}.{os.getpid()}.{threading.get_ident()}"
-            _write(unfinished, [before, digest])
-            os.replace(unfinished, note)
-    return digest
-
-
 def _read_entry(entry: str) -> dict[str, Any] | None:
     """Return the facts that were stored with an entry, or None if it is missing or damaged."""
     try:
         with open(os.path.join(entry, _MANIFEST)) as file:
             manifest = json.load(file)
-        for name, (stored_stamp, digest) in manifest["files"].items():
+        for name, (stored_stamp, stored_digest) in manifest["files"].items():
             path = os.path.join(entry, name)
             # A cache that was copied, as into an image, has new stamps.
-            if stamp(path) != stored_stamp and _digest(path) != digest:
+            if _stamp(path) != stored_stamp and digest(path) != stored_digest:
                 return None
         facts = dict(manifest["facts"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -122,7 +99,7 @@ def _write_entry(entry: str, size: int, fill: Callable[[str], dict[str, Any]]) -
         for file in list(os.scandir(unfinished)):
             os.chmod(file, 0o600)
             _sync(file.path)
-            files[file.name] = stamp(file.path), _digest(file.path)
+            files[file.name] = _stamp(file.path), digest(file.path)
         _write(os.path.join(unfinished, _MANIFEST), {"files": files, "facts": facts})
         _sync(os.path.join(unfinished, _MANIFEST))
         _sync(unfinished)

@@ -126,37 +126,31 @@ class _Model:
     def __init__(self, source: Any) -> None:
         self.source: str | bytes = os.fspath(source) if isinstance(source, os.PathLike) else source
         self.is_ort_format = False
-        self._stamps: dict[str, list[int]] = {}
+        self._files: list[str] = []
         if isinstance(self.source, bytes):
             self.size, self.is_ort_format = len(self.source), self.source[4:8] == b"ORTM"
             return
         if not os.path.isfile(self.source):  # What we read from a pipe would be lost to the ordinary load.
             self.size = 0
             return
-        self._stamps[self.source] = weight_cache.stamp(self.source)
+        self._files.append(self.source)
         with open(self.source, "rb") as file:
             start = file.read(_SMALLEST)
             self.is_ort_format = start[4:8] == b"ORTM" or self.source.endswith(".ort")
             # The search is much quicker than the walk.
             if not self.is_ort_format and (len(start) == _SMALLEST or b"location" in start):
-                for name in onnx_file.data_files(file):
-                    path = os.path.join(os.path.dirname(self.source), name)
-                    self._stamps[path] = weight_cache.stamp(path)
-        self.size = sum(map(os.path.getsize, self._stamps))
+                self._files += [os.path.join(os.path.dirname(self.source), name) for name in onnx_file.data_files(file)]
+        self.size = sum(map(os.path.getsize, self._files))
 
     def key(self) -> object:
+        """The files are read each time: a write through a mapping may change neither their size nor their times."""
         if isinstance(self.source, bytes):
             if onnx_file.data_files(io.BytesIO(self.source)):
                 raise _Unshareable("it is given as bytes and has external data; pass its path")
             return [(".", hashlib.sha256(self.source).hexdigest())]
         # Where links lead counts too, because ONNX Runtime refuses data outside the model's folder.
         home = os.path.realpath(self.source)
-        digest = weight_cache.remembered_digest
-        return [(os.path.relpath(os.path.realpath(path), home), digest(path)) for path in self._stamps]
-
-    def check_unchanged(self) -> None:
-        if any(weight_cache.stamp(path) != stamp for path, stamp in self._stamps.items()):
-            raise _Unshareable("it changed while it was read; reload once it is complete")
+        return [(os.path.relpath(os.path.realpath(path), home), weight_cache.digest(path)) for path in self._files]
 
 
 def _cpu() -> list[str]:
@@ -164,13 +158,13 @@ def _cpu() -> list[str]:
         return sorted({line for line in lines if line.partition(":")[0].strip() in _CPU_LINES})
 
 
-def _key(module: Any, model: _Model, options: _Options, keywords: dict[str, Any]) -> str:
+def _key(module: Any, content: object, options: _Options, keywords: dict[str, Any]) -> str:
     library = module.__version__, module.get_build_info(), os.uname().machine
     variables = [item for item in os.environ.items() if item[0].startswith(("ORT_", "MLAS_"))]
     variables = sorted(item for item in variables if not item[0].startswith(_NEUTRAL))
     providers = keywords.get("providers") or ["CPUExecutionProvider"], keywords.get("provider_options")
     disabled = sorted(keywords.get("disabled_optimizers") or ())
-    parts = _FORMAT, library, _cpu(), variables, model.key(), options.key(), providers, disabled
+    parts = _FORMAT, library, _cpu(), variables, content, options.key(), providers, disabled
     return hashlib.sha256(json.dumps(parts, default=repr, sort_keys=True).encode()).hexdigest()
 
 
@@ -216,7 +210,9 @@ class _Sharer:
         self._initialize(session, source, options, **{**keywords, "enable_fallback": False})
         return _describe(session)
 
-    def _pack(self, model: _Model, options: _Options, keywords: dict[str, Any], folder: str) -> dict[str, Any]:
+    def _pack(
+        self, model: _Model, content: object, options: _Options, keywords: dict[str, Any], folder: str
+    ) -> dict[str, Any]:
         graph, unaligned = os.path.join(folder, _GRAPH), os.path.join(folder, "unaligned")
         saving = options.copy(optimized_model_filepath=graph)
         for name, value in (
@@ -225,7 +221,8 @@ class _Sharer:
         ):
             saving.add_session_config_entry(name, value)
         shown = self._try(model.source, saving, keywords)
-        model.check_unchanged()
+        if _Model(model.source).key() != content:
+            raise _Unshareable("it changed while it was read; reload once it is complete")
 
         # Under a name of its own, the data can never be paired with the graph of an entry that it replaces.
         data = os.path.join(folder, f"{os.urandom(8).hex()}.weights")
@@ -258,9 +255,11 @@ class _Sharer:
             raise _Unshareable(f"it is too large for the cache; {_WITHOUT}")
         _check_keywords(keywords)
         options = _Options(self._module, given_options)
-        key = _key(self._module, model, options, keywords)
+        content = model.key()
+        key = _key(self._module, content, options, keywords)
+        pack = functools.partial(self._pack, model, content, options, keywords)
         try:
-            entry, facts = weight_cache.get(key, model.size, functools.partial(self._pack, model, options, keywords))
+            entry, facts = weight_cache.get(key, model.size, pack)
             if "refusal" in facts:
                 raise _Unshareable(f"{facts['refusal']}; {_WITHOUT}")
             self._initialize(session, os.path.join(entry, _GRAPH), options.for_saved_model(), **keywords)
