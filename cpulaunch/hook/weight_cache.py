@@ -16,6 +16,7 @@ import time
 from typing import Any, Callable, Iterator
 
 from .cache import private_folder
+from .temporary import remove_after_use
 
 LIMIT = 8 << 30
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished"
@@ -80,7 +81,7 @@ def _size(entry: str) -> int:
 def _evict(folder: str, room: int) -> None:
     """Delete the entries that do not fit in `room`. Workers that have mapped one keep their pages."""
     for entry in _newest_first(folder):
-        if entry.is_dir() and entry.name != _UNFINISHED:
+        if entry.is_dir() and not entry.name.startswith(_UNFINISHED):
             room -= _size(entry.path)
             if room < 0:
                 shutil.rmtree(entry)
@@ -88,13 +89,16 @@ def _evict(folder: str, room: int) -> None:
 
 def _write_entry(entry: str, size: int, fill: Callable[[str], dict[str, Any]]) -> None:
     folder = os.path.dirname(entry)
-    unfinished = os.path.join(folder, _UNFINISHED)
-    for leftover in unfinished, entry:
-        shutil.rmtree(leftover, ignore_errors=True)
+    # A killed writer's folder may be in the middle of its removal, so the name is new each time.
+    unfinished = os.path.join(folder, f"{_UNFINISHED}-{os.urandom(8).hex()}")
+    for name in os.listdir(folder):
+        if name.startswith(_UNFINISHED) or name == os.path.basename(entry):
+            shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
     if shutil.disk_usage(folder).free < _ROOM_FACTOR * size:
         raise OSError(errno.ENOSPC, f"packing needs {_ROOM_FACTOR * size >> 20} MiB free", folder)
-    os.mkdir(unfinished, 0o700)
+    in_use = remove_after_use(unfinished)
     try:
+        os.mkdir(unfinished, 0o700)
         facts, files = fill(unfinished), {}
         for file in list(os.scandir(unfinished)):
             os.chmod(file, 0o600)
@@ -108,6 +112,7 @@ def _write_entry(entry: str, size: int, fill: Callable[[str], dict[str, Any]]) -
         _sync(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
+        os.close(in_use)
 
 
 @contextlib.contextmanager

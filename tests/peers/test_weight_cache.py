@@ -1,11 +1,14 @@
 """The cache of weights never serves old content, and keeps nothing half-written."""
 
+import os
+import signal
 
 import numpy
 import pytest
 
-from tests.peers.test_weights import LOAD, Site, shown
+from tests.peers.test_weights import LOAD, PROGRAM, Site, sharing, shown
 from tests.peers.weighty import write_model
+from tests.support.running import until
 
 pytestmark = pytest.mark.peers
 
@@ -39,3 +42,15 @@ shutil.disk_usage = lambda folder: weights[:4096].fill(0) or usage(folder)
     site.shared(code)
     site.assert_one_warning("changed while it was read")
     assert site.entries() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "victim"), [([], "launch"), (["--supervise"], "launch"), (["--supervise"], "worker")]
+)
+def test_a_kill_during_the_packing_leaves_no_files(site, launch, options, victim):
+    code = f"import time; os.fsync = lambda _: print('packs in', os.getpid(), flush=True) or time.sleep(600); {LOAD}"
+    running = launch(*sharing(site.cache), *options, "--", *PROGRAM, code, cwd=site.folder)
+    worker = int(running.expect(r"packs in (\d+)\n")[0])
+    assert site.entries()
+    os.kill(worker if victim == "worker" else running.pid, signal.SIGKILL)
+    until(lambda: not site.entries())

@@ -266,7 +266,8 @@ def test_damaged_entries_are_rebuilt(site, usual):
 def test_a_killed_writer_leaves_no_lock_and_its_files_are_cleared(site, usual):
     code = f"os.fsync = lambda descriptor: os.kill(os.getpid(), 9); {LOAD}"
     assert run(*sharing(site.cache), "--", *PROGRAM, code, cwd=site.folder).returncode
-    (leftover,) = site.entries()
+    leftover = site.weights / "unfinished-0"  # as after a power cut
+    leftover.mkdir()
     reports = site.shared()
     assert (shown(reports), mapped(reports), leftover.exists()) == (usual, [site.data()], False)
 

@@ -132,12 +132,6 @@ def test_a_file_named_like_a_standard_module_or_a_listed_library_still_wins(proj
     assert "ast.py has the name" in project.said
 
 
-def test_a_librarys_temporary_folder_outlasts_the_first_worker(project):
-    project.install("tokenizers.py", "import tempfile\nFOLDER = tempfile.TemporaryDirectory(dir='.')")
-    project.program("import tokenizers", "folder=tokenizers.FOLDER.name")
-    assert (project.folder / project.workers()[0]["folder"]).is_dir()
-
-
 def test_a_launch_without_the_flag_loads_none_of_this():
     command = [sys.executable, "-X", "importtime", "-m", "cpulaunch", "-n", "2", "true"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()

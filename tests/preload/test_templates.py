@@ -85,6 +85,32 @@ def test_a_stop_during_the_imports_leaves_nothing(start, project, number):
     until(lambda: not alive(template))
 
 
+TEMPORARY = "import tempfile\nKEPT = tempfile.TemporaryDirectory(dir='.'), tempfile.mkdtemp(dir='.')\n"
+
+
+def test_temporary_folders_last_as_long_as_a_worker_of_their_template(start, project):
+    project.install("tokenizers.py", TEMPORARY)
+    project.write("main.py", "import signal, sys\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit())" + SERVER)
+    running = start("--ready-timeout", 0)
+    first, second = running.ready(2)
+    os.kill(first["template"], signal.SIGKILL)
+    os.kill(first["pid"], signal.SIGUSR1)
+    until(lambda: not alive(first["pid"]))
+    assert len(list(project.folder.glob("tmp*"))) == 2
+    os.kill(second["pid"], signal.SIGUSR1)
+    assert (running.finish(), list(project.folder.glob("tmp*"))) == (0, [])
+
+
+@pytest.mark.parametrize(("rest", "line"), [("", '"ready"'), (STALLS, "importing")], ids=["running", "importing"])
+def test_a_kill_leaves_no_temporary_folder(start, project, rest, line):
+    project.install("tokenizers.py", TEMPORARY + rest)
+    running = start()
+    running.expect(line)
+    assert list(project.folder.glob("tmp*"))
+    running.signal(signal.SIGKILL)
+    until(lambda: not list(project.folder.glob("tmp*")))
+
+
 @pytest.mark.parametrize(
     ("library", "options"),
     [(STALLS, ["--ready-timeout", 1]), ("log = open('log', 'a')", ["--strict"])],

@@ -45,13 +45,13 @@ def open_files() -> set[tuple[str, str]]:
     return found
 
 
-def unshareable(files_before: set[tuple[str, str]]) -> str | None:
+def unshareable(files_before: set[tuple[str, str]], our_descriptors: set[int]) -> str | None:
     if has_lasting_threads():
         return "starts threads, which would not survive a fork"
     with contextlib.suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return "starts a process"
-    for _, target in open_files() - files_before:
-        if target not in _SHAREABLE_FILES:
+    for number, target in open_files() - files_before:
+        if target not in _SHAREABLE_FILES and int(number) not in our_descriptors:
             return f"keeps {target} open, which workers would have to share"
     return None

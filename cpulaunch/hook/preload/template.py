@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 from typing import Container
 
 from .. import protocol, start
+from ..temporary import SharedFolders
 from . import effects, forking, too_late
 from .libraries import LAZY_PARTS, PATCHERS, SAFE
 from .program import Import, Program
@@ -48,7 +49,7 @@ def _import(wanted: Import) -> None:
                 __import__(part)
 
 
-def _load(wanted: Import, brief: protocol.Brief) -> set[str]:
+def _load(wanted: Import, brief: protocol.Brief, temporary: SharedFolders) -> set[str]:
     """Import a module, and return the variables that it has read."""
     is_named = wanted.module in brief.modules
     remedy = "leave it out of --preload-module" if is_named else _DO_WITHOUT
@@ -60,7 +61,7 @@ def _load(wanted: Import, brief: protocol.Brief) -> set[str]:
     except (Exception, SystemExit) as error:
         cause = f"importing {wanted.module} fails ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
         raise _Unfit(cause, f"correct that, or {remedy}") from None
-    effect = effects.unshareable(files)
+    effect = effects.unshareable(files, temporary.descriptors)
     for name in reads.intersection(brief.personal):
         effect = f"reads {name}, which differs from worker to worker"
     for name in filter(os.environ.get, brief.bindings):
@@ -70,7 +71,7 @@ def _load(wanted: Import, brief: protocol.Brief) -> set[str]:
     return reads
 
 
-def _import_all(brief: protocol.Brief) -> dict[str, set[str]]:
+def _import_all(brief: protocol.Brief, temporary: SharedFolders) -> dict[str, set[str]]:
     """Return the variables that each module has read. The named ones come first, since they may set some."""
     imports = Program(brief).imports
     for patcher in PATCHERS:
@@ -80,7 +81,7 @@ def _import_all(brief: protocol.Brief) -> dict[str, set[str]]:
         raise _Unfit("Python has started threads before the program, which would not survive a fork", _DO_WITHOUT)
     reads: dict[str, set[str]] = {}
     for wanted in [*map(Import, brief.modules), *(one for one in imports if one.package in SAFE)]:
-        names = _load(wanted, brief)
+        names = _load(wanted, brief, temporary)
         for module in Import(wanted.module).modules:
             if module in sys.modules and (module not in reads or module == wanted.module):
                 reads.setdefault(module, set()).update(names)
@@ -92,25 +93,17 @@ def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> dict[str
     _refuse_shadows(folders, loaded_at_start)
     start.watch_seeds()
     sys.path[:0] = folders
-    reads = _import_all(brief)
+    temporary = SharedFolders()
+    reads = _import_all(brief, temporary)
     for folder in folders:
         with contextlib.suppress(ValueError):
             sys.path.remove(folder)
     generators.before_forks()
     gc.collect()
-    _keep_temporary_folders()
+    temporary.stop_watching()
     gc.freeze()  # A collection writes to each object that it visits, which would copy every page.
     forking.release_free_memory()
     return reads
-
-
-def _keep_temporary_folders() -> None:
-    """The first worker to end would delete, for all, those that libraries have made at import."""
-    finalize = getattr(sys.modules.get("weakref"), "finalize", None)
-    for finalizer in list(getattr(finalize, "_registry", ())):
-        details = finalizer.peek()
-        if details and type(details[0]).__name__ == "TemporaryDirectory":
-            finalizer.detach()
 
 
 def _tell(channel: socket.socket, verdict: protocol.Record) -> None:
