@@ -94,6 +94,7 @@ TOO_LATE = {
     "os.environ['CHOICE'] = 'a'\nimport tokenizers": "sets CHOICE",
     "os.environ['CHOICE'] = 'a'\nimportlib.import_module('tokenizers')\nos._exit(0)\nimport tokenizers": "sets CHOICE",
     "import tokenizers\nos.environ.update(OMP_NUM_THREADS='7')\nfrom numpy.linalg import norm": "sets OMP_NUM_THREADS",
+    "import logging.config as c\nc.dictConfig({'version': 1})\nimport tokenizers": "disables the existing loggers",
     "sys.path.insert(0, 'vendor')\nimport tokenizers": "vendor/tokenizers.py on its path",
     "os.environ.update(UNREAD='a', OMP_NUM_THREADS='1')\nimport numpy, tokenizers\nos.environ['CHOICE'] = 'a'": None,
     "import tokenizers\nos.environ['CHOICE'] = 'a'\nimport numpy, tokenizers": None,
@@ -102,6 +103,7 @@ TOO_LATE = {
 
 @pytest.mark.parametrize("code", TOO_LATE)
 def test_each_worker_says_what_comes_too_late_for_an_import(project, code):
+    project.install("tokenizers.py", "import logging\nlogging.getLogger('tokenizers.part')")
     project.write("vendor/tokenizers.py", "")
     project.write("main.py", f"import importlib, os, sys\n{code}")
     result = project.run()

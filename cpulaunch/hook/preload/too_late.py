@@ -78,6 +78,9 @@ class FirstImports:
             self._warn(module, f"sets {', '.join(names)}", "set that with --env instead")
         if socket.socket.__module__.startswith(("gevent", "eventlet")):
             self._warn(module, "patches for gevent or eventlet", "drop --preload")
+        loggers = dict(sys.modules["logging"].root.manager.loggerDict) if "logging" in sys.modules else {}
+        if any(Import(name).package == module and getattr(one, "disabled", False) for name, one in loggers.items()):
+            self._warn(module, "disables the existing loggers", "set disable_existing_loggers to false")
         found = None if "." in module else PathFinder.find_spec(module)
         loaded = getattr(sys.modules.get(module), "__file__", None)
         if found and found.origin and loaded and os.path.realpath(found.origin) != os.path.realpath(loaded):
