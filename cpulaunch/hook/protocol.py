@@ -94,6 +94,7 @@ class Ready(Record):
     """The template has imported these packages. From now on it forks once for each socket that it is sent."""
 
     imported: "list[str]"
+    left: "list[str]"  # listed libraries that the program imports only inside functions
 
 
 class Unfit(Record):

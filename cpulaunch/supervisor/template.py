@@ -72,7 +72,10 @@ class Template:
         elif isinstance(verdict, protocol.Ready):
             self.is_ready = True
             message = f"--preload has imported {', '.join(verdict.imported) or 'no library'}"
-            self._say(Note("preloaded", message, "" if verdict.imported else "name some with --preload-module"))
+            if verdict.left:
+                message += f", and not {', '.join(verdict.left)}, which only functions import"
+            is_all = verdict.imported and not verdict.left
+            self._say(Note("preloaded", message, "" if is_all else "--preload-module NAME adds one"))
 
     def give_up(self, cause: str, remedy: str) -> None:
         self.close()

@@ -138,3 +138,10 @@ def test_a_launch_without_the_flag_loads_none_of_this():
     command = [sys.executable, "-X", "importtime", "-m", "cpulaunch", "-n", "2", "true"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
     assert not {"cpulaunch.jobs.preload", "cpulaunch.supervisor.template"} & set(loaded)
+
+
+def test_a_listed_library_that_only_a_function_imports_is_named_and_can_be_added(project):
+    project.program("def load():\n import tokenizers\nload()")
+    assert project.preloaded() == []
+    assert "and not tokenizers, which only functions import; --preload-module" in project.said
+    assert project.preloaded("--preload-module", "tokenizers") == ["tokenizers"]

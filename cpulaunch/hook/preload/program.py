@@ -9,7 +9,7 @@ import os
 import re
 import textwrap
 import warnings
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 from ..protocol import Brief
 from .libraries import SAFE
@@ -44,14 +44,17 @@ def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
                 yield from _outside_functions(child)
 
 
-def _imports_in(tree: ast.AST, package: str) -> Iterator[Import]:
-    for node in _outside_functions(tree):
+def _imports_in(nodes: Iterable[ast.AST], package: str) -> Iterator[Import]:
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (Import(alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             with contextlib.suppress(ImportError, ValueError):  # It has too many dots.
                 module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield Import(module, tuple(alias.name for alias in node.names))
+
+
+def _apps_in(tree: ast.AST) -> Iterator[Import]:
     for node in ast.walk(tree):  # as in uvicorn.run("main:app")
         app = isinstance(node, ast.Constant) and isinstance(node.value, str) and _APP.fullmatch(node.value)
         if app:
@@ -74,6 +77,7 @@ class Program:
 
     def __init__(self, brief: Brief) -> None:
         self.imports: dict[Import, None] = {}  # in their order
+        self.mentioned: set[str] = set()  # the packages that its files import anywhere, in functions too
         self._read: set[str] = set()
         self._named: set[str] = set()
         if brief.kind == "code":
@@ -118,5 +122,6 @@ class Program:
                 tree = ast.parse(text)
         except (SyntaxError, ValueError):
             return  # The worker reports it, if it gets there.
-        for wanted in _imports_in(tree, package):
+        self.mentioned.update(wanted.package for wanted in _imports_in(ast.walk(tree), package))
+        for wanted in (*_imports_in(_outside_functions(tree), package), *_apps_in(tree)):
             self._follow(wanted, is_named=names_packages)

@@ -9,7 +9,8 @@ import signal
 import socket
 import sys
 from importlib.machinery import PathFinder
-from typing import Container
+from importlib.util import find_spec
+from typing import Collection, Container
 
 from .. import protocol, start
 from ..temporary import SharedFolders
@@ -71,9 +72,8 @@ def _load(wanted: Import, brief: protocol.Brief, temporary: SharedFolders) -> se
     return reads
 
 
-def _import_all(brief: protocol.Brief, temporary: SharedFolders) -> dict[str, set[str]]:
+def _import_all(brief: protocol.Brief, imports: Collection[Import], temporary: SharedFolders) -> dict[str, set[str]]:
     """Return the variables that each module has read. The named ones come first, since they may set some."""
-    imports = Program(brief).imports
     for patcher in PATCHERS:
         if any(patcher in wanted.modules for wanted in imports):
             raise _Unfit(f"the program imports {patcher}, which has to come before any library", _DO_WITHOUT)
@@ -88,13 +88,15 @@ def _import_all(brief: protocol.Brief, temporary: SharedFolders) -> dict[str, se
     return reads
 
 
-def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> dict[str, set[str]]:
+def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> tuple[dict[str, set[str]], list[str]]:
+    """Return what each import has read, and the listed libraries that are left to the workers."""
     folders = _first_folders(brief)
     _refuse_shadows(folders, loaded_at_start)
     start.watch_seeds()
     sys.path[:0] = folders
-    temporary = SharedFolders()
-    reads = _import_all(brief, temporary)
+    temporary, program = SharedFolders(), Program(brief)
+    reads = _import_all(brief, program.imports, temporary)
+    left = sorted(name for name in SAFE & program.mentioned if name not in sys.modules and find_spec(name))
     for folder in folders:
         with contextlib.suppress(ValueError):
             sys.path.remove(folder)
@@ -103,7 +105,7 @@ def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> dict[str
     temporary.stop_watching()
     gc.freeze()  # A collection writes to each object that it visits, which would copy every page.
     forking.release_free_memory()
-    return reads
+    return reads, left
 
 
 def _tell(channel: socket.socket, verdict: protocol.Record) -> None:
@@ -119,12 +121,13 @@ def run(descriptor: int, loaded_at_start: Container[str]) -> None:
     with channel.makefile("rb") as file:
         brief = protocol.Brief.read(file.readline())
     try:
-        reads = _prepare(brief, loaded_at_start)
+        reads, left = _prepare(brief, loaded_at_start)
     except _Unfit as error:
         _tell(channel, protocol.Unfit(cause=error.args[0], remedy=error.args[1]))
         channel.recv(1)  # Wait to be ended, since an exit could overtake the message and look like a crash.
         os._exit(0)
-    _tell(channel, protocol.Ready(imported=list(dict.fromkeys(Import(module).package for module in reads))))
+    imported = list(dict.fromkeys(Import(module).package for module in reads))
+    _tell(channel, protocol.Ready(imported=imported, left=left))
     order = forking.become_worker(forking.serve_forks(channel), channel, launcher)
     generators.renew()
     too_late.FirstImports(reads).watch()
