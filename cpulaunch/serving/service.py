@@ -204,7 +204,8 @@ class Service:
             self._console.warn(str(advice.not_accepting(slot.rank)), "not-accepting", slot.rank)
         if now < slot.spawned + timeout or (slot.on_trial and state.change):  # A change reports its own.
             return
-        if verdict.state == "starting" and self._is_news(("not-ready", key)):
+        is_looked_at = self._rules.source is not Source.PORT or self._observer.is_asked or self._addresses.shares_a_port
+        if verdict.state == "starting" and is_looked_at and self._is_news(("not-ready", key)):
             message = f"worker {slot.rank} is not ready after {timeout:g} s: {self.why_not_serving(key, state)}"
             self._console.warn(f"{message}; if it is still loading, raise --ready-timeout", "not-ready", slot.rank)
         elif verdict.state == "running" and self._is_watched and self._is_news(advice.UNKNOWN):

@@ -139,3 +139,9 @@ def test_the_first_question_may_be_a_reload(launch):
     running.expect("listens")
     assert running.reload().returncode == 0
     assert running.status("--wait", PATIENCE - 5).returncode == 0
+
+
+def test_a_port_that_nobody_has_asked_about_is_not_reported_as_late(launch):
+    code = f"from tests.support.http_server import *; one = bound({free_ports()}); time.sleep(2.5)"
+    running = launch("--supervise", "--ready-timeout", 0.1, sys.executable, "-c", code, cwd=ROOT)
+    assert (running.finish(), "warning" in running.text) == (0, False)
