@@ -1,4 +1,4 @@
-"""Start CPU inference workers, each on its own cores. docs/api.md describes the Python API."""
+"""Start CPU inference workers, each on its own cores. docs/reference.md describes the Python API."""
 
 __version__ = "0.1.0"
 __all__ = ["CpuSet", "CpulaunchError", "CpulaunchWarning", "Note", "Plan", "Worker", "available_cpus", "pin", "plan"]

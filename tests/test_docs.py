@@ -11,11 +11,19 @@ import pytest
 
 from cpulaunch.cli import compat, main
 from cpulaunch.cli.base import Option
+from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.planning.variables import HARMFUL_VARIABLES, THREAD_VARIABLES
+from cpulaunch.serving.judge import STATES
 from tests.support.machines import files, machine, write
-from tests.support.running import PATIENCE, ROOT, SERVE, run
+from tests.support.running import PATIENCE, ROOT, SERVE, require, run, run_json
 
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+# A new network namespace has its loopback down. The ioctl is SIOCSIFFLAGS, with IFF_UP.
+WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 def blocks(*languages):
@@ -31,18 +39,70 @@ def section(name, heading):
     return page(name).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
+def run_block(command, folder):
+    """Ports and running launches are the block's own, and whatever it leaves running ends with it."""
+    shutil.copy(SERVE, folder)
+    alone = require("unshare"), "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    result = subprocess.run(
+        [*alone, sys.executable, "-c", WITH_LOOPBACK, *command],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=4 * PATIENCE,
+    )
+    assert (result.returncode, bool(result.stdout)) == (0, True), result.stdout
+    return result.stdout
+
+
+def shell(code):
+    """A benchmark gets one round of little work."""
+    code = code.replace("cpulaunch bench", "cpulaunch bench --rounds 1 --warmup 0").replace("range(200)", "range(2)")
+    return "bash", "-ec", f"{code}\nwait"
+
+
+def shape(line):
+    """Leave out what differs between machines: numbers, column widths and the backend."""
+    line = re.sub(
+        r"\((numactl|taskset|syscall)\)|numactl .* -- |taskset \S+ \S+ |,? memory node \d+|node \d+", "", line
+    )
+    return re.sub(r"\d+", "0", line).split()
+
+
 @pytest.mark.parametrize(("language", "code"), blocks("sh", "python"))
 @pytest.mark.slow
+@pytest.mark.usefixtures("two_cpus")
 def test_the_commands_run(language, code, tmp_path):
-    shutil.copy(SERVE, tmp_path)
-    command = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=4 * PATIENCE)
-    assert (result.returncode, bool(result.stdout)) == (0, True), result.stderr
+    run_block(shell(code) if language == "sh" else (sys.executable, "-c", code), tmp_path)
+
+
+@pytest.mark.parametrize(("language", "code"), blocks("console"))
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_cpus")
+def test_the_commands_print_what_is_shown(language, code, tmp_path):
+    lines = code.replace("\\\n", "").splitlines()
+    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
+    shown = [line for line in lines if not line.startswith("$ ") and line not in ("", "...")]
+    printed = run_block(shell("\n".join(commands)), tmp_path)
+    if commands[0].startswith("cpulaunch bench"):  # The bars and the verdict depend on the machine.
+        assert re.search(r"^arm +wall time .*\ndefault .*\nomp1 .*\npinned ", printed, re.M), printed
+    else:
+        assert [line for line in shown if shape(line) not in map(shape, printed.splitlines())] == [], printed
+
+
+@pytest.mark.slow
+def test_the_lines_that_report_readiness_do(launch):
+    lines = re.search(r"```text\n(.*?)```", section("production.md", "When a worker serves"), re.S)[1]
+    running = launch("--notify", "--", sys.executable, "-c", f"import os, signal, socket\n{lines}signal.pause()")
+    running.expect("the worker serves")
 
 
 def test_the_commands_that_need_a_server_or_a_cluster_at_least_parse():
     text = "\n".join(block.values[1] for block in blocks("text", "bash", "console")).replace("\\\n", "")
-    lines = re.findall(r"(?:^|\$ |&& |python |none |\d )cpulaunch ((?:-|bench -|tune -|redirect -).*)", text, re.M)
+    lines = re.findall(r"(?:^|\$ |&& |python |none |failed |\d )cpulaunch ((?:-|bench -|redirect -).*)", text, re.M)
     assert len(lines) > 8
     for words in map(shlex.split, lines):
         verb = words.pop(0) if words[0] in main.VERBS else "launch"
@@ -74,21 +134,34 @@ def test_every_other_option_and_variable_is_documented():
     verbs = [param for verb in main.VERBS for param in main.load(verb).params if isinstance(param, Option)]
     assert [option.flag for option in verbs if not re.search(rf"{option.flag}\b", everything)] == []
     assert [option.flag for option in compat.compat_options() if option.flag not in page("migration.md")] == []
-    assert [name for name in (*THREAD_VARIABLES, *HARMFUL_VARIABLES) if name not in page("threads.md")] == []
+    assert [name for name in (*THREAD_VARIABLES, *HARMFUL_VARIABLES) if name not in page("internals.md")] == []
 
 
-def test_contributing_pictures_and_lists_exactly_the_folders_that_exist():
-    folders = sorted({path.parent.name for path in (ROOT / "cpulaunch").glob("*/*.py")})
-    listed = re.findall(r"^\| `(\w+)/` \|", section("CONTRIBUTING.md", "Folders"), re.M)
-    picture = section("CONTRIBUTING.md", "The path of a launch").split("```")[1]
-    assert sorted(listed) == folders
-    assert sorted(re.findall(r"(\w+)/", picture)) == folders
+def test_the_reference_explains_every_state():
+    assert tuple(re.findall(r"^\| `(\w+)` \|", section("reference.md", "Metrics").split("| State")[1], re.M)) == STATES
 
 
-def test_contributing_shows_the_layers_that_are_enforced():
+@pytest.mark.slow
+def test_the_tables_of_masks_are_what_two_sockets_give(tmp_path):
+    sysroot = write(tmp_path, files(machine()))
+    rows = re.findall(r"^\| `(-n .*?)` \| (.+?) \| (.+?) \|", section("internals.md", "Placement"), re.M)
+    compared = re.findall(r"^\| `run_cpu(.*?)` \| (.+?) \| (.+?) \|", page("migration.md"), re.M)
+    assert rows and compared
+    rows += [(line, ours.replace("the same", theirs), None) for line, theirs, ours in compared]
+    for line, masks, threads in rows:
+        plan = run_json(*shlex.split(line), "--dry-run", "--json", "--sysroot", sysroot)
+        workers = [worker for worker in plan["workers"] if worker["start"]]
+        assert " / ".join(str(CpuSet(worker["cpus"])) for worker in workers) == masks, line
+        assert threads in (None, " / ".join(str(worker["threads"]) for worker in workers)), line
+
+
+def test_contributing_lists_the_folders_in_the_order_of_the_enforced_layers():
     contract = re.search(r"^layers = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
-    shown = section("CONTRIBUTING.md", "Import layers").split("```")[1].splitlines()[1:]
-    assert shown == re.findall(r'"(.*?)"', contract)
+    folders = {path.parent.name for path in (ROOT / "cpulaunch").glob("*/*.py")}
+    listed = re.findall(r"^\| `(\w+)/` \|", section("CONTRIBUTING.md", "Folders"), re.M)
+    assert sorted(listed) == sorted(folders)
+    layers = [name for name in re.findall(r"\w+", contract) if name in folders]
+    assert [name for name in listed if name in layers] == layers
 
 
 def test_contributing_names_only_files_that_exist():
@@ -103,4 +176,5 @@ def test_links_lead_somewhere():
             found = (path.parent / target).resolve() if target else path
             assert found.exists(), (path.name, target)
             headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (path, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (path, anchor)

@@ -1,4 +1,4 @@
-"""The allocator: a pure function from a machine and a request to a plan. docs/placement.md has its rules.
+"""The allocator: a pure function from a machine and a request to a plan. docs/internals.md has its rules.
 
 A worker's share is the cores that it gets, and its mask is the CPUs of those that it may run on.
 The examples number the cores from 0, and write a share as `0-3`.

@@ -59,7 +59,7 @@ def test_with_listen_a_server_that_binds_that_port_gets_its_socket(serve, name):
 
 
 def test_the_manual_lists_the_servers_that_are_tested():
-    table = (ROOT / "docs" / "ports.md").read_text().partition("## Commands that work")[2].partition("\n## ")[0]
+    table = (ROOT / "docs" / "serving.md").read_text().partition("## Commands that work")[2].partition("\n## ")[0]
     listed = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE)).lower()
     assert [name for name in (*SERVERS, "granian", "gRPC") if name.lower() not in listed] == []
 

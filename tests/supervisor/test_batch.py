@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 
 import pytest
@@ -11,7 +12,15 @@ from tests.support.worker import LEAVE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
-RECIPES = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "sharing.md").read_text(), re.S)
+RESUMABLE, LIST_FAILURES, *OTHERS = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "batch.md").read_text(), re.S)
+# Prints each file with its CPUs, and fails at one that is not empty.
+EMBED = """
+import os, sys
+for name in sys.argv[1:]:
+    if os.path.getsize(name):
+        sys.exit(3)
+    os.write(1, f"{name}\\t{os.sched_getaffinity(0)}\\n".encode())
+"""
 
 
 def test_keep_going_lets_the_others_finish_and_exits_with_the_first_failure(launch):
@@ -50,30 +59,52 @@ def test_input_that_no_worker_gets_is_a_warning_and_an_idle_pipe_is_not(line, wa
     assert (result.returncode, "standard input goes to none" in result.stderr) == (0, warns)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: re.search("parallel|xargs|$", recipe)[0] or "by rank")
-@pytest.mark.peers
-def test_the_docs_recipes_process_each_of_200_files_exactly_once(tmp_path, two_cpus, recipe):
-    if "parallel" in recipe:
-        require("parallel")
-    (tmp_path / "inputs").mkdir()
-    names = {f"inputs/file {index}'s.txt" for index in range(200)}
+def make_inputs(folder, count):
+    (folder / "embed.py").write_text(EMBED)
+    (folder / "inputs").mkdir()
+    names = sorted(f"inputs/file {index}'s.txt" for index in range(count))
     for name in names:
-        (tmp_path / name).touch()
-    record = (
-        "import os, sys\nfor name in sys.argv[1:]:\n    os.write(1, f'{name}\\t{os.sched_getaffinity(0)}\\n'.encode())"
-    )
-    (tmp_path / "embed.py").write_text(record)
-    env = os.environ | {"CPULAUNCH_STRICT": "1", "HOME": str(tmp_path)}
-    result = subprocess.run(
+        (folder / name).touch()
+    return names
+
+
+def follow(recipe, folder):
+    return subprocess.run(
         ["bash", "-ec", recipe],
-        cwd=tmp_path,
-        env=env,
+        cwd=folder,
+        env=os.environ | {"CPULAUNCH_STRICT": "1", "HOME": str(folder)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=4 * PATIENCE,
     )
-    assert result.returncode == 0, result.stderr
-    done, masks = zip(*(line.split("\t") for line in result.stdout.splitlines()), strict=True)
-    assert sorted(done) == sorted(names)
-    assert set(masks) <= {f"{{{cpu}}}" for cpu in two_cpus}
+
+
+def processed(result, cpus):
+    rows = [line.split("\t") for line in result.stdout.splitlines()]
+    assert {mask for _, mask in rows} <= {f"{{{cpu}}}" for cpu in cpus}
+    return sorted(name for name, _ in rows)
+
+
+@pytest.mark.parametrize("recipe", OTHERS, ids=["batches", "by rank"])
+@pytest.mark.peers
+def test_the_docs_recipes_process_each_of_200_files_exactly_once(tmp_path, two_cpus, recipe):
+    names = make_inputs(tmp_path, 200)
+    result = follow(recipe, tmp_path)
+    assert (result.returncode, processed(result, two_cpus)) == (0, names), result.stderr
+
+
+@pytest.mark.peers
+def test_the_docs_recipe_survives_a_bad_file_among_60_lists_it_and_resumes(tmp_path, two_cpus):
+    require("parallel")
+    good = make_inputs(tmp_path, 60)
+    bad = good.pop(17)
+    (tmp_path / bad).write_text("damaged")
+    result = follow(RESUMABLE, tmp_path)
+    assert (result.returncode, processed(result, two_cpus)) == (1, good), result.stderr
+    assert [shlex.split(job)[-1] for job in follow(LIST_FAILURES, tmp_path).stdout.splitlines()] == [bad]
+
+    (tmp_path / bad).write_text("")
+    result = follow(RESUMABLE, tmp_path)
+    assert (result.returncode, processed(result, two_cpus)) == (0, [bad]), result.stderr
+    assert follow(LIST_FAILURES, tmp_path).stdout == ""
