@@ -144,7 +144,7 @@ def test_the_reference_explains_every_state():
 @pytest.mark.slow
 def test_the_tables_of_masks_are_what_two_sockets_give(tmp_path):
     sysroot = write(tmp_path, files(machine()))
-    rows = re.findall(r"^\| `(-n .*?)` \| (.+?) \| (.+?) \|", section("internals.md", "Placement"), re.M)
+    rows = re.findall(r"^\| `(-.*?)` \| (.+?) \| (.+?) \|", section("internals.md", "Placement"), re.M)
     compared = re.findall(r"^\| `run_cpu(.*?)` \| (.+?) \| (.+?) \|", page("migration.md"), re.M)
     assert rows and compared
     rows += [(line, ours.replace("the same", theirs), None) for line, theirs, ours in compared]
