@@ -3,6 +3,7 @@
 import time
 
 from cpulaunch.diagnosis import usage
+from cpulaunch.host import processes
 
 _REST = 100  # times as long as the last reading took, which keeps the readings to 1% of one CPU
 _STEADY = 0.02
@@ -21,8 +22,8 @@ class PeakMemory:
         self._resident_then = 0
 
     def look(self) -> None:
-        members = usage.tree(self._launcher)[1:]
-        resident = usage.resident_bytes(members)
+        members = processes.tree(self._launcher, processes.table())[1:]
+        resident = sum(map(processes.resident_bytes, members))
         self.resident = max(self.resident, resident)
         if not resident or not self._is_due(resident):
             return

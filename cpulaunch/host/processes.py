@@ -1,4 +1,4 @@
-"""A cheap view of the process tree from /proc, for the supervisor, which must not load psutil."""
+"""The one view of the process tree. It reads /proc itself, since a launch must not load psutil."""
 
 import os
 from collections import defaultdict
@@ -129,6 +129,11 @@ def with_descendants(roots: Iterable[int], everyone: Iterable[Process]) -> list[
     for parent in found:  # grows as it is walked
         found.extend(below.pop(parent.pid, ()))
     return found
+
+
+def tree(pid: int, everyone: Iterable[Process]) -> list[int]:
+    """Return a process and then its descendants, or nothing if it has ended."""
+    return [one.pid for one in with_descendants([pid], everyone)]
 
 
 def environment(pid: int) -> dict[str, str]:

@@ -6,6 +6,7 @@ import sys
 
 from cpulaunch.bench import memory
 from cpulaunch.diagnosis import usage
+from cpulaunch.host import processes
 from tests.support.running import run_json
 
 SHARING = "import os, sys; held = b'x' * (64 << 20); os.fork() and print(flush=True); sys.stdin.read()"
@@ -29,8 +30,9 @@ def test_a_costly_reading_is_repeated_rarely(monkeypatch):
 
     monkeypatch.setattr(memory.time, "monotonic", lambda: clock[0])
     monkeypatch.setattr(memory.time, "thread_time", lambda: clock[0])
-    monkeypatch.setattr(usage, "tree", lambda pid: [])
-    monkeypatch.setattr(usage, "resident_bytes", lambda members: 2 ** int(clock[0] - 999))
+    monkeypatch.setattr(processes, "tree", lambda pid, everyone: [pid, pid + 1])
+    monkeypatch.setattr(processes, "resident_bytes", lambda pid: 2 ** int(clock[0] - 999))
+    monkeypatch.setattr(processes, "table", list)
     monkeypatch.setattr(usage, "proportional_bytes", costly)
     peak = memory.PeakMemory(os.getpid())
     for _ in range(600):
