@@ -62,10 +62,6 @@ def notes(
         if obstacle := _obstacle(path):
             message = f"{FLAG} cannot reach {path!r}, which {obstacle}"
             yield Note("cpus-not-hidden", message, _OWN_COUNT, warning=True)
-        elif os.path.basename(path) == "ollama":
-            message = f"{FLAG} cannot reach ollama's own runner, whose threads are counted without the C library"
-            hint = "set num_thread in the Modelfile or in each request"
-            yield Note("cpus-not-hidden", message, hint, warning=True)
     for worker in workers:
         cores = sum(not core.isdisjoint(worker.cpus) for core in machine.cores)
         if worker.threads > cores:

@@ -94,8 +94,7 @@ def test_a_program_for_another_c_library_gets_a_warning_and_no_preload(tmp_path)
     assert "LD_PRELOAD" not in plan["workers"][0]["env"]
 
 
-def test_ollama_gets_its_own_remedy(counter, tmp_path):
-    assert "num_thread" in run(FLAG, shutil.copy(counter, tmp_path / "ollama")).stderr
+def test_a_program_that_it_reaches_gets_no_warning(counter):
     assert "warning" not in run(FLAG, counter).stderr
 
 
