@@ -11,8 +11,9 @@ STORED = Path(__file__).with_name("stored")
 
 def test_a_benchmark_result_of_schema_1():
     loaded = result_file.load(str(STORED / "bench-1.json"), Measure(r"rate (\d+)"))
-    assert (loaded.scores, loaded.workers) == ({"default": [20, 20], "pinned": [22, 22]}, {"default": 2, "pinned": 2})
     [night] = loaded.nights
+    arms = {name: (arm.workers, arm.scores) for name, arm in night.arms.items()}
+    assert arms == {"default": (2, [20, 20]), "pinned": (2, [22, 22])}
     assert (night.date, night.machine["brand"], round(night.arms["pinned"].value)) == (None, "AMD EPYC", 22)
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import log
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cpulaunch.bench import history, statistics, trend
-from cpulaunch.bench.history import Measured, Night
+from cpulaunch.bench.history import Night
 from cpulaunch.bench.results import Comparison, Results
 from cpulaunch.bench.trend import Level, Trend
 from cpulaunch.core.model import Note
@@ -24,26 +24,10 @@ _NEW_BASELINE = "this run's --json can be the next baseline"
 class Baseline(NamedTuple):
     """The part of an earlier run's JSON that a comparison needs."""
 
-    scores: Mapping[str, list[float]]
+    nights: list[Night]  # its own history, and then itself
     command: list[str]
-    machine: Mapping[str, Any]
-    workers: Mapping[str, int]
-    values: Mapping[str, float] = {}
     options: Mapping[str, list[str]] = {}
-    client: Sequence[str] = ()
-    date: str | None = None
     complete: bool = True
-    regressed: bool = False
-    earlier: Sequence[Night] = ()
-
-    @property
-    def nights(self) -> list[Night]:
-        """Its own history and then itself."""
-        arms = {}
-        for name, scores in self.scores.items():
-            arms[name] = Measured(self.workers[name], self.values.get(name, 0.0), scores)
-        itself = Night(self.date, self.machine, self.client, arms, self.regressed)
-        return [*self.earlier, itself][-history.MAX_NIGHTS :]
 
 
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:
@@ -142,6 +126,6 @@ def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
             changed.append(name)
     if changed:
         yield Note("other-options", f"the baseline ran {', '.join(changed)} with other launch options")
-    if baseline.regressed:
+    if baseline.nights[-1].regressed:
         message = "the baseline was itself a regression, and its speed is now the standard"
         yield Note("accepted", message, "to hold the old one, name the last result that passed", warning=True)

@@ -39,8 +39,6 @@ class Night(NamedTuple):
 
 def machine_differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Say how two machines differ in kind, or nothing if they do not."""
-    if then == now:
-        return []
     differences = []
     for fact in _MACHINE_FACTS:
         if then.get(fact) != now.get(fact):

@@ -1,18 +1,17 @@
 """The report as GitHub-flavoured Markdown."""
 
+import html
 import re
 
 from cpulaunch.bench import gate_summary, summary
 from cpulaunch.bench.results import Results
 from cpulaunch.console import printable
 
-_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-
 
 def _text(text: str) -> str:
     """Escape whatever could become markup, HTML, a link or a mention."""
     escaped = re.sub(r"[\\`*_\[\]|~#!$@]|:(?=\S)|(?<=www)\.", lambda match: "\\" + match[0], printable(text))
-    return re.sub("[&<>]", lambda match: _ENTITIES[match[0]], escaped)
+    return html.escape(escaped, quote=False)
 
 
 def _code_block(text: str) -> str:

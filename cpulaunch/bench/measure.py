@@ -87,11 +87,7 @@ def without_colour(output: str) -> str:
     return _COLOUR.sub("", output)
 
 
-def read_number(flag: str, pattern: str, output: str, who: str, deadline: float = inf) -> float:
-    return _read(flag, pattern, output, who, deadline).value
-
-
-def _read(flag: str, pattern: str, output: str, who: str, deadline: float) -> Reading:
+def read_number(flag: str, pattern: str, output: str, who: str, deadline: float = inf) -> Reading:
     """Return the last match's first group, or the whole match. A latency's time unit is converted to milliseconds."""
     try:
         found = matching.last_match(pattern, without_colour(output).replace("\r\n", "\n"), deadline)
@@ -134,9 +130,9 @@ def read_outputs(
     for who, output in outputs:
         try:
             if measure.metric:
-                values.append(read_number("--metric", measure.metric, output, who, deadline))
+                values.append(read_number("--metric", measure.metric, output, who, deadline).value)
             if measure.latency:
-                latencies.append(_read("--latency", measure.latency, output, who, deadline))
+                latencies.append(read_number("--latency", measure.latency, output, who, deadline))
         except TrialError as error:
             raise TrialError(error.message, error.hint, output) from None
     worst_latency = max(latencies, default=None)

@@ -58,22 +58,21 @@ def _baseline(document: dict[str, Any]) -> Baseline:
     for comparison in (document.get("against") or {}).get("comparisons", ()):
         arms.pop(comparison["against"], None)  # The older version is no part of that night.
 
-    def each_sample(arm: dict[str, Any], key: str) -> list[float]:
-        return _rates([sample[key] for sample in arm["samples"]])
-
+    regressed = any(_typed(comparison["regressed"], bool) for comparison in document["baseline"])
+    measured = {name: _measured(arm) for name, arm in arms.items()}
+    client = _words(document["measure"]["client"])
+    itself = Night(_date(document), _machine(document["machine"]), client, measured, regressed)
     return Baseline(
-        scores={name: each_sample(arm, "score") for name, arm in arms.items()},
+        nights=[*map(_night, document.get("history", [])[1 - MAX_NIGHTS :]), itself],
         command=_words(document["command"]),
-        machine=_machine(document["machine"]),
-        workers={name: len(arm["plan"]["workers"]) for name, arm in arms.items()},
-        values={name: geometric_mean(each_sample(arm, "value")) for name, arm in arms.items()},
         options={name: _words(arm["options"]) for name, arm in arms.items()},
-        client=_words(document["measure"]["client"]),
-        date=_date(document),
         complete=_typed(document["complete"], bool),
-        regressed=any(_typed(comparison["regressed"], bool) for comparison in document["baseline"]),
-        earlier=[_night(night) for night in document.get("history", [])[-MAX_NIGHTS:]],
     )
+
+
+def _measured(arm: dict[str, Any]) -> Measured:
+    values, scores = (_rates([sample[key] for sample in arm["samples"]]) for key in ("value", "score"))
+    return Measured(len(arm["plan"]["workers"]), geometric_mean(values), scores)
 
 
 def _night(night: dict[str, Any]) -> Night:

@@ -29,11 +29,7 @@ class IdSet(frozenset[int]):
             return cls()
         single_spaced = " ".join(text.split())
         ids: set[int] = set()
-        seen = set()  # so that a long list of repeated ranges stays cheap
-        for item in re.split(" ?, ?| ", single_spaced):
-            if item in seen:
-                continue
-            seen.add(item)
+        for item in dict.fromkeys(re.split(" ?, ?| ", single_spaced)):  # A long list of repeated ranges stays cheap.
             match = _RANGE.fullmatch(item)
             if not match:
                 raise ParseError(f"{text[:40]!r} is not a list of {cls.noun}s", _LIST_HINT)

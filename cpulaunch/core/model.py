@@ -105,6 +105,10 @@ class Request(NamedTuple):
         """Whether efficiency cores are wanted even where the fast ones would do."""
         return self.use_e_cores or self.core_list is not None
 
+    @property
+    def uses_siblings(self) -> bool:
+        return self.use_logical_cores or self.core_list is not None
+
     def starts(self, rank: int) -> bool:
         """Whether this launch starts that worker of its plan, or leaves it to another."""
         return self.ranks is None or rank in self.ranks

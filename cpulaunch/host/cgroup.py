@@ -220,11 +220,7 @@ def _microseconds(text: str) -> int:
 
 def _parse_cpu_max(text: str) -> tuple[int, int]:
     """Return the runtime and the period. The runtime is -1 where there is no limit."""
-    if " " in text:
-        runtime, period = text.split()
-    else:
-        runtime = text
-        period = "100000"  # the kernel's default
+    runtime, period = text.split()
     if runtime == "max":
         return -1, _microseconds(period)
     return _microseconds(runtime), _microseconds(period)

@@ -32,10 +32,7 @@ def _is_runnable(path: str | bytes) -> bool:
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
-    for path in _candidates(name, environ):
-        if _is_runnable(path):
-            return path
-    return None
+    return next(filter(_is_runnable, _candidates(name, environ)), None)
 
 
 def require(name: str, environ: Mapping[str, str]) -> str:
@@ -134,10 +131,7 @@ def is_foreign(path: str) -> bool:
 
 def behind_script(path: str) -> str:
     """Return the program that the kernel starts for `path`: a script's interpreter, or else `path` itself."""
-    head = _head(path) or b""
-    if head.startswith(b"#!") and b"\0" not in (interpreter := _script_interpreter(head)):
-        return os.fsdecode(interpreter)
-    return path
+    return next(iter(interpreter_line(path)), path)
 
 
 def interpreter_line(path: str) -> list[str]:

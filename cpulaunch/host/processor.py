@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cpulaunch.host.sysroot import Sysroot, fields
 
@@ -24,10 +24,7 @@ class Processor(NamedTuple):
 def read_processor(root: Sysroot) -> Processor:
     info = _ask_py_cpuinfo() if root.live else {}
     if info.get("brand_raw"):
-        flags = info.get("flags")
-        if not isinstance(flags, list):
-            flags = []
-        return Processor(str(info["brand_raw"]), _instruction_sets(flags), "py-cpuinfo")
+        return Processor(info["brand_raw"], _instruction_sets(info.get("flags", [])), "py-cpuinfo")
     cpuinfo = fields(root.text("/proc/cpuinfo"))
     listed = cpuinfo.get("flags", cpuinfo.get("Features", ""))
     return Processor(cpuinfo.get("model name") or "unknown", _instruction_sets(listed.split()), "/proc/cpuinfo")
@@ -39,7 +36,7 @@ def _instruction_sets(flags: list[str]) -> list[str]:
     return sorted(flag for flag in spellings.values() if flag.startswith(_MATTERS_FOR_INFERENCE))
 
 
-def _ask_py_cpuinfo() -> dict[str, object]:
+def _ask_py_cpuinfo() -> dict[str, Any]:
     """Ask in a process group of its own, because it starts helpers that a timeout must end too."""
     command = [sys.executable, "-m", "cpuinfo", "--json"]
     try:

@@ -71,10 +71,6 @@ def _node_count(cores: Sequence[Core]) -> int:
     return len({core.node for core in cores})
 
 
-def _uses_siblings(request: Request) -> bool:
-    return request.use_logical_cores or request.core_list is not None
-
-
 def _cores_of_needed_kinds(cores: list[Core], request: Request) -> list[Core]:
     """Leave the efficiency cores out unless they are asked for or the workers need them.
 
@@ -131,7 +127,7 @@ def _fits_unmixed(machine: Machine, cores: list[Core], request: Request, budget:
 
 def _thread_capacity(cores: Sequence[Core], request: Request) -> int:
     """Count the threads that these cores hold: one a core, or one a CPU if siblings are used."""
-    return len(cpus_of(cores)) if _uses_siblings(request) else len(cores)
+    return len(cpus_of(cores)) if request.uses_siblings else len(cores)
 
 
 def _thread_budget(quota: float | None, capacity: int) -> int | None:
@@ -266,7 +262,7 @@ def _mask(share: Share, request: Request, budget: int | None) -> CpuSet:
     Cores with CPUs 0,2 and 1,3 give 0-1, or 0-3 with siblings or under a quota.
     """
     # Under a quota the masks stay wide, or every container on a host would crowd onto the same CPUs.
-    if _uses_siblings(request) or budget is not None:
+    if request.uses_siblings or budget is not None:
         return cpus_of(share)
     return CpuSet(core.cpus[0] for core in share)
 
@@ -312,8 +308,6 @@ def _idle_cpus_by_reason(
     If cores have CPUs 0,2 and 1,3 and the only worker has CPU 0, then 2 is a "sibling" and 1,3 are "spare".
     """
     used = CpuSet(cpu for worker in workers for cpu in worker.cpus)
-    used_cores = [core for core in machine.cores if not used.isdisjoint(core)]
-    siblings = CpuSet(cpu for core in used_cores for cpu in core)
     unneeded_kind = machine.efficiency if used.isdisjoint(machine.efficiency) else CpuSet()
     idle = {}
     left = machine.allowed - used
@@ -321,7 +315,7 @@ def _idle_cpus_by_reason(
         ("not-selected", machine.allowed - selected),
         ("reserved", reserved),
         ("held", held),
-        ("sibling", siblings),
+        ("sibling", sharing.with_siblings(machine, used)),
         ("efficiency", unneeded_kind),
         ("spare", machine.allowed),
     ):

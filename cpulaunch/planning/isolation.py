@@ -62,7 +62,7 @@ def _balanced_cpus(machine: Machine, request: Request, plan: Plan) -> CpuSet:
     cpus = machine.allowed - machine.isolated
     for reason in "not-selected", "efficiency":
         cpus -= plan.idle_reasons.get(reason, CpuSet())
-    if request.use_logical_cores or request.core_list is not None:
+    if request.uses_siblings:
         return cpus
     # Each listed CPU gets a thread, so the siblings stay out of the list.
     return CpuSet(core.cpus[0] for core in cores_within(machine, cpus))

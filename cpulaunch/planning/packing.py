@@ -1,6 +1,5 @@
 """The arithmetic of dividing nodes among workers. It sees only sizes, in cores."""
 
-import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -125,13 +124,9 @@ def workers_per_node(sizes: Sequence[int], workers: int) -> list[int]:
     [3, 1]
     """
     counts = [1] * len(sizes)
-    # Each entry is a node's cores a worker, were it to get one more. It is negated, as a heap gives its least first.
-    queue = [(-size / 2, index) for index, size in enumerate(sizes)]
-    heapq.heapify(queue)
     for _ in range(workers - len(sizes)):
-        _, index = heapq.heappop(queue)
-        counts[index] += 1
-        heapq.heappush(queue, (-sizes[index] / (counts[index] + 1), index))
+        roomiest = max(range(len(sizes)), key=lambda index: sizes[index] / (counts[index] + 1))
+        counts[roomiest] += 1
     return counts
 
 

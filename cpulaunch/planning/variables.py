@@ -13,53 +13,38 @@ THREADS = "CPULAUNCH_WORKER_THREADS"
 OPENMP = "OMP_NUM_THREADS"
 NUMBA = "NUMBA_NUM_THREADS"
 
-
-class Variable(NamedTuple):
-    """What a variable means to the library that reads it."""
-
-    readers: str
-    kind: str  # a size is a default, a ceiling is a most, and a binding names CPUs
-    asked_for_more: str  # what happens when the program asks the library for more threads
-    beats_openmp: bool = False  # without this variable, the library would go by OMP_NUM_THREADS
-
-
-_GRANTED = "it gets them"
-
-# Each of these is set to the worker's thread count.
-_COUNTS = {
-    OPENMP: Variable("OpenMP, pyarrow", "size", _GRANTED),
-    "MKL_NUM_THREADS": Variable("MKL, PyTorch", "size", _GRANTED, beats_openmp=True),
-    "OPENBLAS_NUM_THREADS": Variable("OpenBLAS", "size", _GRANTED, beats_openmp=True),
-    "BLIS_NUM_THREADS": Variable("BLIS", "size", _GRANTED, beats_openmp=True),
-    "NUMEXPR_NUM_THREADS": Variable("numexpr", "size", "it gets them, up to NUMEXPR_MAX_THREADS", beats_openmp=True),
-    "ORT_INTRA_OP_NUM_THREADS": Variable("ONNX Runtime 1.29 and later", "size", _GRANTED),
-    "ORT_INTER_OP_NUM_THREADS": Variable("ONNX Runtime 1.29 and later", "size", _GRANTED),
-    "LLAMA_ARG_THREADS": Variable("llama.cpp", "size", "--threads wins, with a line that says so"),
-    "PYTHON_CPU_COUNT": Variable("os.cpu_count() in Python 3.13 and later", "size", _GRANTED),
-    "TF_NUM_INTRAOP_THREADS": Variable("TensorFlow", "size", _GRANTED),
-    "TF_NUM_INTEROP_THREADS": Variable("TensorFlow", "size", _GRANTED),
-    "PJRT_NPROC": Variable("JAX", "size", "it can ask only through this variable"),
-    "POLARS_MAX_THREADS": Variable("polars", "size", "it can ask only through this variable"),
-    "OPENCV_FOR_THREADS_NUM": Variable("OpenCV", "size", _GRANTED),
-    "RAYON_NUM_THREADS": Variable("rayon", "size", _GRANTED),
-    "TOKIO_WORKER_THREADS": Variable("tokio", "size", _GRANTED),
-    "GOMAXPROCS": Variable("Go", "size", _GRANTED),
-    # These two libraries have no other variable. Left unset, the mask would be their ceiling.
-    NUMBA: Variable("numba", "ceiling", "ValueError, so the hook lowers the request to the ceiling"),
-    "LOKY_MAX_CPU_COUNT": Variable("joblib", "ceiling", "it gets them: only n_jobs below 0 is capped"),
+# Each of these is set to the worker's thread count. The value says who reads it.
+THREAD_VARIABLES = {
+    OPENMP: "OpenMP, pyarrow",
+    "MKL_NUM_THREADS": "MKL, PyTorch",
+    "OPENBLAS_NUM_THREADS": "OpenBLAS",
+    "BLIS_NUM_THREADS": "BLIS",
+    "NUMEXPR_NUM_THREADS": "numexpr",
+    "ORT_INTRA_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
+    "ORT_INTER_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
+    "LLAMA_ARG_THREADS": "llama.cpp",
+    "PYTHON_CPU_COUNT": "os.cpu_count() in Python 3.13 and later",
+    "TF_NUM_INTRAOP_THREADS": "TensorFlow",
+    "TF_NUM_INTEROP_THREADS": "TensorFlow",
+    "PJRT_NPROC": "JAX",
+    "POLARS_MAX_THREADS": "polars",
+    "OPENCV_FOR_THREADS_NUM": "OpenCV",
+    "RAYON_NUM_THREADS": "rayon",
+    "TOKIO_WORKER_THREADS": "tokio",
+    "GOMAXPROCS": "Go",
+    # These two are ceilings, but their libraries have no other variable. Left unset, the mask would be the ceiling.
+    NUMBA: "numba",
+    "LOKY_MAX_CPU_COUNT": "joblib",
 }
+# Without its variable, each of these libraries would go by OMP_NUM_THREADS.
+_FOLLOWERS = "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"
+# Only ever raised, and only if the thread count would not fit under it.
 _NUMEXPR_CEILING = "NUMEXPR_MAX_THREADS"
 _NUMEXPR_DEFAULT_CEILING = 64
+# Set to `nobind`, which keeps the mask and OMP_NUM_THREADS. A list would have to match vLLM's number of ranks,
+# and under a quota would put every container on the same CPUs.
 _VLLM_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
-
-VARIABLES = _COUNTS | {
-    # Only ever raised, and only if the thread count would not fit under it.
-    _NUMEXPR_CEILING: Variable("numexpr", "ceiling", "it prints an error and keeps its count"),
-    # Set to `nobind`, which keeps the mask and OMP_NUM_THREADS. A list would have to match vLLM's number of ranks,
-    # and under a quota would put every container on the same CPUs.
-    _VLLM_BINDING: Variable("vLLM", "binding", "it does not start with more ranks than lists"),
-}
-THREAD_VARIABLES = {name: variable.readers for name, variable in _COUNTS.items()}
+VARIABLES = (*THREAD_VARIABLES, _NUMEXPR_CEILING, _VLLM_BINDING)
 
 # Inherited, each of these undoes the plan. The value says how.
 HARMFUL_VARIABLES = {
@@ -100,7 +85,7 @@ def _chosen(inherited: Mapping[str, str], keep: bool, given: Mapping[str, str]) 
 def planned_variables(worker: Worker, inherited: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that size the libraries' pools, fitted to those that the user has `chosen`."""
     openmp = _count(chosen.get(OPENMP, "")) or worker.threads
-    counts = {name: openmp if variable.beats_openmp else worker.threads for name, variable in _COUNTS.items()}
+    counts = {name: openmp if name in _FOLLOWERS else worker.threads for name in THREAD_VARIABLES}
     numexpr = _count(chosen.get("NUMEXPR_NUM_THREADS", "")) or openmp
     if ceiling := _count(chosen.get(_NUMEXPR_CEILING, "")):
         counts["NUMEXPR_NUM_THREADS"] = min(numexpr, ceiling)
@@ -134,7 +119,7 @@ def changes_for(
 
 def followers(changes: Changes) -> dict[str, str]:
     """Return the assignments that merely repeat OMP_NUM_THREADS."""
-    return {name: value for name, value in changes.assign.items() if name in _COUNTS and _COUNTS[name].beats_openmp}
+    return {name: value for name, value in changes.assign.items() if name in _FOLLOWERS}
 
 
 def explain(

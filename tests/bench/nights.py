@@ -3,6 +3,7 @@
 from math import exp
 
 from cpulaunch.bench import baseline
+from cpulaunch.bench.history import MAX_NIGHTS
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.results import Arm, Results
 
@@ -23,19 +24,8 @@ def night(dice, speed=1.0, between=0.05, within=0.02, speeds=SPEEDS, rounds=6, w
 
 def as_baseline(results):
     """Do what writing and reading the JSON does, but quickly."""
-    itself = results.night()
-    return baseline.Baseline(
-        results.scores,
-        results.command,
-        results.machine,
-        workers={name: arm.workers for name, arm in itself.arms.items()},
-        values={name: arm.value for name, arm in itself.arms.items()},
-        client=itself.client,
-        date=results.date,
-        complete=results.complete,
-        regressed=itself.regressed,
-        earlier=results.history,
-    )
+    nights = [*results.history, results.night()][-MAX_NIGHTS:]
+    return baseline.Baseline(nights, results.command, complete=results.complete)
 
 
 def judged(results, earlier, limit=10):

@@ -71,14 +71,14 @@ def test_rounds_rotate():
 def test_only_a_fall_in_a_ratio_beyond_noise_counts(speeds, noise, least, most):
     dice, regressions = random.Random(3), 0
     for _ in range(1000):
-        before = baseline.Baseline(simulate({"a": 1, "b": 2}, noise, dice).scores, ["work"], FACTS, {"a": 0, "b": 0})
+        before = baseline.Baseline([simulate({"a": 1, "b": 2}, noise, dice).night()], ["work"])
         regressions += baseline.compare(simulate(speeds, noise, dice), before, 6)[0][0].regressed
     assert least <= regressions <= most
 
 
 def test_another_machine_is_named_and_its_absolute_values_are_not_compared():
     dice = random.Random(4)
-    before = baseline.Baseline(simulate({"a": 9}, 0.01, dice).scores, ["work"], FACTS | {"brand": "Other"}, {"a": 0})
+    before = baseline.Baseline([simulate({"a": 9}, 0.01, dice, FACTS | {"brand": "Other"}).night()], ["work"])
     comparisons, notes = baseline.compare(simulate({"a": 1}, 0.01, dice), before, 5)
     assert (comparisons, [note.code for note in notes]) == ([], ["other-machine", "no-comparison"])
 
@@ -94,7 +94,7 @@ def test_another_machine_is_named_and_its_absolute_values_are_not_compared():
     ],
 )
 def test_numbers_in_output(flag, output, value):
-    assert read_number(flag, "got (.+)$", output, "worker 0") == value
+    assert read_number(flag, "got (.+)$", output, "worker 0").value == value
 
 
 @pytest.mark.parametrize("output", ["", "got nan", "got inf", "got 0", "got -3", "got 1,234", "got 1,5", "got 3ms"])

@@ -22,7 +22,7 @@ BARS = "\r 50%|#####     | 5/10 [00:01<00:01]" * 11_000
     ids=["dots", "bars first", "bars last"],
 )
 def test_a_slow_pattern_still_gives_the_last_match(pattern, output):
-    assert read_number("--metric", pattern, output, "worker 0", time.monotonic() + 1) == 12
+    assert read_number("--metric", pattern, output, "worker 0", time.monotonic() + 1).value == 12
 
 
 def test_a_search_that_would_never_end_fails_the_trial():
@@ -31,7 +31,7 @@ def test_a_search_that_would_never_end_fails_the_trial():
 
 
 def test_a_pattern_may_span_lines():
-    assert read_number("--metric", r"total\n +(\d+)", "total\n 1\ntotal\n 2\nother\n 3", "worker 0") == 2
+    assert read_number("--metric", r"total\n +(\d+)", "total\n 1\ntotal\n 2\nother\n 3", "worker 0").value == 2
 
 
 @pytest.mark.parametrize("pattern", ["(?u)(?a)x", "(?L)x", "x{99999999999999999999}", "(" * 5000], ids=range(4))
