@@ -15,7 +15,9 @@ from pathlib import Path
 import psutil
 
 import cpulaunch
+from cpulaunch.hook import protocol
 from cpulaunch.jobs.python_hook import HOOK_FOLDER
+from cpulaunch.planning.variables import THREADS
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support import machines
@@ -62,12 +64,14 @@ def planning() -> None:
 
 def hook() -> None:
     """Compare with an empty sitecustomize, because the first file that Python compiles also starts its compiler."""
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as empty:
-        shutil.copytree(HOOK_FOLDER, ours, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+    settings = protocol.Settings(followers={"MKL_NUM_THREADS": "1"}, tunes_malloc=True, launcher="a", secret="b")
+    with tempfile.TemporaryDirectory() as copy, tempfile.TemporaryDirectory() as empty:
+        package = Path(HOOK_FOLDER).parent
+        shutil.copytree(package, copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+        ours = str(Path(copy, Path(HOOK_FOLDER).name))
         Path(empty, "sitecustomize.py").touch()
         for name, no_bytecode in ("compiled at each start", "1"), ("with bytecode", ""):
-            env = {"CPULAUNCH_WORKER_THREADS": "1", "CPULAUNCH_WORKER_MALLOC": "1", "CPULAUNCH_WORKER_SOCKETS": "a b 0"}
-            env["PYTHONDONTWRITEBYTECODE"] = no_bytecode
+            env = {THREADS: "1", protocol.VARIABLE: settings.encode(), "PYTHONDONTWRITEBYTECODE": no_bytecode}
             costs = [import_time(PYTHONPATH=ours, **env) - import_time(PYTHONPATH=empty, **env) for _ in range(100)]
             print(f"the hook, {name}: {quartiles(costs)} ms")
 
