@@ -1,6 +1,7 @@
 """The entry point of `cpulaunch` and of `python -m cpulaunch`."""
 
 import _signal  # type: ignore[import-not-found]
+import gc
 import os
 import sys
 
@@ -15,6 +16,7 @@ def main(python: str | None = None) -> None:
         sys.stderr.write(f"cpulaunch: this is {sys.platform}, and only Linux is supported; use a Linux container\n")
         sys.exit(125)
     _fill_closed_streams()
+    gc.disable()  # Imports make many objects and little garbage. `run` turns it on again.
     from cpulaunch.cli.main import run
     from cpulaunch.linux import signals
 

@@ -1,7 +1,6 @@
 """Run a prepared launch: in place of this process where that is enough, and otherwise under a supervisor."""
 
 import os
-import shlex
 
 from cpulaunch.console import Console
 from cpulaunch.host import executables
@@ -35,6 +34,8 @@ def _announce(prepared: Prepared, console: Console) -> None:
     for job in prepared.started.values():
         console.say(prepared.summary(job), "started", job.rank)
         if prepared.settings.logging.verbose:
+            import shlex
+
             for name, value in job.changes.assign.items():
                 console.say(f"  {name}={shlex.quote(value)}", "variable", job.rank)
             console.say(f"  {shlex.join(job.argv)}", "command", job.rank)

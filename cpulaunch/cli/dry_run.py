@@ -4,13 +4,23 @@ import shlex
 from collections.abc import Iterator
 
 from cpulaunch.cli import maps
+from cpulaunch.cli.base import open_root, show, show_json
 from cpulaunch.console import printable
 from cpulaunch.jobs import balancing
-from cpulaunch.jobs.job import Prepared
+from cpulaunch.jobs.job import Asked, Prepared
+from cpulaunch.jobs.prepare import prepare
 from cpulaunch.planning import variables
 
 
-def lines(prepared: Prepared) -> Iterator[str]:
+def show_plan(asked: Asked, as_json: bool) -> None:
+    prepared = prepare(open_root(asked.settings.sysroot), asked)
+    if as_json:
+        show_json(prepared.document() | {"claims": maps.claim_documents(prepared.claims)})
+    else:
+        show("\n".join(_lines(prepared)))
+
+
+def _lines(prepared: Prepared) -> Iterator[str]:
     rows = [("worker", "CPUs", "memory", "threads", "command")]
     for job in prepared.jobs:
         worker = job.worker

@@ -3,8 +3,8 @@
 import click
 
 from cpulaunch import __version__
-from cpulaunch.cli import compat, dry_run, maps, options
-from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, open_root, show, show_json
+from cpulaunch.cli import compat, options
+from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, show, showing_option
 from cpulaunch.cli.request import interpret, read_given
 from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, UsageError
@@ -52,12 +52,10 @@ def run(values: Values) -> int:
         return 0
     asked = interpret(read_given(click.get_current_context()))
     if values["dry_run"]:
+        from cpulaunch.cli import dry_run  # A launch starts sooner without it.
+
         invocation().caller.release()
-        prepared = prepare(open_root(asked.settings.sysroot), asked)
-        if values["json"]:
-            show_json(prepared.document() | {"claims": maps.claim_documents(prepared.claims)})
-        else:
-            show("\n".join(dry_run.lines(prepared)))
+        dry_run.show_plan(asked, as_json=values["json"])
         return 0
     for flag, used in ("--json", values["json"]), ("--sysroot", asked.settings.sysroot):
         if used:
@@ -73,9 +71,7 @@ def run(values: Values) -> int:
         return error.exit_code
 
 
-def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if not wanted or context.resilient_parsing:
-        return
+def _short_help(context: click.Context) -> str:
     by_flag = {param.flag: param for param in command.params if isinstance(param, Option)}
     common = [by_flag[flag].get_help_record(context) for flag in _COMMON_OPTIONS]
     formatter = context.make_formatter()
@@ -83,8 +79,7 @@ def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -
     command.format_help_text(context, formatter)
     with formatter.section("Common options"):
         formatter.write_dl([record for record in common if record])
-    show(f"{formatter.getvalue()}\n{_SHORT_EPILOG}".rstrip())
-    context.exit()
+    return f"{formatter.getvalue()}\n{_SHORT_EPILOG}".rstrip()
 
 
 command = Command(
@@ -97,14 +92,7 @@ command = Command(
         options.build(("--json", None, "With --dry-run, print JSON.")),
         options.sysroot_option(),
         Option("--version", is_flag=True, help="Show the version."),
-        click.Option(
-            ["-h"],
-            is_flag=True,
-            is_eager=True,
-            expose_value=False,
-            callback=_show_short_help,
-            help="Show the common options only.",
-        ),
+        showing_option(["-h"], "Show the common options only.", _short_help),
         command_argument(),
     ],
     epilog=_EPILOG,

@@ -1,15 +1,14 @@
 """Pick the verb, run it, and turn every failure into one line and an exit status."""
 
+import gc
 import os
 import signal
 import sys
 from contextlib import suppress
-from difflib import get_close_matches
 from importlib import import_module
 from itertools import takewhile
 
 import click
-from click.shell_completion import shell_complete
 
 from cpulaunch.cli import compat
 from cpulaunch.cli.base import Invocation
@@ -40,6 +39,8 @@ def run(arguments: list[str], caller: signals.CallerSignals, python: str | None)
         if _COMPLETE in os.environ:
             return _complete()
         command = load(verb)
+        gc.freeze()  # What has been imported stays, so no collection need walk it.
+        gc.enable()
         with command.make_context(name, rest, obj=Invocation(caller, python)) as context:
             return int(command.invoke(context))
     except click.exceptions.Exit as request:
@@ -87,6 +88,8 @@ def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchErr
                 return UsageError(f"the verb {verb} must come first", f"write `cpulaunch {verb}` and then its options")
     if not isinstance(error, NotFoundError):
         return error
+    from difflib import get_close_matches
+
     for word in takewhile(lambda word: word != "--", arguments):
         close = get_close_matches(word, VERBS, n=1, cutoff=0.8)
         if close and error.message.endswith(repr(word)):
@@ -95,6 +98,8 @@ def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchErr
 
 
 def _complete() -> int:
+    from click.shell_completion import shell_complete
+
     options = [param for param in load("launch").params if isinstance(param, click.Option)]
     group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options, add_help_option=False)
     return shell_complete(group, {}, "cpulaunch", _COMPLETE, os.environ[_COMPLETE])

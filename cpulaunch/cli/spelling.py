@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
 
 from cpulaunch.core.model import Note
 
 _PREFIX = "CPULAUNCH_"
-_LIKE_OURS = re.compile(r"CPU_?LAUNCH(?:ER)?_(.+)")
+_LIKE_OURS = r"CPU_?LAUNCH(?:ER)?_(.+)"
 # What cpulaunch sets for its workers, and the options that only some verbs have.
-_OURS = re.compile(r"CPULAUNCH_(WORKER_.+|REDIRECT_PYTHON|DRY_RUN|JSON|SYSROOT)")
+_OURS = r"CPULAUNCH_(WORKER_.+|REDIRECT_PYTHON|DRY_RUN|JSON|SYSROOT)"
 # Kubernetes and Docker describe each service, such as one named cpulaunch-example, in variables like these.
-_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT(_.+)?)$|_PORT_[0-9]+_(TCP|UDP|SCTP)(_.+)?$")
+_SERVICE_LINK = r"_SERVICE_(HOST|PORT(_.+)?)$|_PORT_[0-9]+_(TCP|UDP|SCTP)(_.+)?$"
 _SERVICE_ADDRESS = "tcp://", "udp://", "sctp://"
 _SYNONYMS = {"N": "NINSTANCES", "WORKERS": "NINSTANCES", "NUM_WORKERS": "NINSTANCES", "PORT": "BASE_PORT"}
 
@@ -22,9 +21,13 @@ def misspelt(environ: Mapping[str, str], known: Iterable[str]) -> list[Note]:
     options = [name.removeprefix(_PREFIX) for name in sorted(names)]
     notes = []
     for name, value in sorted(environ.items()):
-        match = _LIKE_OURS.fullmatch(name.upper().replace("-", "_"))
-        if not match or not value or name in names or _OURS.fullmatch(name) or _is_service_link(name, value):
+        if not value or name in names or not name.upper().startswith("CPU"):
             continue
+        match = re.fullmatch(_LIKE_OURS, name.upper().replace("-", "_"))
+        if not match or re.fullmatch(_OURS, name) or _is_service_link(name, value):
+            continue
+        from difflib import get_close_matches  # Most launches start sooner without it.
+
         message = f"{name[:80]} is set, but no option reads it"
         close = get_close_matches(_SYNONYMS.get(match[1], match[1][:80]), options, n=1, cutoff=0.7)
         if close:
@@ -35,4 +38,4 @@ def misspelt(environ: Mapping[str, str], known: Iterable[str]) -> list[Note]:
 
 
 def _is_service_link(name: str, value: str) -> bool:
-    return bool(_SERVICE_LINK.search(name)) or (name.endswith("_PORT") and value.startswith(_SERVICE_ADDRESS))
+    return bool(re.search(_SERVICE_LINK, name)) or (name.endswith("_PORT") and value.startswith(_SERVICE_ADDRESS))

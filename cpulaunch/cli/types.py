@@ -1,7 +1,6 @@
 """Read the values of options. Each complaint says what would be right."""
 
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from math import isnan
 from typing import Any
@@ -28,6 +27,15 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
     def split_envvar_value(self, rv: str) -> Sequence[str]:
         return words(rv)
+
+
+class _Path(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """Any text, completed as a file's name. Making a click.Path would search the disk for translations."""
+
+    name = "path"
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return click.Path().shell_complete(ctx, param, incomplete)
 
 
 class Whole(click.IntRange):
@@ -62,6 +70,8 @@ class Number(click.FloatRange):
 
 
 def words(text: str) -> list[str]:
+    import shlex  # Few launches have words to split.
+
     try:
         return shlex.split(text)
     except ValueError as error:
@@ -121,4 +131,4 @@ MODULE = Parsed("name", _module)
 SIZE = Parsed("size", _size)
 URL_PATH = Parsed("path", _url_path)
 PID = Whole("pid", 1, 1 << 22)
-PATH = click.Path(readable=False)
+PATH = _Path()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from collections.abc import Mapping
 
 from cpulaunch.errors import UsageError
@@ -32,8 +33,6 @@ def _is_bin(folder: str) -> bool:
 
 
 def _version(path: str, environ: Mapping[str, str]) -> tuple[int, int] | None:
-    import subprocess  # Other launches need not load it.
-
     try:
         result = subprocess.run(
             [path, "-v"], env=environ, stdin=subprocess.DEVNULL, capture_output=True, timeout=_VERSION_TIMEOUT

@@ -4,10 +4,13 @@ The configuration names descriptors and no address, and the workers are added at
 """
 
 import resource
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Plan
+from cpulaunch.host import haproxy
+from cpulaunch.jobs.settings import Settings
 
 CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
 WAITING_PER_PLACE = 64
@@ -83,6 +86,11 @@ class Balancer(NamedTuple):
     @property
     def argv(self) -> tuple[str, ...]:
         return self.program, "-db", "-f", f"/proc/self/fd/{CONFIGURATION_FD}"
+
+
+def balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) -> Balancer:
+    program = "haproxy" if settings.sysroot else haproxy.find(inherited)
+    return Balancer(program, configuration(workers, settings.serving.concurrency))
 
 
 def room(workers: int, concurrency: int) -> int:

@@ -1,5 +1,6 @@
 """`--hide-other-cpus`: preload native/hide_cpus.c, and say where it cannot do its job."""
 
+import ctypes
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -16,8 +17,6 @@ _OWN_COUNT = "set its thread count yourself: --expand fills in {threads}"
 
 def fault() -> Note | None:
     """Return why the library cannot be preloaded here, or None if it can."""
-    import ctypes
-
     if not os.path.exists(LIBRARY):
         cause, hint = "its library was not compiled when cpulaunch was installed", _REBUILD
     elif " " in LIBRARY or ":" in LIBRARY:

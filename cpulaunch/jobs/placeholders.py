@@ -19,7 +19,8 @@ def expand(text: str, worker: Worker, count: int, port: int | None) -> str:
 
 def unexpanded(texts: Iterable[str]) -> list[Note]:
     """Point out the placeholders that the workers will get as they are. `${rank}` is a shell's."""
-    found = {match[0]: None for text in texts for match in re.finditer(rf"(?<!\$){_PLACEHOLDER}", text)}
+    braced = [text for text in texts if "{" in text]
+    found = {match[0]: None for text in braced for match in re.finditer(rf"(?<!\$){_PLACEHOLDER}", text)}
     if not found:
         return []
     return [Note("not-expanded", f"the workers get {', '.join(found)} as written", "add --expand to fill in values")]

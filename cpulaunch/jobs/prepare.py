@@ -1,4 +1,7 @@
-"""Turn a request into each worker's exact command and variables. Nothing here starts a worker."""
+"""Turn a request into each worker's exact command and variables. Nothing here starts a worker.
+
+What only an option needs is imported under that option, so that other launches start sooner.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -8,15 +11,12 @@ from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, Claim, Machine, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.hook.protocol import LISTEN_FD
-from cpulaunch.host import executables, haproxy, processes
+from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import (
     backends,
-    balancing,
     claiming,
     dropped_input,
-    hidden_cpus,
-    malloc_and_openmp,
     placeholders,
     python_hook,
 )
@@ -66,6 +66,8 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
     if settings.environment.hide_other_cpus:
+        from cpulaunch.jobs import hidden_cpus
+
         notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
     if settings.program.preload and settings.program.command and not settings.sysroot:
@@ -82,15 +84,12 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
     if to_start:
         notes += dropped_input.notes(len(started))  # Past `--strict`: it may be the rest of a shell's script.
-    balancer = _balancer(settings, len(started), inherited)
+    balancer = None
+    if settings.serving.balances_requests:
+        from cpulaunch.jobs import balancing
+
+        balancer = balancing.balancer(settings, len(started), inherited)
     return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer, claims)
-
-
-def _balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) -> balancing.Balancer | None:
-    if not settings.serving.balances_requests:
-        return None
-    program = "haproxy" if settings.sysroot else haproxy.find(inherited)
-    return balancing.Balancer(program, balancing.configuration(workers, settings.serving.concurrency))
 
 
 def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:
@@ -226,12 +225,18 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     environ = {**inherited, **dict(wanted.env)}
     found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
     if settings.plain:
-        found |= hidden_cpus.without_library(environ)
-    else:
-        program = executables.which(command[0], environ) if command else None
+        from cpulaunch.jobs import hidden_cpus
+
+        return found | hidden_cpus.without_library(environ)
+    program = executables.which(command[0], environ) if command else None
+    if wanted.memory_allocator != "auto" or wanted.omp_runtime != "auto":
+        from cpulaunch.jobs import malloc_and_openmp
+
         found |= malloc_and_openmp.variables(wanted, environ, program)
-        if wanted.hide_other_cpus:
-            found |= hidden_cpus.variables(environ | found, program)
+    if wanted.hide_other_cpus:
+        from cpulaunch.jobs import hidden_cpus
+
+        found |= hidden_cpus.variables(environ | found, program)
     if settings.program.preload:
         # ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork.
         found["ORT_DISABLE_TELEMETRY"] = environ.get("ORT_DISABLE_TELEMETRY", "1")

@@ -21,7 +21,7 @@ from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import network, processes
 
 _PREFIX = "cpulaunch-claim"
-_NAME = re.compile(rf" ([0-9]+) @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$", re.MULTILINE)
+_NAME = rf" ([0-9]+) @{_PREFIX}/([0-9]{{1,20}})/([0-9]{{1,7}})/([0-9a-f]+)/([0-9,-]+)$"
 _PART_OF_A_LIST = r"[^,].{0,55}(?=,|$)"  # A name holds 107 bytes, so a longer list takes several.
 _MOST_NAMES = 4096
 _COMMAND_WIDTH = 60
@@ -53,9 +53,9 @@ def keep_through_exec() -> None:
 def of_others(online: CpuSet) -> tuple[Claim, ...]:
     """List the claims in this network namespace, but for those of this launch, and any around it or in it."""
     table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
-    names = _NAME.findall(table)[:_MOST_NAMES]
-    if not names:
+    if _PREFIX not in table:
         return ()
+    names = re.findall(_NAME, table, re.MULTILINE)[:_MOST_NAMES]
     here, ours = processes.pid_namespace(), network.visible_sockets(os.getpid())
     held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
     for inode, namespace, pid, serial, cpus in names:

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
-from zlib import crc32
 
 from cpulaunch.core.cpuset import CpuSet, RankSet
 from cpulaunch.core.model import Limit, Machine, Note, Request
 from cpulaunch.errors import UsageError
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.planning.quota import with_inherited_quota
-from cpulaunch.planning.variables import THREADS
+from cpulaunch.planning.variables import THREADS, thread_count
 
 # Names the variables that an enclosing cpulaunch has acted on, so that an inner one does not act on them again.
 SPENT = "CPULAUNCH_WORKER_SPENT"
@@ -41,6 +40,8 @@ class OuterRank(NamedTuple):
 
 def _mark(name: str, value: str) -> str:
     """Use a checksum, because a value may be a secret and the plan shows this variable."""
+    from zlib import crc32  # Most launches have nothing to mark.
+
     return f"{name}:{crc32(value.encode(errors='surrogateescape')):x}"
 
 
@@ -80,7 +81,7 @@ def detect(environ: Mapping[str, str], *, known_slurm_task: bool = False) -> Out
 def _is_special_slurm_step(environ: Mapping[str, str]) -> bool:
     """Tell a script's or a shell's step, such as -5 or 4294967291, from one that srun started."""
     step = (environ.get("SLURM_STEP_ID") or environ.get("SLURM_STEPID") or "0").strip()
-    return not re.fullmatch("[0-9]{1,10}", step) or int(step) > _SLURM_LAST_ORDINARY_STEP
+    return not (step.isdecimal() and len(step) <= 10 and int(step) <= _SLURM_LAST_ORDINARY_STEP)
 
 
 def _is_slurm_terminal(environ: Mapping[str, str]) -> bool:
@@ -154,7 +155,7 @@ def within_worker(machine: Machine, environ: Mapping[str, str]) -> Machine:
     """Inside another cpulaunch's worker, keep to that worker's part of the quota. Its mask is inherited anyway."""
     machine = with_inherited_quota(machine, environ)
     text = environ.get(THREADS, "")
-    threads = int(text) if re.fullmatch("[1-9][0-9]{0,8}", text) else None
+    threads = thread_count(text)
     if threads is None or machine.quota is None or threads >= machine.quota:
         return machine
     return machine._replace(quota=float(threads), limits=(*machine.limits, Limit("quota", text, THREADS)))

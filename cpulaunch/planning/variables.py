@@ -23,7 +23,7 @@ THREAD_VARIABLES = {
     "ORT_INTRA_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
     "ORT_INTER_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
     "LLAMA_ARG_THREADS": "llama.cpp",
-    "PYTHON_CPU_COUNT": "os.cpu_count() in Python 3.13 and later",
+    "PYTHON_CPU_COUNT": "os.cputhread_count() in Python 3.13 and later",
     "TF_NUM_INTRAOP_THREADS": "TensorFlow",
     "TF_NUM_INTEROP_THREADS": "TensorFlow",
     "PJRT_NPROC": "JAX",
@@ -68,7 +68,7 @@ class Changes(NamedTuple):
         return kept | self.assign
 
 
-def _count(text: str) -> int | None:
+def thread_count(text: str) -> int | None:
     """Read a thread count. Of OpenMP's list for nested regions, such as `4,2`, the first counts."""
     first = text.partition(",")[0].strip()
     if first.isascii() and first.isdecimal() and len(first) < 10 and int(first) > 0:
@@ -84,12 +84,12 @@ def _chosen(inherited: Mapping[str, str], keep: bool, given: Mapping[str, str]) 
 
 def planned_variables(worker: Worker, inherited: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that size the libraries' pools, fitted to those that the user has `chosen`."""
-    openmp = _count(chosen.get(OPENMP, "")) or worker.threads
+    openmp = thread_count(chosen.get(OPENMP, "")) or worker.threads
     counts = {name: openmp if name in _FOLLOWERS else worker.threads for name in THREAD_VARIABLES}
-    numexpr = _count(chosen.get("NUMEXPR_NUM_THREADS", "")) or openmp
-    if ceiling := _count(chosen.get(_NUMEXPR_CEILING, "")):
+    numexpr = thread_count(chosen.get("NUMEXPR_NUM_THREADS", "")) or openmp
+    if ceiling := thread_count(chosen.get(_NUMEXPR_CEILING, "")):
         counts["NUMEXPR_NUM_THREADS"] = min(numexpr, ceiling)
-    elif numexpr > (_count(inherited.get(_NUMEXPR_CEILING, "")) or _NUMEXPR_DEFAULT_CEILING):
+    elif numexpr > (thread_count(inherited.get(_NUMEXPR_CEILING, "")) or _NUMEXPR_DEFAULT_CEILING):
         counts[_NUMEXPR_CEILING] = max(numexpr, _NUMEXPR_DEFAULT_CEILING)
     return {name: str(count) for name, count in counts.items()} | {_VLLM_BINDING: "nobind"}
 
@@ -102,7 +102,7 @@ def harmful(inherited: Mapping[str, str], threads: int) -> tuple[str, ...]:
 
 def _is_harmless(name: str, value: str, threads: int) -> bool:
     if name == "OMP_THREAD_LIMIT":
-        return value.isdecimal() and len(value) < 10 and int(value) >= threads
+        return (thread_count(value) or 0) >= threads
     return (name, value.lower()) in {("JULIA_EXCLUSIVE", "0"), ("OMP_PROC_BIND", "false")}
 
 

@@ -197,4 +197,19 @@ def test_the_launch_path_loads_nothing_slow():
 
     loaded = modules(CPULAUNCH, "-n", "2", "true") - modules("-c", "import click")
     assert "cpulaunch.supervisor.supervisor" in loaded
-    assert not loaded & {"cpuinfo", "psutil", "asyncio", "importlib.metadata", "subprocess", "tarfile"}
+    libraries = (
+        "asyncio click.shell_completion cpuinfo difflib importlib.metadata locale psutil shlex subprocess tarfile"
+    )
+    ours = "cli.dry_run cli.maps host.haproxy host.libraries jobs.balancing jobs.hidden_cpus serving.listener"
+    assert not loaded & {*libraries.split(), *(f"cpulaunch.{name}" for name in ours.split())}
+
+
+def test_the_garbage_collector_runs_again_once_the_launcher_has_started():
+    code = "import gc, cpulaunch.cli.launch as cli; cli.launch = lambda *_: exit(gc.isenabled() + 10); "
+    code += "from cpulaunch.__main__ import main; main()"
+    assert subprocess.run([sys.executable, "-c", code, "true"]).returncode == 11
+
+
+@pytest.mark.parametrize("words", ["-n 2", "-n2", "-qn 2", "-qn2"])
+def test_short_options_may_run_together(root, words):
+    assert len(masks("--sysroot", root, *words.split())) == 2
