@@ -1,6 +1,5 @@
 """A tar archive as a root. It is held in memory, so that no file of it is ever written to disk."""
 
-import io
 import os
 import posixpath
 import tarfile
@@ -42,7 +41,6 @@ class Archive(Sysroot):
         _check_before_opening(path)
         size = 0
         with tarfile.open(path, tarinfo=_Member) as archive:
-            self.is_compressed = not isinstance(archive.fileobj, io.BufferedReader)
             for member in archive:
                 size += member.offset_data - member.offset + member.size
                 if size > _SIZE_LIMIT:
@@ -94,10 +92,6 @@ class Archive(Sysroot):
         if content is None:
             raise FileNotFoundError(path)
         return content
-
-    def paths(self) -> list[str]:
-        """List every file and link."""
-        return [name.removeprefix(self._top) for name in (*self._files, *self._links)]
 
     def names(self, path: str) -> list[str]:
         return list(self._folders.get(self._resolved(path), ()))

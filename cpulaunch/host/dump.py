@@ -7,7 +7,7 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from cpulaunch.errors import LimitError, UsageError
 from cpulaunch.host import topology
@@ -36,17 +36,11 @@ def open_dump(path: str) -> Sysroot:
     if manifest is None:
         return root  # Other tools' dumps have none.
     try:
-        facts = json.loads(os.fsencode(manifest))
-        if facts["schema"] != SCHEMA:
-            raise UsageError(f"{path!r} is a dump of schema {facts['schema']!r:.40}, not {SCHEMA}", "upgrade cpulaunch")
+        schema = json.loads(os.fsencode(manifest))["schema"]
+        if schema != SCHEMA:
+            raise UsageError(f"{path!r} is a dump of schema {schema!r:.40}, not {SCHEMA}", "upgrade cpulaunch")
     except (ValueError, TypeError, KeyError, RecursionError):
         raise UsageError(f"--sysroot: {MANIFEST[1:]} in {path!r} is damaged", "make the dump again") from None
-    # A compressor has a checksum of its own, and a folder is there to be edited. A bare tar needs ours.
-    if not isinstance(root, Archive) or root.is_compressed or "crc32" not in facts:
-        return root
-    if facts["crc32"] != _checksum(_stored_files(root)):
-        hint = "copy it again; if you edited it, name the unpacked folder"
-        raise UsageError(f"--sysroot: {path!r} does not match its checksum", hint)
     return root
 
 
@@ -65,16 +59,6 @@ def _open_root(path: str) -> Sysroot:
         raise UsageError(f"--sysroot: cannot read {path!r}: {reason}", _HINT) from None
 
 
-def _checksum(files: Mapping[str, str]) -> int:
-    return zlib.crc32(json.dumps(files, sort_keys=True).encode())
-
-
-def _stored_files(archive: Archive) -> dict[str, str]:
-    """Read all of `proc/` and `sys/`, without the hidden files that macOS adds."""
-    paths = [path for path in archive.paths() if path.startswith(("/proc/", "/sys/")) and "/." not in path]
-    return {path: archive.text(path) or "" for path in paths}
-
-
 def make_dump(root: Sysroot) -> bytes:
     """Return a gzipped tar of what planning reads. It names no host, serial number, user, mount or cgroup."""
     files = {}
@@ -83,7 +67,7 @@ def make_dump(root: Sysroot) -> bytes:
         if text is not None:
             files[path] = text
     files.update((path, text.strip()) for path, text in _summaries(root))
-    files[MANIFEST] = json.dumps({"schema": SCHEMA, "crc32": _checksum(files)})
+    files[MANIFEST] = json.dumps({"schema": SCHEMA})
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for path, text in sorted(files.items()):
