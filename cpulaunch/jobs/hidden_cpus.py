@@ -2,9 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
-from cpulaunch.core.model import Machine, Note, Worker, counted
+from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
 
@@ -50,9 +50,7 @@ def without_library(environ: Mapping[str, str]) -> dict[str, str]:
     return {"LD_PRELOAD": ":".join(entry for entry in preloaded if entry != LIBRARY)}
 
 
-def notes(
-    machine: Machine, workers: Sequence[Worker], programs: Iterable[str], environ: Mapping[str, str]
-) -> Iterator[Note]:
+def notes(programs: Iterable[str], environ: Mapping[str, str]) -> Iterator[Note]:
     for name in sorted(programs):
         path = executables.which(name, environ)
         if path is None:
@@ -61,15 +59,6 @@ def notes(
         if obstacle := _obstacle(path):
             message = f"{FLAG} cannot reach {path!r}, which {obstacle}"
             yield Note("cpus-not-hidden", message, _OWN_COUNT, warning=True)
-    for worker in workers:
-        cores = sum(not core.isdisjoint(worker.cpus) for core in machine.cores)
-        if worker.threads > cores:
-            message = (
-                f"ONNX Runtime before 1.29 counts cores, so in a native program it starts "
-                f"{counted(cores, 'thread')}, not {worker.threads}"
-            )
-            yield Note("counts-cores", message, "for more, set intra_op_num_threads in the program")
-            break
 
 
 def _obstacle(path: str) -> str | None:

@@ -68,7 +68,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     if settings.environment.hide_other_cpus:
         from cpulaunch.jobs import hidden_cpus
 
-        notes += tuple(hidden_cpus.notes(machine, started, programs, environ))
+        notes += tuple(hidden_cpus.notes(programs, environ))
     jobs = _jobs(plan, request, settings, inherited, backend)
     if settings.program.preload and settings.program.command and not settings.sysroot:
         from cpulaunch.jobs import preload  # Other launches start sooner without it.

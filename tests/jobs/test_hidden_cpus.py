@@ -59,7 +59,7 @@ def test_an_inner_launch_sees_the_machine_and_its_workers_their_own_part(two_cpu
 def test_python_counts_the_planned_threads():
     code = "import os, psutil; print(os.cpu_count(), psutil.cpu_count())"
     result = run("--threads", 4099, sys.executable, "-c", code, env={"CPULAUNCH_HIDE_OTHER_CPUS": "1"})
-    assert (result.stdout, "not 4099" in result.stderr) == ("4099 4099\n", True)
+    assert result.stdout == "4099 4099\n"
 
 
 def test_other_files_open_as_usual(tmp_path):
