@@ -120,7 +120,7 @@ def _cores_of_groups(nodes: list[Node], groups: list[list[int]]) -> list[list[Co
     return picked
 
 
-def _by_cache(cores: list[Core]) -> list[list[Core]]:
+def by_cache(cores: list[Core]) -> list[list[Core]]:
     return [list(run) for _, run in groupby(cores, lambda core: core.l3)]
 
 
@@ -134,7 +134,7 @@ def _even_shares(cores: list[Core], count: int) -> list[Share]:
 
     Caches 0-4 and 5-9 give 4 workers 0-2, 3-4, 5-7 and 8-9.
     """
-    caches = _by_cache(cores)
+    caches = by_cache(cores)
     worker_counts = _workers_per_cache([len(cache) for cache in caches], count)
     if worker_counts is None:
         return sorted(_shares_of_sizes(cores, packing.even_sizes(len(cores), count)))
@@ -173,7 +173,7 @@ def _shares_of_sizes(cores: list[Core], sizes: list[int]) -> list[Share]:
     pending = deque(sizes)
     shares = []
     leftover = []
-    for cache in _by_cache(cores):
+    for cache in by_cache(cores):
         free = cache
         while pending and pending[-1] <= len(free):
             # The largest size if it fits, or else the smallest.

@@ -5,7 +5,6 @@ The examples number the cores from 0, and write a share as `0-3`.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Claim, Machine, Note, Request, Worker
@@ -70,7 +69,7 @@ def _cost(share: Share, model: Share, holders: Counter[int]) -> tuple[int, ...]:
 def _inside_nodes(cores: list[Core], size: int, holders: Counter[int]) -> Iterator[Share]:
     """Yield the least used cores of each L3 cache, and of the rest of its node from each cache on."""
     for node in by_node(cores):
-        caches = [list(run) for _, run in groupby(node, lambda core: core.l3)]
+        caches = division.by_cache(node)
         for group in *caches, *(node[node.index(cache[0]) :] for cache in caches):
             if len(group) >= size:
                 yield sorted(sorted(group, key=lambda core: holders[core.cpus[0]])[:size])

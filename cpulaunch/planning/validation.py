@@ -1,6 +1,6 @@
 """Refuse a request whose values are wrong in themselves, or whose ranks are not among the planned workers."""
 
-from cpulaunch.core.model import MAX_WORKERS, MEMORY_POLICIES, REMAINDERS, STRATEGIES, Request, counted
+from cpulaunch.core.model import MAX_WORKERS, MEMORY_POLICIES, REMAINDERS, Request, counted
 from cpulaunch.errors import LimitError, UsageError
 
 
@@ -16,15 +16,10 @@ def check_request(request: Request) -> None:
     for flag, word, choices in (
         ("--remainder", request.remainder, REMAINDERS),
         ("--memory-policy", request.memory_policy, MEMORY_POLICIES),
-        ("--strategy", request.strategy, STRATEGIES),
     ):
         if word not in choices:
             raise UsageError(f"{flag} cannot be {word!r}", f"choose among {', '.join(choices)}")
-    for flag, ids in (
-        ("--core-list", request.core_list),
-        ("--node-id", request.node_ids),
-        ("--rank", request.ranks),
-    ):
+    for flag, ids in ("--core-list", request.core_list), ("--node-id", request.node_ids):
         if ids is not None and not ids:
             raise UsageError(f"{flag} is empty", "list at least one, or leave it out")
     _check_count(request.ninstances or 1)
