@@ -6,7 +6,7 @@ from cpulaunch.console import Console
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.jobs.spawn import exec_in_place
-from cpulaunch.linux import claims, fence
+from cpulaunch.linux import claims
 from cpulaunch.linux.signals import CallerSignals
 from cpulaunch.supervisor.supervisor import Outcome, Supervisor
 
@@ -17,6 +17,8 @@ def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
     for program, job in {job.command[0]: job for job in jobs}.items():
         executables.require(program, job.environ)
     if jobs[0].fenced:
+        from cpulaunch.linux import fence
+
         fence.require()
     if len(jobs) == 1 and not settings.needs_supervisor and os.getpid() != 1:
         _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))

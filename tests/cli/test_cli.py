@@ -200,7 +200,9 @@ def test_the_launch_path_loads_nothing_slow():
     libraries = (
         "asyncio click.shell_completion cpuinfo difflib importlib.metadata locale psutil shlex subprocess tarfile"
     )
-    ours = "cli.dry_run cli.maps host.haproxy host.libraries jobs.balancing jobs.hidden_cpus serving.listener"
+    ours = (
+        "cli.dry_run cli.maps host.haproxy host.libraries jobs.balancing jobs.hidden_cpus linux.fence serving.listener"
+    )
     assert not loaded & {*libraries.split(), *(f"cpulaunch.{name}" for name in ours.split())}
 
 
