@@ -1,6 +1,8 @@
 """Run a prepared launch: in place of this process where that is enough, and otherwise under a supervisor."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.host import executables
@@ -8,10 +10,17 @@ from cpulaunch.jobs.job import Prepared
 from cpulaunch.jobs.spawn import exec_in_place
 from cpulaunch.linux import claims
 from cpulaunch.linux.signals import CallerSignals
-from cpulaunch.supervisor.supervisor import Outcome, Supervisor
+
+if TYPE_CHECKING:
+    from cpulaunch.supervisor.supervisor import Outcome
 
 
-def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
+def load_supervisor() -> None:
+    """It is a third of all that a launch imports, and a worker that replaces the launcher does without it."""
+    import_module("cpulaunch.supervisor.supervisor")
+
+
+def launch(prepared: Prepared, caller: CallerSignals) -> "Outcome":
     """Start the workers, and return once they have ended. After an exec in place it does not return."""
     settings, jobs = prepared.settings, list(prepared.started.values())
     for program, job in {job.command[0]: job for job in jobs}.items():
@@ -24,6 +33,8 @@ def launch(prepared: Prepared, caller: CallerSignals) -> Outcome:
         _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))
         claims.keep_through_exec()
         exec_in_place(jobs[0], caller, jobs[0].environ)
+    from cpulaunch.supervisor.supervisor import Supervisor
+
     supervisor = Supervisor(prepared, caller)
     _announce(prepared, supervisor.console)
     return supervisor.run()

@@ -10,7 +10,7 @@ from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.prepare import prepare
-from cpulaunch.launch import launch
+from cpulaunch.launch import launch, load_supervisor
 
 # What `-h` shows.
 _COMMON_OPTIONS = (
@@ -62,8 +62,9 @@ def run(values: Values) -> int:
             raise UsageError(f"{flag} is for showing a plan, not for launching", "add --dry-run")
     if not asked.settings.program.command:
         raise UsageError("no command to launch", "try `cpulaunch -n 2 -- python serve.py`, or -h")
+    meanwhile = load_supervisor if (asked.request.ninstances or 1) > 1 else None
     try:
-        return launch(prepare(Sysroot(), asked, to_start=True), invocation().caller).status
+        return launch(prepare(Sysroot(), asked, to_start=True, meanwhile=meanwhile), invocation().caller).status
     except CpulaunchError as error:
         if asked.settings.logging.log_format == "text":
             raise

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from cpulaunch.linux import trial_run
 
 NOT_INSTALLED = "it is not installed"
 MEMORY_REMEDY = "install numactl, and in a container add --cap-add SYS_NICE"
+
+Meanwhile = Callable[[], None] | None  # other work for the time that the trial runs take
 
 
 class Backend(NamedTuple):
@@ -52,13 +54,14 @@ def choose(
     programs: Iterable[str],
     settings: Settings,
     environ: Mapping[str, str],
+    meanwhile: Meanwhile,
 ) -> Backend:
     """Return the first backend that works for these workers and the programs that they run."""
     if settings.plain:
         return Backend("none" if workers[0].cpus == read_affinity(Sysroot()) else "syscall", policy)
     if settings.pinning.backend == "none":
         return Backend("none", policy)
-    backend = _first_that_works(machine, workers, policy, settings, environ)
+    backend = _first_that_works(machine, workers, policy, settings, environ, meanwhile)
     if backend.name in ("numactl", "taskset") and not settings.sysroot:
         for program in sorted(programs):
             path = executables.which(program, environ)
@@ -73,7 +76,12 @@ def choose(
 
 
 def _first_that_works(
-    machine: Machine, workers: Sequence[Worker], policy: str, settings: Settings, environ: Mapping[str, str]
+    machine: Machine,
+    workers: Sequence[Worker],
+    policy: str,
+    settings: Settings,
+    environ: Mapping[str, str],
+    meanwhile: Meanwhile,
 ) -> Backend:
     named = settings.pinning.backend != "auto"
     if named:
@@ -88,7 +96,7 @@ def _first_that_works(
         elif settings.sysroot:
             fault = None  # A dump's CPUs cannot be tried here.
         else:
-            fault = probe(backend, workers, environ)
+            fault = probe(backend, workers, environ, meanwhile)
         if fault is None:
             return backend._replace(notes=_memory_notes(machine, backend, faults.get("numactl")))
         if named:
@@ -109,7 +117,9 @@ def _memory_notes(machine: Machine, backend: Backend, fault: str | None) -> tupl
     return (Note("memory-unbound", f"memory is not bound to the workers' nodes ({why})", hint, warning=True),)
 
 
-def probe(backend: Backend, workers: Sequence[Worker], environ: Mapping[str, str]) -> str | None:
+def probe(
+    backend: Backend, workers: Sequence[Worker], environ: Mapping[str, str], meanwhile: Meanwhile = None
+) -> str | None:
     """Return why a backend does not work, or None if it does."""
     if backend.name != "syscall" and not executables.which(backend.name, environ):
         return NOT_INSTALLED
@@ -123,6 +133,8 @@ def probe(backend: Backend, workers: Sequence[Worker], environ: Mapping[str, str
         running = [(cpus, _start_trial(backend, cpus, nodes, environ)) for cpus, nodes in trials]
     except OSError as error:
         return f"it cannot be started ({error.strerror})"
+    if meanwhile:
+        meanwhile()
     faults = []
     for cpus, trial in running:
         fault, mask = trial.outcome()
