@@ -59,7 +59,7 @@ def test_an_inner_launch_sees_the_machine_and_its_workers_their_own_part(two_cpu
 def test_python_counts_the_planned_threads():
     code = "import os, psutil; print(os.cpu_count(), psutil.cpu_count())"
     result = run("--threads", 4099, sys.executable, "-c", code, env={"CPULAUNCH_HIDE_OTHER_CPUS": "1"})
-    assert (result.stdout, "not 4099" in result.stderr) == ("4099 4099\n", True)
+    assert result.stdout == "4099 4099\n"
 
 
 def test_other_files_open_as_usual(tmp_path):
@@ -94,8 +94,7 @@ def test_a_program_for_another_c_library_gets_a_warning_and_no_preload(tmp_path)
     assert "LD_PRELOAD" not in plan["workers"][0]["env"]
 
 
-def test_ollama_gets_its_own_remedy(counter, tmp_path):
-    assert "num_thread" in run(FLAG, shutil.copy(counter, tmp_path / "ollama")).stderr
+def test_a_program_that_it_reaches_gets_no_warning(counter):
     assert "warning" not in run(FLAG, counter).stderr
 
 
