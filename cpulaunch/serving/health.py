@@ -29,13 +29,10 @@ class Health:
         self.next_check = 0.0
         self.is_healthy = False
         self.healthy_at: float | None = None
+        self.unanswered = 0  # checks since the last answer, which may all wait in the worker's queue
 
     def __str__(self) -> str:
         return f"GET {self._path} gave {self._last_answer}"
-
-    @property
-    def open_checks(self) -> int:
-        return sum(check.pending for check in self._checks)
 
     def ask(self, ports: Mapping[Endpoint, Callable[[], socket.socket]], now: float) -> None:
         """Start a check. `ports` has the way to connect to this worker on each of its own."""
@@ -55,10 +52,12 @@ class Health:
             endpoint = endpoints[self._attempts % len(endpoints)]
             with contextlib.suppress(OSError):  # Its queue is full or its port closed, and its time runs on.
                 self._checks.append(Check(self._loop, ports[endpoint](), self._path, partial(self._answered, endpoint)))
+                self.unanswered += 1
 
     def _answered(self, endpoint: Endpoint, status: int | None) -> None:
         self.is_healthy = status is not None and 200 <= status < 300
         self._last_answer = f"status {status}" if status else "no HTTP answer"
+        self.unanswered = sum(check.pending for check in self._checks)
         if self.is_healthy:
             self.endpoint, self.healthy_at = endpoint, time.monotonic()
 

@@ -41,6 +41,7 @@ class Seat:
         self.taken = False  # the present worker has been given it
         self.probe = probe.Probe()
         self.proven = False  # some worker has served on it, so connections may wait here for its successor
+        self.own_waiting = 0  # the launcher's own connections that the last worker has left in the queue
         self.abandoned = 0  # for how many patrols its worker has lived on without it
         self.last_queue = 0  # while it drains
         self.busy_at = 0.0  # when a connection was last seen waiting

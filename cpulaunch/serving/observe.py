@@ -84,6 +84,8 @@ class Observer:
 
     def forget(self, key: SlotId) -> None:
         if watched := self._watched.pop(key, None):
+            for seat in self._addresses.seats_of(key):
+                seat.own_waiting = (not seat.probe.accepted) + (watched.health.unanswered if watched.health else 0)
             for part in filter(None, (watched.health, watched.notify, *watched.own_probes.values())):
                 part.close()
 
@@ -198,7 +200,7 @@ class Observer:
     def patrol(self, state: State, now: float) -> None:
         """A queue advances if it gets shorter, or if its worker holds a connection that it did not hold before."""
         running = {key: self._watched[key] for key in state.ids(Phase.RUNNING) & self._watched.keys()}
-        open_checks = {key: one.health.open_checks for key, one in running.items() if one.health}
+        open_checks = {key: one.health.unanswered for key, one in running.items() if one.health}
         self._find_own_ports({key for key, count in open_checks.items() if count})
         for key, watched in running.items():
             ports = self._ports(key)

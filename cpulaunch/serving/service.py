@@ -176,7 +176,8 @@ class Service:
         if not where and self._addresses.shares_a_port:
             common = set.intersection(*(set(self._observer.accepting(key)) for key in state.serving))
             where = " and ".join(map(str, sorted(common)))
-        if (where or self._rules.source is not Source.PORT) and self._is_news(("serving", where)):
+        is_told = self._rules.source is not Source.PORT
+        if (where or is_told) and self._is_news(("serving", is_told or where)):
             who = "the worker serves" if len(state.wanted) == 1 else f"all {len(state.wanted)} workers serve"
             if where or self._settings.policy.ready_timeout:
                 self._console.say(f"{who} on {where}" if where else who, "serving")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
+from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
@@ -73,8 +74,8 @@ class SteeredFront:
     def remove(self, key: SlotId) -> None:
         self._asked_for.pop(key, None)
         for listener, seat in self._addresses.places_of(key):
-            if seat.proven and seat.waiting() > 1:  # One may be the launcher's own.
-                message = f"a worker has ended with {seat.waiting()} connections still waiting for it, which are lost"
+            if seat.proven and (lost := seat.waiting() - seat.own_waiting) > 0:
+                message = f"a worker has ended, and so {counted(lost, 'connection')} that waited for it failed"
                 self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
             listener.discard(key)
 

@@ -95,7 +95,7 @@ class Changes:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
-            raise CpulaunchError(f"no worker is replaced: {advice.UNKNOWN.message}", advice.UNKNOWN.hint)
+            raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", advice.UNKNOWN.hint)
         console, running = self._output.console, self._workers.jobs
         self._earlier_plan = None
         if order.kind == "scale":

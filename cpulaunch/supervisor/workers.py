@@ -106,7 +106,8 @@ class Workers:
         # Behind a balancer, Ctrl-C must wait until the queue is empty.
         on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
-        with self._links(key, job, descriptors, on_terminal, reads_input=alone) as start:
+        reads_input = alone and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+        with self._links(key, job, descriptors, on_terminal, reads_input) as start:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
         self._slot_of[pid] = key

@@ -42,10 +42,10 @@ def test_health_finds_the_one_worker_that_hangs_and_the_restart_policy_applies(s
 
 
 def test_a_worker_that_computes_for_ever_is_hung_too_and_without_restart_ends_the_launch(service):
-    running = service(*HEALTH).wait_until_serving()
+    running = service(*HEALTH, ports="--listen").wait_until_serving()
     with pytest.raises(ConnectionError):
         get(running.port, "/spin/600")
-    assert running.finish() == 137
+    assert (running.finish(), "that waited for it" in running.text) == (137, False)
 
 
 def test_a_worker_is_ready_only_at_its_first_2xx_and_is_not_killed_before(service):

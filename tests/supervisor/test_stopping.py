@@ -71,6 +71,17 @@ def test_a_descendant_that_has_had_no_signal_gets_term_at_half_the_grace(launch,
     assert (running.finish(), heard(running)) == (0, ["SIGTERM"] * 2)
 
 
+def test_a_background_job_is_known_although_the_launcher_is_one_itself(launch):
+    wrapper = "bash", "-c", 'trap "echo trapped" TERM; "$@" & wait; wait', "bash"
+    as_a_job = "sh", "-c", 'trap "" INT QUIT; exec "$@" </dev/null', "sh"
+    running = launch("--supervise", "--grace", 600, *wrapper, *WORKER, "stubborn", before=as_a_job)
+    workers = running.ready(1)
+    running.signal(signal.SIGTERM)
+    running.expect("trapped")
+    settle(running, workers)
+    assert heard(running) == []
+
+
 def test_a_descendant_gets_term_when_its_parent_ends_although_the_worker_lives_on(launch):
     inner = "sh", "-c", '"$@" & wait', "sh", *WORKER, "serve"
     running = launch("--supervise", "--grace", 600, "sh", "-c", 'trap : TERM; "$@"; exec sleep 600', "sh", *inner)
