@@ -17,7 +17,7 @@ PURE = (
     "serving/judge.py",
     *(f"supervisor/{name}.py" for name in ("lifecycle", "rollout", "turn", "events")),
 )
-HARMLESS_MODULES = {"__future__", "collections", "enum", "itertools", "math", "re", "typing", "zlib"}
+HARMLESS_MODULES = {"__future__", "collections", "enum", "itertools", "math", "operator", "re", "typing", "zlib"}
 HARMLESS_NAMES = {"signal": {"SIGHUP", "SIGINT", "SIGKILL", "SIGPIPE", "SIGTERM", "Signals"}}
 IMPURE_BUILTINS = {"open", "print", "input", "exec", "eval", "__import__"}
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import click
 from click.core import ParameterSource
@@ -11,6 +10,7 @@ from cpulaunch.cli import compat, spelling
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
 from cpulaunch.core.model import Note, Request
 from cpulaunch.core.supervision import Policy
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs.job import Asked
 from cpulaunch.jobs.settings import Environment, Logging, Pinning, Program, Serving, Settings

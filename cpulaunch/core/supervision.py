@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from signal import SIGTERM
-from typing import NamedTuple
+
+from cpulaunch.core.tuples import NamedTuple
 
 RESTART_POLICIES = ("no", "on-failure", "always")
 REPLACEMENTS = ("overlap", "stop-first")

@@ -4,7 +4,8 @@ import os
 import socket
 import struct
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+
+from cpulaunch.core.tuples import NamedTuple
 
 _LISTENING = "0A"
 

@@ -3,7 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from cpulaunch.core.tuples import NamedTuple
 
 
 class Process(NamedTuple):

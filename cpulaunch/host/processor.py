@@ -5,8 +5,9 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host.sysroot import Sysroot, fields
 
 _TIMEOUT = 10.0

@@ -5,10 +5,11 @@ import os
 import resource
 import signal
 from collections.abc import Mapping
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
 from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables

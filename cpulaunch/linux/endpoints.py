@@ -2,9 +2,10 @@
 
 import errno
 import socket
-from typing import Any, NamedTuple
+from typing import Any
 
 from cpulaunch.core.model import Address
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 
 FREE_PORT_HINT = "choose a free port on an address of this machine"

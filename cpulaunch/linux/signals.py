@@ -5,7 +5,8 @@ import os
 import signal
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from cpulaunch.core.tuples import NamedTuple
 
 STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
 SUSPENDING = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
-from typing import NamedTuple
+
+from cpulaunch.core.tuples import NamedTuple
 
 # Grouping nodes optimally is NP-hard. Past this many different selections of nodes, a greedy order is used.
 _EXACT_SEARCH_LIMIT = 1024

@@ -3,10 +3,11 @@
 import socket
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import SlotId
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import network
 from cpulaunch.linux.endpoints import Endpoint, endpoint_at
 

@@ -1,9 +1,10 @@
 """What stands before the workers. steered_front.py and haproxy_front.py are its two kinds."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cpulaunch.core.supervision import SlotId, State, Traffic
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.serving.judge import Verdict

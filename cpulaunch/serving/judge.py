@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from math import inf
-from typing import NamedTuple
 
 from cpulaunch.core.supervision import UP, Phase, Slot, SlotId
+from cpulaunch.core.tuples import NamedTuple
 
 STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import POLL, UP, Phase, Slot, SlotId, State
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import network
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux.endpoints import Endpoint

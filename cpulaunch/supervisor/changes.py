@@ -1,10 +1,10 @@
 """Carry out `scale`, `reload` and the launcher's own replacements, one after another, and answer for each."""
 
 from collections import deque
-from typing import NamedTuple
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import UP, Change, SlotId, State
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Prepared

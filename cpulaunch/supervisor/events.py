@@ -1,9 +1,9 @@
 """What the lifecycle is told, and what it answers."""
 
 from signal import Signals
-from typing import NamedTuple
 
 from cpulaunch.core.supervision import Change, SlotId
+from cpulaunch.core.tuples import NamedTuple
 
 
 class Exit(NamedTuple):

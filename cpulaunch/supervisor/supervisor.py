@@ -3,10 +3,10 @@
 import signal
 import time
 from collections import deque
-from typing import NamedTuple
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import Phase, SlotId
+from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import libc, signals
