@@ -10,11 +10,21 @@ from tests.support.installing import own_folder, package_folder
 from tests.support.running import PATIENCE, reports, require
 
 HERE = Path(__file__).parent
+NPM_PACKAGES = (
+    "onnxruntime-node@1.19.2",
+    # what it depends on
+    "tar@7.5.24",
+    "@isaacs/fs-minipass@4.0.1",
+    "chownr@3.0.0",
+    "minipass@7.1.3",
+    "minizlib@3.1.0",
+    "yallist@5.0.0",
+)
 
 
 def openvino_folder():
     """Without its dependencies, one of which reports usage over the network."""
-    return package_folder("openvino", "openvino")
+    return package_folder("openvino", "openvino==2026.5.1")
 
 
 def onnx_programs():
@@ -31,7 +41,7 @@ def build_onnx_programs(folder):
     if not (folder / "node_modules" / "onnxruntime-node").exists():
         # Its install script would download CUDA libraries.
         install = ["install", "--silent", "--ignore-scripts", "--no-audit", "--no-fund", "--prefix", folder]
-        subprocess.run(["npm", *install, "onnxruntime-node@1.19.2"], check=True)
+        subprocess.run(["npm", *install, *NPM_PACKAGES], check=True)
     shutil.copy(shutil.which("node"), folder)
     shutil.copy(HERE / "onnx_pool.js", folder)
     counting_program(folder)

@@ -18,19 +18,26 @@ from tests.support.running import ROOT, SERVE, UNPRIVILEGED, assert_refused, fre
 pytestmark = pytest.mark.peers
 
 HEADLINE = "--ninstances", 4, "--", "python", "serve.py"
+PINNED = {"PIP_CONSTRAINT": (ROOT / "tests" / "peers" / "requirements.txt").as_uri()}
+
+
+def pip(python, *arguments, **env):
+    """Run this environment's pip for another Python, which saves installing a pip there."""
+    command = sys.executable, "-m", "pip", "--python", python, "--quiet", *arguments
+    subprocess.run(command, env=os.environ | PINNED | env, check=True)
 
 
 def install(folder, source):
     """Return the bin folder of a new environment that holds cpulaunch."""
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
     programs = folder / "venv" / "bin"
     if source == "wheel":
-        subprocess.run([programs / "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ROOT], check=True)
+        pip(programs / "python", "wheel", "--no-deps", "-w", folder, ROOT)
         url = next(folder.glob("cpulaunch-*.whl")).as_uri()
     else:
         require("git")
         url = f"git+file://localhost{ROOT}"
-    subprocess.run([programs / "pip", "install", "--quiet", f"cpulaunch[example] @ {url}"], check=True)
+    pip(programs / "python", "install", f"cpulaunch[example] @ {url}")
     assert list(folder.glob("venv/lib/*/site-packages/cpulaunch/py.typed"))
     return programs
 
@@ -74,8 +81,7 @@ def test_the_wheel_holds_the_library_and_names_its_platform(from_wheel):
 
 
 def test_without_a_compiler_only_the_flag_is_lost(tmp_path):
-    build = sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT
-    subprocess.run(build, env=os.environ | {"CC": "/missing/cc"}, check=True)
+    pip(sys.executable, "wheel", "--no-deps", "-w", tmp_path, ROOT, CC="/missing/cc")
     (wheel,) = tmp_path.glob("cpulaunch-*-py3-none-any.whl")
     shutil.unpack_archive(wheel, tmp_path, "zip")
     assert not list(tmp_path.rglob("*.so"))
