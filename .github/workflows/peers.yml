@@ -1,0 +1,28 @@
+name: Real servers, libraries and launchers
+
+on:
+  schedule:
+    - cron: "43 4 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  peers:
+    runs-on: ubuntu-24.04 # The tests pass mpirun options of Open MPI 4.
+    timeout-minutes: 40
+    env:
+      PIP_NO_CACHE_DIR: 1 # torch brings gigabytes of CUDA libraries, and the disk is small.
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.11" # the one for which tests/peers/requirements.txt is pinned
+      - name: Install micromamba, with which .ci/run gets the old Pythons
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Allow user namespaces, in which tests mount files
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: .ci/run peers
