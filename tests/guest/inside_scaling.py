@@ -7,13 +7,15 @@ from cpulaunch.supervisor import control
 from tests.guest.cgroups import Cgroup
 from tests.support.running import WORKER, parse_reports, reports, run, thread_masks, until
 
+PORTLESS = "--ready-timeout", 0  # These workers have no port to show that they are ready.
+
 
 def masks(workers):
     return [thread_masks(worker["pid"]) for worker in workers]
 
 
 def test_one_worker_several_scale_up_and_scale_down(launch):
-    running = launch("--supervise", *WORKER, "serve")
+    running = launch("--supervise", *PORTLESS, *WORKER, "serve")
     assert masks(running.ready(1)) == [{tuple(range(8))}]
     assert running.scale(4).returncode == 0
     four = running.ready(5)
@@ -26,7 +28,7 @@ def test_one_worker_several_scale_up_and_scale_down(launch):
 
 def test_restart_always_renews_thread_counts_when_the_cpuset_shrinks_below_the_request(launch):
     group = Cgroup("0-3")
-    running = launch("--ncores-per-instance", 2, "--restart", "always", *WORKER, "serve", before=group.enter)
+    running = launch("--ncores-per-instance", 2, "--restart", "always", *PORTLESS, *WORKER, "serve", before=group.enter)
     running.ready(2)
     group.write("cpuset.cpus", "6-7")
     assert [(worker["cpus"], worker["threads"]) for worker in running.ready(4)] == [([6], 1), ([7], 1)]
