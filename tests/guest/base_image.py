@@ -19,7 +19,7 @@ SETTINGS = (
     "PIP_NO_INDEX=1",
     "PIP_NO_BUILD_ISOLATION=0",
 )
-_UNNEEDED = "site-packages", "test", "tests", "config-*", "idlelib", "*.opt-?.pyc", "EXTERNALLY-MANAGED"
+_UNNEEDED = "site-packages", "test", "tests", "config-*", "idlelib", "ensurepip", "*.opt-?.pyc", "EXTERNALLY-MANAGED"
 
 
 def _printed(*command):
@@ -45,8 +45,9 @@ def build(folder, mounted=()):
     """
     root, stdlib = folder / "base", sysconfig.get_path("stdlib")
     shutil.copytree(stdlib, root / stdlib[1:], ignore=shutil.ignore_patterns(*_UNNEEDED))
-    packages = "pip", "hatchling", "click", "psutil", "py-cpuinfo", "numpy"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", root / "packages", *packages], check=True)
+    packages = "pip==26.3.1", "hatchling", "click", "psutil", "py-cpuinfo", "numpy"
+    install = "install", "-q", "--constraint", ROOT / "tests" / "peers" / "requirements.txt"
+    subprocess.run([sys.executable, "-m", "pip", *install, "--target", root / "packages", *packages], check=True)
     for tests in list(root.glob("packages/**/tests")):
         shutil.rmtree(tests, ignore_errors=True)
     programs = [str(PYTHON), "/bin/sh", *map(shutil.which, ("numactl", "taskset", "true")), "/usr/sbin/haproxy"]
@@ -61,4 +62,4 @@ def build(folder, mounted=()):
     if not python3.exists():
         python3.symlink_to(PYTHON.name)
     (root / "tmp").mkdir(exist_ok=True)
-    subprocess.run(["tar", "-C", root, "-cf", folder / "base.tar", "."], check=True)
+    subprocess.run(["tar", "--record-size=1M", "-C", root, "-cf", folder / "base.tar", "."], check=True)

@@ -4,6 +4,8 @@ import contextlib
 import os
 import shutil
 import subprocess
+import tarfile
+import time
 from pathlib import Path
 
 import psutil
@@ -12,7 +14,7 @@ import pytest
 from tests.guest import base_image, native_checks
 from tests.peers import native
 from tests.support.load import answering_pids, get
-from tests.support.running import ROOT, thread_masks, until
+from tests.support.running import ROOT, Launch, thread_masks, until
 
 FILES = Path(os.environ.get("DOCKER_FILES", ""))
 PATH = f"{FILES}/docker/usr/bin:{FILES}/docker/usr/sbin:/usr/sbin:/usr/bin"
@@ -26,16 +28,30 @@ def docker(*arguments):
     return (result.stdout + result.stderr).strip()
 
 
+def eventually(condition, what):
+    """Ask once a second. All CPUs share one emulator thread, so each question slows down what it waits for."""
+    until(lambda: condition() or time.sleep(1), what)
+
+
+def import_base(folder):
+    """Unpack the files into the layer of an empty image. Docker would take most of a minute to hash them."""
+    with tarfile.open(folder / "empty.tar", "w") as archive:
+        archive.add(FILES / "base" / "tmp", "tmp")
+    docker("import", *(f"--change=ENV {setting}" for setting in base_image.SETTINGS), folder / "empty.tar", "base")
+    layer = docker("image", "inspect", "--format={{.GraphDriver.Data.UpperDir}}", "base")
+    subprocess.run(["tar", "--record-size=1M", "-C", layer, "-xf", FILES / "base.tar"], check=True)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def image(tmp_path_factory):
     command = ["dockerd", "-s", "overlay2", "--data-root=/run/docker-data", "--bridge=none", "--iptables=false"]
     quietly = {"env": ENV, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     # The engine would start containerd itself, but gives it too little time on a busy host.
     containerd = subprocess.Popen(["containerd", "--root=/run/containerd-data"], **quietly)
-    until(CONTAINERD.exists, "containerd")
+    eventually(CONTAINERD.exists, "containerd")
     engine = subprocess.Popen([*command, f"--containerd={CONTAINERD}"], **quietly)
-    until(lambda: subprocess.run(["docker", "version"], env=ENV, capture_output=True).returncode == 0, "the engine")
-    docker("import", *(f"--change=ENV {setting}" for setting in base_image.SETTINGS), FILES / "base.tar", "base")
+    eventually(lambda: subprocess.run(["docker", "version"], **quietly).returncode == 0, "the engine")
+    import_base(tmp_path_factory.mktemp("base"))
     context = tmp_path_factory.mktemp("context")
     for name in "cpulaunch", "examples":
         shutil.copytree(ROOT / name, context / name, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
@@ -54,6 +70,8 @@ def container(*options):
     loopback = "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", "--env=CPULAUNCH_METRICS=127.0.0.1:9100"
     name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example")
     try:
+        with contextlib.closing(Launch(("logs", "--follow", name), program="docker", env=ENV)) as logs:
+            logs.expect("all 2 workers serve")
         answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
         assert launcher.uids().effective != 0
@@ -72,16 +90,16 @@ def placed(workers):
 
 
 def test_a_cpuset_without_sys_nice_and_then_docker_update():
-    with container("--cpuset-cpus=2-5,10-13") as (name, workers):
+    with container("--cpuset-cpus=2-5,10-13", "--no-healthcheck") as (name, workers):
         assert placed(workers) == [((2, 3), "2", "default"), ((4, 5), "2", "default")]
         assert "--cap-add SYS_NICE" in docker("logs", name)
         docker("update", "--cpuset-cpus=0-3", name)
-        until(lambda: [thread_masks(worker.pid) for worker in workers] == [{(0, 1)}, {(2, 3)}])
+        eventually(lambda: [thread_masks(worker.pid) for worker in workers] == [{(0, 1)}, {(2, 3)}], "the new masks")
 
 
 def test_a_cpuset_with_sys_nice_and_the_balancer_on_a_read_only_root():
     options = "--cpuset-cpus=4-7,12-15", "--cap-add=SYS_NICE", "--read-only", "--env=CPULAUNCH_BALANCE=requests"
-    with container(*options) as (name, workers):
+    with container(*options, "--no-healthcheck") as (name, workers):
         assert placed(workers) == [((4, 5), "2", "prefer:1"), ((6, 7), "2", "prefer:1")]
         assert b"cpulaunch_queued_requests 0" in get(9100, "/metrics")
         assert "4-5" in docker("exec", name, "cpulaunch", "scale", "2")
@@ -90,7 +108,7 @@ def test_a_cpuset_with_sys_nice_and_the_balancer_on_a_read_only_root():
 def test_a_quota_a_healthy_container_and_a_reload():
     with container("--cpus=4", "--health-timeout=60s") as (name, workers):
         assert [(len(mask), threads) for mask, threads, _ in placed(workers)] == [(8, "2"), (8, "2")]
-        until(lambda: docker("inspect", "--format={{.State.Health.Status}}", name) == "healthy", "Docker's verdict")
+        eventually(lambda: docker("inspect", "--format={{.State.Health.Status}}", name) == "healthy", "a verdict")
         assert b"cpulaunch_ready 1" in get(9100, "/metrics")
         docker("exec", name, "cpulaunch", "reload")
         assert not any(worker.is_running() for worker in workers)

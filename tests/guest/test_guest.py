@@ -26,7 +26,7 @@ def in_guest(*tests, options=(), **env):
     compileall.compile_dir(ROOT / "cpulaunch", quiet=1)
     env |= {"CI": "true", "TEST_PATIENCE": 480, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
     inside = [sys.executable, "-m", "pytest", "-q", "--assert=plain", "-l", "--tb=short", "-p", "no:cacheprovider"]
-    inside += ["--durations=8", "--durations-min=10"]
+    inside += ["--durations=12", "--durations-min=3"]
     if os.environ.get("THOROUGH"):
         env["THOROUGH"] = 1
     else:
