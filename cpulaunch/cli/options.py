@@ -59,6 +59,7 @@ _TABLE: dict[str, list[Row]] = {
     "Supervision": [
         ("--supervise", None, "Stay alive even for a single worker."),
         ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
+        ("--drain-timeout", _SECONDS, f"Time for a replaced worker to finish. Default: {_POLICY.drain_timeout:g}."),
         ("--signal-group", None, "Send a stop to all of a worker's process group at once."),
         ("--keep-going", None, "Let the other workers finish when one fails."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),

@@ -29,6 +29,8 @@ def find_launch(pid: int | None, patience: float = _PATIENCE) -> int:
         if found or time.monotonic() >= deadline:
             break
         time.sleep(0.02)
+    if pid is not None and not found and _owner(pid) is None:
+        raise NoLaunchError(f"no such process: {pid}", "that launch has ended; `cpulaunch ps` lists those that run")
     if not found:
         missing = "no supervised launch is running" if pid is None else f"process {pid} is not a supervised launch"
         raise NoLaunchError(missing, "a launch of one worker needs --supervise; for a container, use docker exec")

@@ -36,11 +36,12 @@ class Policy(NamedTuple):
 
     supervise: bool = False
     grace: float = 8.0
+    drain_timeout: float = 300.0
     signal_group: bool = False
     restart: str = "no"
     max_restarts: int | None = None
     restart_delay: float = 0.1
-    ready_timeout: float = 30.0
+    ready_timeout: float = 600.0
     replace: str | None = None
     max_memory: int | None = None
     keep_going: bool = False
@@ -77,6 +78,7 @@ class Change(NamedTuple):
     wanted: frozenset[int]
     overlap: bool = False
     failure: str | None = None
+    cut_short: frozenset[int] = frozenset()  # the ranks whose old worker has outlasted --drain-timeout
 
 
 class State(NamedTuple):
@@ -93,7 +95,8 @@ class State(NamedTuple):
     hung_up: bool = False
     status: int = 0
     failed: tuple[tuple[int, int], ...] = ()  # the rank and status of each failure that --keep-going has passed over
-    drains: bool = False  # workers share a port, so each empties its queue before it is signalled
+    drains: bool = False  # workers have a port, so each answers what it owes before it is signalled
+    has_served: bool = False  # all of them have, at once
 
     @property
     def stopping(self) -> bool:
@@ -115,6 +118,11 @@ class State(NamedTuple):
     def all_serve(self) -> bool:
         return not self.stopping and self.wanted <= {self.slots[key].rank for key in self.serving}
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether clients should come. After the first start, one worker that serves is enough."""
+        return self.has_served and bool(self.serving)
+
     def ids(self, *phases: Phase) -> frozenset[SlotId]:
         return frozenset(key for key, slot in self.slots.items() if slot.phase in phases)
 
@@ -125,6 +133,15 @@ class Traffic(NamedTuple):
     queued: int = 0
     active: Mapping[SlotId, int] = {}
     rejected: int = 0
+
+
+class Connection(NamedTuple):
+    """When a worker's connection last carried data, in seconds ago. Until it has, that is its age."""
+
+    last_sent: float
+    last_received: float
+    has_sent: bool = True
+    has_received: bool = True
 
 
 def in_a_row(count: int, lived: float) -> int:

@@ -20,6 +20,7 @@ _POOL = "pools", "size the pool of", "set its thread count in the program"
 _PORT = "ports", "share a port through", "use --base-port"
 _MALLOC = "malloc", "tune malloc for", "--memory-allocator default does without"
 _WEIGHTS = "weights", "share the weights of", "each worker keeps a copy of its own"
+_KEEP_ALIVE = "keep_alive", "end keep-alive gently in", "--balance requests does it instead"
 _SEEDS = "preload.seeds", "give each worker its own seed in", "drop --preload"
 _CHILDREN = "children", "pass the hook on through", "--no-python-hook does without"
 # Importing one of these may load a library that prefers its own variable to OMP_NUM_THREADS.
@@ -157,6 +158,7 @@ def start() -> None:
         _arrange(_MALLOC, ["ctypes", "torch"])
     if settings.launcher or settings.template_channel:
         _arrange(_PORT, ["socket", "gevent._socket3"])
+        _arrange(_KEEP_ALIVE, ["uvicorn"])
     if settings.listen_port and "LISTEN_FDS" in os.environ:
         _correct_listen_variables()
     _arrange(_CHILDREN, ["subprocess"])

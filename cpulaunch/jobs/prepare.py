@@ -14,7 +14,6 @@ from cpulaunch.jobs import (
     backends,
     balancing,
     claiming,
-    dropped_input,
     hidden_cpus,
     malloc_and_openmp,
     placeholders,
@@ -80,8 +79,6 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
         refuse_warnings(notes)
     if not settings.program.expand:
         notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
-    if to_start:
-        notes += dropped_input.notes(len(started))  # Past `--strict`: it may be the rest of a shell's script.
     balancer = _balancer(settings, len(started), inherited)
     return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer, claims)
 

@@ -50,7 +50,11 @@ def hold(callers_mask: Iterable[int] | None = None) -> CallerSignals:
 
 def received(descriptor: int) -> Iterator[tuple[int, bool]]:
     """Read a signalfd. Yield each signal, and whether the terminal sent it to the whole foreground group."""
-    for number, _, code, sender in _RECORD.iter_unpack(os.read(descriptor, _RECORD.size * len(HANDLED))):
+    for _ in HANDLED:
+        try:
+            number, _, code, sender = _RECORD.unpack(os.read(descriptor, _RECORD.size))  # gVisor garbles larger reads.
+        except BlockingIOError:
+            return
         from_own_write = number in _IGNORED_BY_PYTHON and sender == os.getpid()
         if not from_own_write:
             yield number, code == _SI_KERNEL and number in _SENT_BY_A_TERMINAL

@@ -2,11 +2,11 @@
 
 import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import SlotId
+from cpulaunch.core.supervision import Connection, SlotId
 from cpulaunch.host import network
 from cpulaunch.linux.endpoints import Endpoint, endpoint_at
 
@@ -42,6 +42,7 @@ class Addresses:
         self._descendants = descendants
         self.listeners: dict[Endpoint, Listener] = {}
         self.anyone_accepted = False
+        self._sees_connections = True
 
     @property
     def holds_a_port(self) -> bool:
@@ -66,22 +67,40 @@ class Addresses:
         if others:
             self._descendants.refresh()
             for key in keys:
-                held = set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
-                for host, port, waiting in sorted(others[number] for number in held & others.keys()):
+                for host, port, waiting in sorted(others[number] for number in self.sockets_of(key) & others.keys()):
                     own = OwnPort(endpoint_at(host, port), waiting, sockets_at[host, port] > 1)
                     found.setdefault(key, []).append(own)
         return found
 
+    def connections_of(self, keys: Collection[SlotId], ports: Container[int]) -> dict[SlotId, list[Connection]]:
+        """Return the connections that these workers have accepted on those ports."""
+        found: dict[int, Connection] = {}
+        if keys and self._sees_connections:
+            from cpulaunch.linux.connections import established  # A launch with no server never needs it.
+
+            try:
+                found = dict(established(ports))
+            except OSError as error:
+                self._sees_connections = False
+                message = f"cannot see which requests are under way here ({error.strerror})"
+                self._console.warn(f"{message}, so a server must finish its own after TERM")
+        if found:
+            self._descendants.refresh()
+        return {key: [found[number] for number in self.sockets_of(key) & found.keys()] for key in keys}
+
+    def sockets_of(self, key: SlotId) -> set[int]:
+        return set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
+
     def share(self, key: SlotId, offered: socket.socket, endpoint: Endpoint, is_for_metrics: bool) -> "Seat | None":
         """The first worker to bind an address keeps its own socket. With a second, each gets one of the launcher's."""
-        from cpulaunch.serving.listener import Listener  # A launch with no server starts sooner without it.
+        from cpulaunch.serving.listener import Listener, bind_first  # A launch with no server starts sooner without it.
 
         if endpoint in self.listeners and self.listeners[endpoint].is_claim:
             self.release_closed(*self.listeners[endpoint].seats)
         listener = self.listeners.get(endpoint)
         if listener is None:
             try:
-                offered.bind(endpoint.address)
+                bind_first(offered, endpoint)
             except OSError:
                 return None  # The worker's own attempt gets the same error, and reports it as it would alone.
             listener = self.listeners[endpoint] = Listener.around(key, offered, endpoint, self._console.warn)

@@ -69,3 +69,18 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
 def _claims(addresses: Addresses, but: SlotId) -> dict[SlotId, Endpoint]:
     claims = (listener for listener in addresses.listeners.values() if listener.is_claim)
     return {key: listener.endpoint for listener in claims for key in listener.seats if key != but}
+
+
+def separate_ports(state: State, addresses: Addresses) -> Note | None:
+    """A server that looks for a free port, as Gradio does, finds another in each worker."""
+    ports: dict[int, set[Endpoint]] = {}
+    for key in state.ids(*UP):
+        if held := {one.endpoint for one, _ in addresses.places_of(key) if not one.is_for_metrics}:
+            ports[state.slots[key].rank] = held
+    if len(ports) < 2 or set.intersection(*ports.values()):
+        return None
+    first, *others = sorted(set.union(*ports.values()))
+    message = (
+        f"the workers have different ports, such as {first.port} and {others[-1].port}, so each port reaches only some"
+    )
+    return Note("separate-ports", message, f"--listen {first} gives them one", warning=True)

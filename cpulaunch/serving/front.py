@@ -1,7 +1,7 @@
 """What stands before the workers. steered_front.py and haproxy_front.py are its two kinds."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from cpulaunch.core.supervision import SlotId, State, Traffic
 from cpulaunch.jobs.job import Prepared
@@ -10,13 +10,6 @@ from cpulaunch.serving.judge import Verdict
 
 if TYPE_CHECKING:
     from cpulaunch.serving.listener import Seat
-
-
-class Drain(NamedTuple):
-    """The draining workers that are owed nothing more, and those whose queue has got shorter."""
-
-    done: frozenset[SlotId] = frozenset()
-    progressing: frozenset[SlotId] = frozenset()
 
 
 class Front(Protocol):
@@ -28,8 +21,8 @@ class Front(Protocol):
     def steer(self, state: State, verdicts: Mapping[SlotId, Verdict]) -> None:
         """Send new clients to the workers that the verdicts prefer."""
 
-    def drain(self, state: State, now: float) -> Drain:
-        """Look at the workers that are leaving."""
+    def drain(self, state: State, now: float) -> frozenset[SlotId]:
+        """Return the draining workers that owe no answer."""
 
     def remove(self, key: SlotId) -> None:
         """No worker will come for this slot again."""

@@ -11,7 +11,6 @@ from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving import judge
 from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.front import Drain
 from cpulaunch.serving.haproxy import Haproxy
 from cpulaunch.serving.listener import Listener, Seat, open_named
 
@@ -65,13 +64,13 @@ class HaproxyFront:
                 self._haproxy.hand_back(seat.socket.accept()[0])
         os.set_blocking(descriptor, blocking)
 
-    def drain(self, state: State, now: float) -> Drain:
+    def drain(self, state: State, now: float) -> frozenset[SlotId]:
         """A worker has drained when it has answered all that it was sent. In a stop, the queue must be empty too."""
         traffic = self._haproxy.traffic()
         done = {key for key in state.ids(Phase.DRAINING) if not traffic.active.get(key)}
         if state.stopping and not self._has_finished(traffic, now):
             done -= self._chosen.keys()
-        return Drain(frozenset(done))
+        return frozenset(done)
 
     def _has_finished(self, traffic: Traffic, now: float) -> bool:
         """In a stop, keep new clients at the gate, and wait until those that are in have their answers."""

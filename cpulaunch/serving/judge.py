@@ -5,11 +5,13 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
-from cpulaunch.core.supervision import UP, Phase, Slot, SlotId
+from cpulaunch.core.supervision import UP, Connection, Phase, Slot, SlotId
 
 STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
 PASSED_OVER_AFTER, REPORTED_AFTER = 2.0, 5.0
+SLOW_START = 30.0  # A worker that does not serve by then is named, with what is missing.
+_STREAM_PAUSE = 1.0
 
 _STATE_OF_PHASE = {
     Phase.WAITING: "waiting",
@@ -116,3 +118,15 @@ def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:
     """Choose, of the workers that accept on a port, those that get its new connections."""
     best = max((verdict.preference for verdict in accepting.values() if verdict.preference), default=None)
     return {key for key, verdict in accepting.items() if best and verdict.preference == best}
+
+
+def is_owed(connection: Connection, cut_off: float) -> bool:
+    """Whether a request from before `cut_off` seconds ago has no answer yet, or one that is still streaming.
+
+    Later requests do not count, or a keep-alive client could hold a worker for ever.
+    """
+    if not connection.has_received:
+        return False
+    if not connection.has_sent or connection.last_received < connection.last_sent:
+        return connection.last_sent > cut_off
+    return connection.last_received > cut_off and connection.last_sent < _STREAM_PAUSE

@@ -20,6 +20,7 @@ from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import probe, steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
+_TRIES_FOR_EACH_SEAT, _MOST_TRIES = 8, 256
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 
 
@@ -32,6 +33,14 @@ def _inode(member: socket.socket) -> int:
     return os.fstat(member.fileno()).st_ino
 
 
+def bind_first(member: socket.socket, endpoint: Endpoint) -> None:
+    """Bind an address that nobody has, so that others can join later. gVisor heeds SO_REUSEPORT only before a bind."""
+    if steering.fault():
+        with socket.create_server(endpoint.address, family=endpoint.family):  # It fails if the address is taken.
+            member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    member.bind(endpoint.address)
+
+
 class Seat:
     """One slot's socket, and what is known of the worker on it."""
 
@@ -42,8 +51,7 @@ class Seat:
         self.probe = probe.Probe()
         self.proven = False  # some worker has served on it, so connections may wait here for its successor
         self.abandoned = 0  # for how many patrols its worker has lived on without it
-        self.last_queue = 0  # while it drains
-        self.busy_at = 0.0  # when a connection was last seen waiting
+        self.busy_at = 0.0  # when a connection was last seen waiting, while it drains
 
     @property
     def listens(self) -> bool:
@@ -149,6 +157,8 @@ class Listener:
         if self._group:
             member.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             member.bind(self.endpoint.address)
+        elif steering.fault():
+            bind_first(member, self.endpoint)
         else:
             # Listen alone at first: with SO_REUSEPORT, two launches that start together would join one group.
             member.bind(self.endpoint.address)
@@ -162,16 +172,18 @@ class Listener:
     def _open_gate(self) -> None:
         """Steer everyone else away until our own connection has filled the gate, since a client's would be lost."""
         targets = self._targets
+        if self._can_steer and (fault := steering.fault()):
+            self._give_up_steering(fault)
         self.steer(targets or self.seats.keys())
         if self._can_steer:
             self._gate = self._join(self._new_socket(), backlog=0)
             try:
                 self._connect_to(self._gate).close()  # A queue of length 0 is full with one connection.
             except OSError as error:
-                self._give_up_steering(error)
+                self._give_up_steering(error.strerror or str(error))
         self.steer(targets)
 
-    def _give_up_steering(self, error: OSError) -> None:
+    def _give_up_steering(self, cause: str) -> None:
         self._can_steer = False
         if self._gate:
             self._leave(self._gate)
@@ -180,7 +192,7 @@ class Listener:
             with contextlib.suppress(OSError):  # The warning covers this too.
                 steering.attach(self._group[0], steering.among(set()))
         self._warn(
-            f"cannot steer the connections to {self.endpoint} ({error.strerror or error}), so some will wait for a "
+            f"cannot steer the connections to {self.endpoint} ({cause}), so some will wait for a "
             "worker that is loading, and a stop can lose some; --base-port behind a proxy avoids that"
         )
 
@@ -220,7 +232,7 @@ class Listener:
                 steering.attach(self._group[0], program)
                 self._attached = program
             except OSError as error:
-                self._give_up_steering(error)
+                self._give_up_steering(error.strerror or str(error))
 
     def _connect_to(self, member: socket.socket) -> socket.socket:
         """Connect to one socket of the group."""
@@ -237,6 +249,15 @@ class Listener:
         finally:
             steering.attach(member, self._attached)
         return client
+
+    def connect_for_probe(self, seat: Seat) -> socket.socket:
+        """Where a group cannot be steered, it takes many connections to be nearly sure that one reaches this seat."""
+        if not self._can_steer and len(self._group) > 1:
+            for _ in range(min(_TRIES_FOR_EACH_SEAT * len(self._group), _MOST_TRIES)):
+                if seat.waiting():
+                    break
+                probe.connect(self.endpoint).close()
+        return self.connect(seat)
 
     def connect(self, seat: Seat) -> socket.socket:
         """Return a connection to one seat's worker, or where a group cannot be steered, to any."""

@@ -98,9 +98,9 @@ class MetricsServer:
         elif path != b"/ready":
             status, body = "404 Not Found", "try /ready or /metrics\n"
         elif self._is_ready():
-            status, body = "200 OK", "every worker serves\n"
+            status, body = "200 OK", "ready\n"
         else:
-            status, body = "503 Service Unavailable", "not every worker serves\n"
+            status, body = "503 Service Unavailable", "not ready\n"
         head = f"HTTP/1.1 {status}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
         return f"{head}Connection: close\r\n\r\n{'' if method == b'HEAD' else body}".encode()
 

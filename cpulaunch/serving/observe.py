@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import POLL, UP, Phase, Slot, SlotId, State
-from cpulaunch.host import network
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving import notify, probe
 from cpulaunch.serving.addresses import Addresses, WorkerProcesses
-from cpulaunch.serving.judge import Observation
+from cpulaunch.serving.judge import SLOW_START, Observation
 from cpulaunch.serving.probe import Probe
 
 if TYPE_CHECKING:
@@ -150,7 +149,7 @@ class Observer:
             for listener, seat in self._addresses.places_of(key):
                 if seat.taken and not (seat.probe.accepted or listener.is_claim):
                     if self._settings.policy.ready_timeout:
-                        seat.probe.look(seat.waiting(), partial(listener.connect, seat), now)
+                        seat.probe.look(seat.waiting(), partial(listener.connect_for_probe, seat), now)
                         self._addresses.anyone_accepted |= seat.probe.accepted
                     else:
                         seat.probe.accepted = True
@@ -186,10 +185,9 @@ class Observer:
                 self._ports_by_rank[state.slots[key].rank] = count
 
     def next_look(self, state: State, now: float) -> float:
-        """A worker that is overdue is left to the patrol, unless connections are waiting to be steered."""
+        """A worker that is slow to start is left to the patrol, unless connections are waiting to be steered."""
         checks = [one.health.next_check for key in state.ids(*UP) if (one := self._watched.get(key)) and one.health]
-        timeout = self._settings.policy.ready_timeout
-        is_loading = any(now < state.slots[key].spawned + timeout for key in state.ids(*UP) - state.serving)
+        is_loading = any(now < state.slots[key].spawned + SLOW_START for key in state.ids(*UP) - state.serving)
         steered = (listener for listener in self._addresses.listeners.values() if not listener.is_claim)
         is_unsure = any(seat.taken and not seat.probe.accepted for one in steered for seat in one.seats.values())
         is_due = is_unsure or (self.is_asked and (is_loading or self.awaits_a_probe(now)))
@@ -211,7 +209,7 @@ class Observer:
             if waiting <= 0:
                 watched.stuck_since = inf
                 continue
-            sockets = set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
+            sockets = self._addresses.sockets_of(key)
             watched.queue = waiting, sockets
             if before and (waiting < before[0] or sockets - before[1]):
                 watched.advanced_at = watched.stuck_since = now

@@ -66,8 +66,8 @@ class Service:
         return self._first_port or min(accepting, default=None)
 
     @property
-    def steers(self) -> bool:
-        return self._addresses.shares_a_port
+    def knows_a_port(self) -> bool:
+        return self._settings.serving.names_a_port or bool(self._addresses.listeners)
 
     @property
     def can_overlap(self) -> bool:
@@ -196,17 +196,23 @@ class Service:
             self._observer.patrol(state, now)
             for key, verdict in self.verdicts(state).items():
                 self._warn_of(key, verdict, state, now)
+            note = None if self._settings.serving.listen else advice.separate_ports(state, self._addresses)
+            if note and self._is_news(note.code):
+                self._console.notes([note])
         return fault
 
     def _warn_of(self, key: SlotId, verdict: Verdict, state: State, now: float) -> None:
-        slot, timeout = state.slots[key], self._settings.policy.time_to_serve
+        slot, policy = state.slots[key], self._settings.policy
+        timeout = min(policy.time_to_serve, (policy.ready_after or 0) + judge.SLOW_START)
         if verdict.is_not_accepting and self._is_news(("not-accepting", key)):
             self._console.warn(str(advice.not_accepting(slot.rank)), "not-accepting", slot.rank)
-        if now < slot.spawned + timeout or (slot.on_trial and state.change):  # A change reports its own.
+        if now < slot.spawned + timeout:
             return
         is_looked_at = self._rules.source is not Source.PORT or self._observer.is_asked or self._addresses.shares_a_port
         if verdict.state == "starting" and is_looked_at and self._is_news(("not-ready", key)):
             message = f"worker {slot.rank} is not ready after {timeout:g} s: {self.why_not_serving(key, state)}"
-            self._console.warn(f"{message}; if it is still loading, raise --ready-timeout", "not-ready", slot.rank)
+            self._console.warn(
+                f"{message}; it may go on loading, in a change up to --ready-timeout", "not-ready", slot.rank
+            )
         elif verdict.state == "running" and self._is_watched and self._is_news(advice.UNKNOWN):
             self._console.warn(str(advice.UNKNOWN), advice.UNKNOWN.code)

@@ -10,7 +10,6 @@ from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.serving import judge
 from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.front import Drain
 
 if TYPE_CHECKING:
     from cpulaunch.serving.listener import Listener, Seat
@@ -22,6 +21,7 @@ class SteeredFront:
     def __init__(self, prepared: Prepared, addresses: Addresses, console: Console) -> None:
         self._addresses = addresses
         self._console = console
+        self._base_port = prepared.settings.serving.base_port
         self._named: list[Listener] = []  # one for each address that the host of --listen has
         self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
         if prepared.settings.serving.listen:
@@ -54,21 +54,21 @@ class SteeredFront:
             listener.steer(chosen or {key for key, seat in seats.items() if seat.proven and not seat.abandoned})
         self._addresses.close_empty(kept=() if state.stopping else [one.endpoint for one in self._named])
 
-    def drain(self, state: State, now: float) -> Drain:
-        """A worker has drained when its queue has been empty long enough for it to read the last request."""
-        done, progressing = set(), set()
+    def drain(self, state: State, now: float) -> frozenset[SlotId]:
+        """A worker has drained when its queue is empty, and it has answered the requests that it had by then."""
+        emptied = {}
         for key in state.ids(Phase.DRAINING):
             seats = self._addresses.seats_of(key)
             for seat in seats:
-                waiting = seat.waiting()
-                if waiting < seat.last_queue:
-                    progressing.add(key)
-                seat.last_queue = waiting
-                if waiting > (0 if seat.probe.accepted else 1):  # That one is the launcher's own.
+                if seat.waiting() > (0 if seat.probe.accepted else 1):  # That one is the launcher's own.
                     seat.busy_at = now
-            if all(now >= seat.busy_at + SETTLE for seat in seats):
-                done.add(key)
-        return Drain(frozenset(done), frozenset(progressing))
+            emptied[key] = max([state.slots[key].since, *(seat.busy_at for seat in seats)]) + SETTLE
+        ago = {key: now - moment for key, moment in emptied.items() if now >= moment}
+        ports = {endpoint.port for endpoint, one in self._addresses.listeners.items() if not one.is_for_metrics}
+        if self._base_port:
+            ports |= {self._base_port + state.slots[key].rank for key in ago}
+        held = self._addresses.connections_of(ago, ports)
+        return frozenset(key for key in ago if not any(judge.is_owed(one, ago[key]) for one in held[key]))
 
     def remove(self, key: SlotId) -> None:
         self._asked_for.pop(key, None)

@@ -3,6 +3,8 @@
 A program returns a position in the group. Attaching one needs no privilege.
 """
 
+import contextlib
+import functools
 import socket
 from collections.abc import Set as AbstractSet
 
@@ -18,11 +20,13 @@ from cpulaunch.linux.libc import (
     RETURN_RESULT,
     Instruction,
 )
+from cpulaunch.linux.loop import EVENT_READ, is_ready
 
 _SO_ATTACH_REUSEPORT_CBPF = 51
 _RANDOM_NUMBER = 0xFFFFF000 + 56  # SKF_AD_OFF + SKF_AD_RANDOM
 _IP_HEADER = 0xFFF00000  # SKF_NET_OFF
 _IP_HEADER_SIZES = {socket.AF_INET: 20, socket.AF_INET6: 40}
+_TRIALS = 16  # Unsteered, all of them reach the chosen socket once in 65,536 times.
 _OUT_OF_RANGE = 0xFFFFFFFF  # makes the kernel choose by its own hash
 
 
@@ -57,3 +61,19 @@ def attach(member: socket.socket, program: list[Instruction]) -> None:
     """Give the program to the group that `member` belongs to."""
     compiled = libc.Filter(program)
     member.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, compiled.header)
+
+
+@functools.cache
+def fault() -> str | None:
+    """Try a program once, and return why steering does not work here. gVisor accepts one and ignores it."""
+    try:
+        with contextlib.ExitStack() as opened:
+            spared = opened.enter_context(socket.create_server(("127.0.0.1", 0), reuse_port=True))
+            address = spared.getsockname()
+            opened.enter_context(socket.create_server(address, reuse_port=True))
+            attach(spared, among({1}))
+            for _ in range(_TRIALS):
+                opened.enter_context(socket.create_connection(address, 1.0))
+            return "the kernel ignores it" if is_ready(spared.fileno(), EVENT_READ) else None
+    except OSError as error:
+        return error.strerror or str(error)

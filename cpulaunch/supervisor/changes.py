@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from cpulaunch.core.model import counted
+from cpulaunch.core.model import Note, counted
 from cpulaunch.core.supervision import UP, Change, SlotId, State
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
@@ -11,12 +11,13 @@ from cpulaunch.jobs.job import Prepared
 from cpulaunch.serving import advice
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Client
-from cpulaunch.supervisor.events import ChangeRequested, ChangeStopped
+from cpulaunch.supervisor.events import ChangeEnded, ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.output import Output
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
+from cpulaunch.supervisor.working_folder import WorkingFolder
 
 _MAX_WAITING = 16
 _TURN_PATIENCE = 2.0  # The loop stands still meanwhile, and the client soon takes silence for a suspended launch.
@@ -49,6 +50,7 @@ class Changes:
         self._service = service
         self._output = output
         self._status = status
+        self._folder = WorkingFolder()
         self._waiting: deque[ChangeOrder] = deque()
         self._active: ChangeOrder | None = None
         self._earlier_plan: Prepared | None = None
@@ -102,6 +104,7 @@ class Changes:
             self._adopt_count(order.workers, state)
             stale = self._current.outdated(running, threads_only=False)
         elif order.kind == "reload":
+            self._folder.enter_anew()
             console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn", "reloading")
             self._templates.drop_all()
             stale = state.ids(*UP)
@@ -129,17 +132,27 @@ class Changes:
             if self._workers.pid_of(action.blamed):
                 self.evidence.append(self._service.why_not_serving(action.blamed, state))
             self.evidence += self._output.last_words(action.blamed)
+        if self._active and self._active.kind == "reload":
+            self._folder.go_back()
+            self._templates.drop_all()
         if self._earlier_plan and action.rolls_back:
             self._current.go_back(self._earlier_plan, self._workers.jobs)
 
-    def ended(self, failure: str | None, state: State) -> None:
-        order, self._active = self._active, None
+    def ended(self, action: ChangeEnded, state: State) -> None:
+        order, self._active, failure = self._active, None, action.failure
         if order is None or order.client is None:
             return
         if failure is None:
             self._output.console.say(f"the {order.kind} is done", "changed")
-            order.client.answer(self._status.document(state))
+            document = self._status.document(state)
+            document["notes"] += [_cut_short(rank)._asdict() for rank in sorted(action.cut_short)]
+            order.client.answer(document)
             return
         serving = len({state.slots[key].rank for key in state.serving})
         outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving, and the launch's output has more"
         order.client.refuse(CpulaunchError(f"the {order.kind} failed: {failure}", outcome), self.evidence)
+
+
+def _cut_short(rank: int) -> Note:
+    message = f"the old worker {rank} did not finish in time and was killed or interrupted, so requests may be lost"
+    return Note("cut-short", message, "raise --drain-timeout", warning=True)

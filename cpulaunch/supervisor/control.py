@@ -75,7 +75,7 @@ class Server:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         # The random part keeps anyone from taking the name first.
         self._socket.bind(f"\0{_name_prefix()}{os.getpid()}/{os.urandom(6).hex()}")
-        self._socket.listen()
+        self._socket.listen(socket.SOMAXCONN)
         loop.watch(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
@@ -105,8 +105,16 @@ class Server:
 def launches() -> dict[int, str]:
     """Return the socket name of each launch in this PID and network namespace, by the launcher's pid."""
     table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
-    found = re.findall(rf" @({_name_prefix()}([0-9]+)/[0-9a-f]+)$", table, re.MULTILINE)
-    return {int(pid): name for name, pid in found}
+    found = set(re.findall(rf" @({_name_prefix()}([0-9]+)/[0-9a-f]+)$", table, re.MULTILINE))
+    return {int(pid): name for name, pid in found if _listener_of(name) == int(pid)}
+
+
+def _listener_of(name: str) -> int | None:
+    """Anyone can take any name, but the kernel tells whose socket it is."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as one:
+        one.connect(f"\0{name}")
+        return _peer(one)[0]
+    return None
 
 
 def ask(pid: int, request: Message, timeout: float = _SILENCE_LIMIT) -> Message:
@@ -120,7 +128,7 @@ def ask(pid: int, request: Message, timeout: float = _SILENCE_LIMIT) -> Message:
             connection.settimeout(timeout)
             connection.connect(f"\0{name}")
             if _peer(connection)[0] != pid:
-                raise CpulaunchError(f"another process answers in the name of launch {pid}", "check who started it")
+                raise ConnectionError
             with contextlib.suppress(BrokenPipeError):  # A refusal may come before the request is sent.
                 connection.sendall(json.dumps(request).encode())
             while not received.endswith(b"\n") and (data := connection.recv(1 << 16)):

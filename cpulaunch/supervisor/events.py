@@ -37,8 +37,8 @@ class ChangeRequested(NamedTuple):
     stale: frozenset[SlotId]
 
 
-class PortShared(NamedTuple):
-    """The launcher has begun to steer the connections to a port."""
+class PortKnown(NamedTuple):
+    """The launcher knows of a port, on which it can see what a worker owes."""
 
 
 class Serving(NamedTuple):
@@ -48,10 +48,9 @@ class Serving(NamedTuple):
 
 
 class Drained(NamedTuple):
-    """No connection waits for these draining workers. Fewer than before wait for those that are `progressing`."""
+    """These draining workers owe no answer."""
 
     slots: frozenset[SlotId]
-    progressing: frozenset[SlotId] = frozenset()
 
 
 class Paused(NamedTuple):
@@ -93,9 +92,10 @@ class ChangeEnded(NamedTuple):
     """The last worker that the change has retired is gone."""
 
     failure: str | None
+    cut_short: frozenset[int] = frozenset()
 
 
-Event = Exited | StopRequested | HungUp | ChangeRequested | PortShared | Serving | Drained | Paused | Tick
+Event = Exited | StopRequested | HungUp | ChangeRequested | PortKnown | Serving | Drained | Paused | Tick
 Action = Spawn | Send | Report | ChangeStopped | ChangeEnded
 
 

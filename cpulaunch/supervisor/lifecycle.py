@@ -27,7 +27,7 @@ from cpulaunch.supervisor.events import (
     Exited,
     HungUp,
     Paused,
-    PortShared,
+    PortKnown,
     Report,
     Send,
     Serving,
@@ -37,7 +37,7 @@ from cpulaunch.supervisor.events import (
 from cpulaunch.supervisor.turn import Turn
 
 MAX_BACKOFF = 10.0
-DRAIN_PART = 0.75  # of the grace, at most, goes to emptying a queue; what is left in one is lost
+DRAIN_PART = 0.75  # of the grace, at most, goes to the answers that a worker owes before its signal
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
 _ALIVE = *UP, *LEAVING
@@ -72,7 +72,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
         rollout.begin(turn, event)
     elif isinstance(event, HungUp):
         turn.state = turn.state._replace(hung_up=True)
-    elif isinstance(event, PortShared):
+    elif isinstance(event, PortKnown):
         turn.state = turn.state._replace(drains=True)
     elif isinstance(event, Serving):
         _serving(turn, event.slots)
@@ -175,7 +175,7 @@ def _fail(turn: Turn, ending: Exit, detail: str) -> None:
         others = "; stopping the others" if turn.state.ids(*_ALIVE) else ""
         turn.actions.append(Report(f"worker {rank} {ending.cause}{detail}{others}", "exited", rank, error=True))
     turn.fail_unless_failed(ending.status)
-    _stop_all(turn, SIGTERM, frozenset(), drain_limit=0.5)
+    _stop_all(turn, SIGTERM, frozenset())
 
 
 def _stop_requested(turn: Turn, event: StopRequested) -> None:
@@ -185,7 +185,7 @@ def _stop_requested(turn: Turn, event: StopRequested) -> None:
     if not turn.state.stopping:
         if any(slot.phase is Phase.WAITING and not slot.late for slot in turn.slots.values()):
             turn.fail_unless_failed(128 + event.signal)  # Work that never began must not look like a success.
-        _stop_all(turn, event.signal, event.informed, drain_limit=turn.policy.grace * DRAIN_PART)
+        _stop_all(turn, event.signal, event.informed)
         return
     for key in sorted(turn.state.ids(*_ALIVE)):
         was_draining = turn.slots[key].phase is Phase.DRAINING
@@ -199,18 +199,21 @@ def _stop_requested(turn: Turn, event: StopRequested) -> None:
             turn.actions.append(Send(key, event.signal))
 
 
-def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId], drain_limit: float) -> None:
-    turn.state = turn.state._replace(stop_deadline=turn.now + turn.policy.grace)
+def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId]) -> None:
+    deadline = turn.now + turn.policy.grace
+    turn.state = turn.state._replace(stop_deadline=deadline)
     for key, slot in turn.slots.items():
         if slot.phase is Phase.WAITING:
             turn.enter(key, Phase.DONE)
             turn.fail_unless_failed(slot.last_status)
-        elif slot.phase not in (Phase.STOPPING, Phase.DONE):
+        elif slot.phase is Phase.STOPPING:
+            turn.slots[key] = slot._replace(deadline=min(slot.deadline, deadline))
+        elif slot.phase is not Phase.DONE:
             turn.slots[key] = slot._replace(signal=signal)
             if key in informed:
                 turn.enter(key, Phase.STOPPING)  # No deadline: in a debugger, Ctrl-C only pauses.
             else:
-                turn.retire(key, drain_limit)
+                turn.retire(key, turn.policy.grace * DRAIN_PART)
 
 
 def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
@@ -219,14 +222,13 @@ def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
             turn.slots[key] = slot._replace(serves=key in keys)
         elif slot.phase is Phase.STARTING and key in keys:
             turn.enter(key, Phase.RUNNING)
+    turn.state = turn.state._replace(has_served=turn.state.has_served or turn.state.all_serve)
 
 
 def _drained(turn: Turn, event: Drained) -> None:
     for key in sorted(turn.state.ids(Phase.DRAINING)):
         if key in event.slots and turn.now >= turn.slots[key].since + SETTLE:
             turn.signal(key)
-        elif key in event.progressing and not turn.state.stopping:  # Only a stop is in a hurry.
-            turn.slots[key] = turn.slots[key]._replace(deadline=turn.now + turn.policy.grace)
 
 
 def _paused(turn: Turn, seconds: float) -> None:
@@ -234,6 +236,14 @@ def _paused(turn: Turn, seconds: float) -> None:
         turn.state = turn.state._replace(stop_deadline=turn.state.stop_deadline + seconds)
     for key, slot in turn.slots.items():
         turn.slots[key] = slot._replace(deadline=slot.deadline + seconds, spawned=slot.spawned + seconds)
+
+
+def _cut_short(turn: Turn, slot: Slot, what: str, event: str) -> None:
+    change = turn.state.change
+    limit = f"--drain-timeout is {turn.policy.drain_timeout:g}" if change else f"--grace is {turn.policy.grace:g}"
+    turn.actions.append(Report(f"worker {slot.rank} {what} ({limit} s)", event, slot.rank))
+    if change:
+        turn.state = turn.state._replace(change=change._replace(cut_short=change.cut_short | {slot.rank}))
 
 
 def _tick(turn: Turn, held: frozenset[int]) -> None:
@@ -245,13 +255,15 @@ def _tick(turn: Turn, held: frozenset[int]) -> None:
         if slot.phase is Phase.STARTING:
             waited = f"new worker {slot.rank} does not serve after {turn.policy.time_to_serve:g} s"
             turn.slots[key] = slot._replace(deadline=inf)
-            rollout.stop(turn, key, f"{waited} (a large model may need minutes: raise --ready-timeout)")
+            rollout.stop(turn, key, f"{waited} (see --ready-timeout)")
         elif slot.phase is Phase.DRAINING:
+            if turn.now >= slot.since + SETTLE:
+                _cut_short(turn, slot, "still owes answers, and its time is up; signalling it", "unanswered")
             turn.signal(key)
         elif slot.phase is Phase.STOPPING:
             turn.enter(key, Phase.STOPPING)
-            message = f"worker {slot.rank} is still running after {turn.policy.grace:g} s; killing it (see --grace)"
-            turn.actions += [Report(message, "killing", slot.rank), Send(key, SIGKILL)]
+            _cut_short(turn, slot, "is still running, and its time is up; killing it", "killing")
+            turn.actions.append(Send(key, SIGKILL))
     waiting = turn.state.ids(Phase.WAITING)
     for key in [key for key in due if key in waiting][:SPAWNS_PER_STEP]:
         slot = turn.slots[key] = turn.slots[key]._replace(spawned=turn.now)

@@ -43,6 +43,7 @@ class Output:
         self._stdout = self._stderr if os.path.sameopenfile(1, 2) else Sink(loop, 1)
         self._streams: set[_Stream] = set()
         self._paused: set[_Stream] = set()
+        self._log_folder = os.path.abspath(settings.log_dir) if settings.log_dir else ""  # A reload may move away.
         self._logs: dict[int, int] = {}
         self._last_words: dict[SlotId, bytes] = {}
         self._complaints: set[str] = set()
@@ -54,7 +55,7 @@ class Output:
         if folder is None:
             return
         try:
-            os.makedirs(folder, exist_ok=True)
+            os.makedirs(self._log_folder, exist_ok=True)
             for rank in set(ranks) - self._logs.keys():
                 self._logs[rank] = self._open_log(rank)
         except OSError as error:
@@ -62,7 +63,7 @@ class Output:
             raise UsageError(message, "name a folder that is writable") from None
 
     def _log_path(self, rank: int) -> str:
-        return os.path.join(self._settings.log_dir or "", f"{self._settings.log_file_prefix}-{rank}.log")
+        return os.path.join(self._log_folder, f"{self._settings.log_file_prefix}-{rank}.log")
 
     def _open_log(self, rank: int) -> int:
         return os.open(self._log_path(rank), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)

@@ -106,13 +106,13 @@ def _replace(turn: Turn, key: SlotId, change: Change) -> None:
     elif others and turn.state.serving == {key}:
         stop(turn, None, f"worker {slot.rank} is the only one that serves, and would have to stop first")
     else:
-        turn.retire(key, turn.policy.grace)
+        turn.replace(key)
 
 
 def _remove(turn: Turn, key: SlotId) -> None:
     slot = turn.slots[key] = turn.slots[key]._replace(stale=False, on_trial=False, replaces=None)
     if slot.phase in UP:
-        turn.retire(key, turn.policy.grace)
+        turn.replace(key)
     elif slot.phase not in LEAVING:
         del turn.slots[key]
 
@@ -146,7 +146,8 @@ def stop(turn: Turn, blamed: SlotId | None, failure: str) -> None:
 
 
 def _end(turn: Turn, failure: str | None) -> None:
+    cut_short = turn.state.change.cut_short if turn.state.change else frozenset()
     turn.state = turn.state._replace(change=None)
     for key, slot in turn.slots.items():
         turn.slots[key] = slot._replace(stale=False, on_trial=slot.on_trial and failure is not None)
-    turn.actions.append(ChangeEnded(failure))
+    turn.actions.append(ChangeEnded(failure, cut_short))

@@ -1,5 +1,6 @@
 """The supervisor: one thread and one loop that feed events to the lifecycle and carry out its actions."""
 
+import os
 import signal
 import time
 from collections import deque
@@ -52,9 +53,13 @@ class Supervisor:
         self._loop = Loop()
         self._signals = libc.signalfd(signals.HANDLED)
         self._loop.watch(self._signals, self._on_signals)
-        libc.adopt_orphans()
         self._output = Output(self._loop, prepared.settings.logging)
         self.console = self._output.console
+        try:
+            libc.adopt_orphans()
+        except OSError:
+            if os.getpid() != 1:  # That adopts them anyway.
+                self.console.warn("this kernel has no subreaper, so a daemon may outlive the launch; run as PID 1")
         self._descendants = Descendants()
         self._current = CurrentPlan(prepared, self._descendants, self.console)
         self._templates = Templates(self._current, self._loop, self.console, caller)
@@ -85,7 +90,7 @@ class Supervisor:
             from cpulaunch.serving.metrics import MetricsServer  # Other launches start sooner without it.
 
             self._metrics = MetricsServer(
-                address, self._loop, lambda: self._state.all_serve, lambda: self._status.metrics(self._state)
+                address, self._loop, lambda: self._state.is_ready, lambda: self._status.metrics(self._state)
             )
         self._output.open_logs(prepared.started)
         try:
@@ -157,8 +162,8 @@ class Supervisor:
             self._dispatch(events.Paused(overrun))
 
     def _dispatch(self, event: Event) -> None:
-        if self._service.steers and not self._state.drains:
-            self._events.append(events.PortShared())
+        if self._service.knows_a_port and not self._state.drains:
+            self._events.append(events.PortKnown())
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
@@ -176,7 +181,7 @@ class Supervisor:
         elif isinstance(action, events.ChangeStopped):
             self._changes.stopped(action, self._state)
         elif isinstance(action, events.ChangeEnded):
-            self._changes.ended(action.failure, self._state)
+            self._changes.ended(action, self._state)
         elif action.error:
             self._errors.append(action)
             self.console.error(action.message, action.event, action.rank)
@@ -194,7 +199,7 @@ class Supervisor:
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
         if self._state.ids(Phase.DRAINING):
-            self._dispatch(events.Drained(*self._service.front.drain(self._state, now)))
+            self._dispatch(events.Drained(self._service.front.drain(self._state, now)))
         self._service.announce(self._state)
         if self._recycling:
             self._recycling.measure_fresh(self._state)

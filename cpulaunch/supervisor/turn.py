@@ -25,15 +25,20 @@ class Turn:
         self.slots[key] = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
 
     def retire(self, key: SlotId, drain_limit: float) -> None:
-        if self.state.drains:
-            self.enter(key, Phase.DRAINING, self.now + drain_limit)
-        else:
+        """Its signal comes once it has drained, or after `drain_limit`."""
+        self.enter(key, Phase.DRAINING, self.now + drain_limit)
+        if not self.state.drains:
             self.signal(key)
 
+    def replace(self, key: SlotId) -> None:
+        """Retire a worker in a change. One that has never served has nothing to finish."""
+        self.retire(key, self.policy.drain_timeout if self.slots[key].phase is Phase.RUNNING else self.policy.grace)
+
     def signal(self, key: SlotId) -> None:
+        """KILL follows at the end of a stop. In a change it waits for the drain's limit, and at least the grace."""
         deadline = self.state.stop_deadline
         if deadline is None:
-            deadline = self.now + self.policy.grace
+            deadline = max(self.slots[key].deadline, self.now + self.policy.grace)
         self.enter(key, Phase.STOPPING, deadline)
         self.actions.append(Send(key, self.slots[key].signal))
 

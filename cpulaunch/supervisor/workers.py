@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import stat
 import time
 from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
@@ -106,7 +107,8 @@ class Workers:
         # Behind a balancer, Ctrl-C must wait until the queue is empty.
         on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
-        with self._links(key, job, descriptors, on_terminal, reads_input=alone) as start:
+        reads_input = on_terminal or (job.rank == min(self._current.jobs) and (alone or _is_data(0)))
+        with self._links(key, job, descriptors, on_terminal, reads_input) as start:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
         self._slot_of[pid] = key
@@ -185,7 +187,8 @@ class Workers:
         if child.stop:
             child.stop.tell_again(number, members)
         else:
-            child.stop = Stop(child.pid, number, members, halfway=(time.monotonic() + deadline) / 2)
+            now, grace = time.monotonic(), self._current.prepared.settings.policy.grace
+            child.stop = Stop(child.pid, number, members, halfway=now + min(grace, deadline - now) / 2)
 
     def next_look(self, now: float) -> float:
         return now + _STOP_INTERVAL if any(child.stop for child in self._children.values()) else inf
@@ -263,6 +266,11 @@ class Workers:
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:
             self.told = {pid for pid in self.told | stop.told if signals.send(pid, 0)}
+
+
+def _is_data(descriptor: int) -> bool:
+    """A terminal is for a lone worker, and /dev/null is better opened anew."""
+    return not stat.S_ISCHR(os.fstat(descriptor).st_mode)
 
 
 def _plain_cause(code: int) -> str:

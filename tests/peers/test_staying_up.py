@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from cpulaunch.linux import connections
 from tests.supervisor.test_reporting import fetch, metrics_port
 from tests.support.load import Load, get
 from tests.support.running import CPULAUNCH, ROOT, alive, require, until
@@ -63,3 +64,21 @@ def test_systemd_accepts_the_unit(tmp_path):
     command = require("systemd-analyze"), "verify", tmp_path / "example.service"
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, "example.service" in result.stdout + result.stderr) == (0, False), result.stderr
+
+
+@pytest.mark.parametrize("http", ["h11", "httptools"])
+def test_keep_alive_clients_of_uvicorn_that_never_retry_lose_nothing(service, http):
+    running = service("-n", 2, server="uvicorn", env={"UVICORN_HTTP": http}).wait_until_serving()
+    with Load(running.port, clients=8, keep_alive=True) as load:
+        load.wait_for_answers(20)
+        assert (running.reload().returncode, running.scale(1).returncode) == (0, 0)
+    assert (load.lost, load.refused) == (0, 0)
+
+
+@pytest.mark.parametrize("server", ["uvicorn", "gunicorn", "flask"])
+def test_requests_that_take_longer_than_the_grace_survive_a_reload(service, server):
+    running = service("--grace", 0.5, server=server, ports="--listen").wait_until_serving()
+    with Load(running.port, "/sleep/3", clients=1) as load:
+        until(lambda: any(inode for inode, _ in connections.established({running.port})))
+        assert running.reload().returncode == 0
+    assert (load.lost, load.refused) == (0, 0)

@@ -143,6 +143,7 @@ def test_a_program_that_finds_its_own_port_keeps_it_through_a_restart(start, por
     assert own_ports(running, 3) == [port, port, port + 1]
     assert [json.loads(get(port + rank))["rank"] for rank in (0, 1)] == [0, 1]
     assert "listening on" not in running.text
+    running.expect(f"warning: the workers have different ports.*--listen 127.0.0.1:{port}")
 
 
 def test_port_0_and_base_port_give_each_worker_its_own(start, port):

@@ -8,7 +8,7 @@ from cpulaunch.supervisor.events import (
     Drained,
     Exit,
     Exited,
-    PortShared,
+    PortKnown,
     Report,
     Send,
     Serving,
@@ -24,7 +24,7 @@ class History:
         self.said = []
         self.answers = []
         if drains:
-            self.feed(PortShared())
+            self.feed(PortKnown())
         if start:
             assert self.tick() == [Spawn(key) for key in range(count)]
             self.serve(*range(count))

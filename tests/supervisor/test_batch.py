@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.running import CPULAUNCH, PATIENCE, ROOT, WORKER, require, run
+from tests.support.running import PATIENCE, ROOT, WORKER, require, run
 from tests.support.worker import LEAVE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
@@ -28,26 +28,6 @@ def test_keep_going_lets_the_others_finish_and_exits_with_the_first_failure(laun
 def test_keep_going_gives_up_on_a_worker_only_after_its_restarts():
     result = run("-n", 2, "--keep-going", "--restart", "on-failure", "--max-restarts", 1, *WORKER, "report", "exit=5@1")
     assert (result.returncode, result.stdout.count('"rank": 1'), result.stdout.count('"rank": 0')) == (5, 2, 1)
-
-
-@pytest.mark.parametrize(
-    ("line", "warns"),
-    [
-        ("ls / | {} -n 2 -- xargs echo", True),
-        ("until [ -e done ]; do sleep 0.05; done | {} -n 2 -- touch done", True),
-        ("{} -n 2 -- cat < /etc/passwd", True),
-        ("ls / | {} --supervise -- xargs echo", False),
-        ("{} -n 2 -- cat < /dev/null", False),
-        ("{} -n 2 -- cat", False),
-    ],
-)
-def test_input_that_no_worker_gets_is_a_warning_and_an_idle_pipe_is_not(line, warns, tmp_path):
-    idle, writer = os.pipe()
-    command = "bash", "-c", line.format(CPULAUNCH)
-    result = subprocess.run(command, cwd=tmp_path, stdin=idle, capture_output=True, text=True, timeout=PATIENCE)
-    os.close(idle)
-    os.close(writer)
-    assert (result.returncode, "standard input goes to none" in result.stderr) == (0, warns)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: re.search("parallel|xargs|$", recipe)[0] or "by rank")

@@ -34,7 +34,7 @@ def test_no_request_goes_to_a_successor_that_is_still_loading(service, launch):
 
 @pytest.mark.parametrize("ports", [None, "--listen"])
 @pytest.mark.parametrize("change", [["reload"], ["scale", 1], ["scale", 3]], ids=["reload", "down", "up"])
-@pytest.mark.parametrize(("model", "evidence"), [("crash", "exited with status 1"), ("hang", "may need minutes")])
+@pytest.mark.parametrize(("model", "evidence"), [("crash", "exited with status 1"), ("hang", "--ready-timeout")])
 def test_a_bad_model_leaves_the_old_workers_serving_on_their_cpus(service, launch, ports, change, model, evidence):
     running = service("-n", 2, "--restart", "on-failure", "--ready-timeout", 1 if model == "hang" else 30, ports=ports)
     running.expect("all 2 workers serve")

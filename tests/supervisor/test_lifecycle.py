@@ -99,10 +99,22 @@ def test_a_stop_during_backoff_ends_at_once_with_the_last_status():
     assert history.outcome == 1
 
 
-def test_a_queue_that_never_empties_delays_a_failure_under_a_second():
+def test_after_a_failure_too_the_others_have_most_of_the_grace_to_answer():
     history = History(drains=True)
-    assert history.exit(0, 3) == []
-    assert history.tick(0.5) == [Send(1, SIGTERM)]
+    assert history.exit(0, 3) == history.tick(5.9) == []
+    assert history.tick(0.2) == [Send(1, SIGTERM)]
+
+
+def test_once_all_have_served_one_that_serves_keeps_the_launch_ready():
+    history = History(start=False, restart="on-failure")
+    history.tick()
+    history.serve(0)
+    assert not history.state.is_ready
+    history.serve(1)
+    history.exit(0, 1)
+    assert (history.state.is_ready, history.state.all_serve) == (True, False)
+    history.exit(1, 1)
+    assert not history.state.is_ready
 
 
 def test_a_worker_that_dies_of_a_relayed_hup_is_not_restarted():

@@ -184,9 +184,10 @@ def test_a_worker_that_cannot_be_signalled_is_named_and_holds_up_no_stop(launch)
         os.kill(worker, signal.SIGKILL)
 
 
-def test_stdin_goes_to_a_single_worker_only():
+def test_stdin_goes_to_the_first_worker_only():
     assert run("--supervise", "cat", input="hello").stdout == "hello"
-    assert run("-n", 2, "cat", input="hello").stdout == ""
+    lines = run("-n", 2, "--prefix", "wc", "-l", input="line\n" * 5).stdout.splitlines()
+    assert sorted(lines) == ["[0] 5", "[1] 0"]
 
 
 def test_closed_standard_streams_do_no_harm(tmp_path):

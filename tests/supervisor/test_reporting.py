@@ -1,5 +1,6 @@
 """How a launch says how it is: `status`, NOTIFY_SOCKET, `--metrics`, JSON lines and rotated logs."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from cpulaunch.cli import types
+from cpulaunch.supervisor import control
 from tests.support.load import get
 from tests.support.running import PATIENCE, WORKER, assert_refused, run, until
 
@@ -49,6 +51,32 @@ def test_status_and_ready_follow_the_workers(service):
 
 def test_status_of_no_launch_is_1():
     assert_refused(run("status", "--pid", os.getpid()), "not a supervised launch", status=1)
+
+
+def test_status_of_a_launch_that_has_ended_says_so(launch):
+    running = launch("--supervise", "true")
+    running.finish()
+    assert_refused(running.status(), "no such process", status=1)
+
+
+def test_ready_stays_200_while_one_worker_restarts_and_status_does_not(service):
+    options = "--restart", "on-failure", "--restart-delay", 600, "--metrics", "127.0.0.1:0"
+    running = service("-n", 3, *options).wait_until_serving()
+    os.kill(running.pids()[0], signal.SIGKILL)
+    running.expect("restarting it")
+    assert (fetch(metrics_port(running), "/ready")[0], running.status().returncode) == (200, 1)
+
+
+def test_sockets_under_a_launchs_name_or_a_made_up_one_fool_no_command(service):
+    running = service(ports="--listen").wait_until_serving()
+    prefix = control.launches()[running.pid].rsplit("/", 2)[0]
+    with contextlib.ExitStack() as held:
+        for index in range(100):
+            squatter = held.enter_context(socket.socket(socket.AF_UNIX))
+            squatter.bind(f"\0{prefix}/{running.pid if index % 2 else index + 1}/{index:x}")
+            squatter.listen(0)
+        assert (running.status().returncode, running.reload().returncode) == (0, 0)
+        assert [name for name in control.launches().values() if len(name.rpartition("/")[2]) < 3] == []
 
 
 def test_the_metrics_are_the_workers_own_figures(service):

@@ -1,11 +1,11 @@
 """Scripted changes on a fake clock."""
 
-from signal import SIGTERM
+from signal import SIGKILL, SIGTERM
 
 import pytest
 
 from cpulaunch.core.supervision import Phase
-from cpulaunch.supervisor.events import ChangeStopped, Drained, HungUp, Paused, Send, Serving, Spawn, StopRequested
+from cpulaunch.supervisor.events import ChangeStopped, HungUp, Paused, Send, Serving, Spawn, StopRequested
 from tests.supervisor.history import History
 
 
@@ -81,7 +81,7 @@ def test_a_replacement_that_never_serves_is_stopped_and_holds_nothing_up_for_eve
     assert history.tick(3) == [Send(1, SIGTERM)]
     history.exit(1, 143)
     assert "does not serve" in history.answers[0]
-    assert "minutes" in history.answers[0]
+    assert "--ready-timeout" in history.answers[0]
     assert history.serving_ranks == [0]
 
 
@@ -168,12 +168,30 @@ def test_a_hup_that_kills_a_successor_stops_only_the_change():
     assert (history.exit(2, 129), history.serving_ranks) == ([], [0, 1])
 
 
-def test_a_predecessor_drains_for_as_long_as_its_queue_gets_shorter():
-    history = History(drains=True, grace=2)
+def test_by_default_a_model_may_load_for_minutes():
+    history = History(1)
+    history.change(1, stale={0}, overlap=True)
+    history.tick()
+    assert history.tick(590) == []
+    assert history.serve(1) == [Send(0, SIGTERM)]
+
+
+@pytest.mark.parametrize(("drained_after", "killed_after"), [(20, 300), (299, 307)])
+def test_a_predecessor_has_the_drain_timeout_and_at_least_the_grace_after_its_signal(drained_after, killed_after):
+    history = History(drains=True)
     history.change(1)
-    for _ in range(5):
-        assert history.feed(Drained(frozenset(), frozenset({1})), after=1.5) == history.tick() == []
-    assert history.tick(2) == [Send(1, SIGTERM)]
+    assert history.drained(1, after=drained_after) == [Send(1, SIGTERM)]
+    assert history.tick(killed_after - drained_after - 1) == []
+    assert history.tick(1) == [Send(1, SIGKILL)]
+    history.exit(1, 137)
+    assert history.actions[-1].cut_short == {1}
+
+
+def test_a_stop_shortens_a_predecessors_time_to_the_grace():
+    history = History()
+    history.change(1)
+    history.feed(StopRequested(SIGTERM))
+    assert history.tick(8) == [Send(0, SIGKILL), Send(1, SIGKILL)]
 
 
 def test_under_restart_always_a_new_worker_that_has_served_may_end_cleanly():

@@ -11,6 +11,7 @@ SERVERS = {
     "http.server": f"{sys.executable} tests/support/model.py {{port}}",
     "uvicorn": "uvicorn --log-level warning --lifespan off --port {port} tests.support.model:asgi",
     "gunicorn": "gunicorn --log-level warning --timeout 0 --bind 127.0.0.1:{port} tests.support.model:wsgi",
+    "flask": f"{sys.executable} -m tests.peers.servers.flask_model {{port}}",
 }
 
 
