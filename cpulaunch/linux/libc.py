@@ -10,6 +10,7 @@ _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
+_MFD_CLOEXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -55,6 +56,14 @@ def adopt_orphans() -> None:
 def install_seccomp(program: Filter) -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program.header)
+
+
+def nameless_file(label: str) -> int:
+    """Open a file in memory. A Python built for an old C library, as conda's is, has no `os.memfd_create`."""
+    try:
+        return _checked(_libc.memfd_create(label.encode(), _MFD_CLOEXEC))
+    except (AttributeError, OSError):  # The C library is that old, or a sandbox forbids it.
+        return os.open(os.environ.get("TMPDIR") or "/tmp", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def signalfd(signals: Iterable[int]) -> int:

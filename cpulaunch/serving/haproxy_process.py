@@ -32,10 +32,10 @@ class HaproxyProcess:
             self.commands, far_commands = pair()
             socket.send_fds(door, [b"."], [far_commands])  # To HAProxy, this is a client that connects.
             self.commands.sendall(b"prompt\n")
-            configuration = theirs.enter_context(open(os.memfd_create("haproxy.cfg"), "w"))
+            configuration = theirs.enter_context(open(libc.nameless_file("haproxy.cfg"), "w"))
             configuration.write(balancer.configuration)
             configuration.flush()
-            self._output = ours.enter_context(open(os.memfd_create("haproxy.log"), "rb"))
+            self._output = ours.enter_context(open(libc.nameless_file("haproxy.log"), "rb"))
             sources = {
                 0: theirs.enter_context(open(os.devnull)).fileno(),
                 1: self._output.fileno(),

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from cpulaunch.host import processes
-from cpulaunch.linux import signals
+from cpulaunch.linux import libc, signals
 
 _SHELL = "/bin/sh"
 _LEDGER_FD = 3
@@ -22,7 +22,7 @@ class Guard:
     def __init__(self) -> None:
         self._covered: dict[int, int] = {}
         self._lines = 0
-        self._ledger = _nameless_file()
+        self._ledger = libc.nameless_file("cpulaunch-guard")
         self._start()
 
     def restart(self) -> None:
@@ -75,13 +75,6 @@ class Guard:
         os.close(self._writer)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
-
-
-def _nameless_file() -> int:
-    try:
-        return os.memfd_create("cpulaunch-guard")
-    except (AttributeError, OSError):  # a Python built for an old C library, or a strict sandbox
-        return os.open(os.environ.get("TMPDIR") or "/tmp", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def stand_by() -> None:
