@@ -1,21 +1,24 @@
 """Keep HAProxy running, with a server for each worker that should get requests."""
 
 import contextlib
+import csv
 import itertools
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SlotId, Traffic, in_a_row
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import affinity
-from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
+from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.haproxy_process import HaproxyProcess
 
 _BACKENDS = "requests", "websockets"
-_PATROLS_TO_START = 30
+# Silence is counted in patrols, so that a pause of the whole launch uses up only one.
+_PATROLS_WHEN_LATE, _PATROLS_WHEN_HUNG, _PATROLS_TO_START = 2, 10, 30
 _LAST_ANSWERS = 1.0
 
 
@@ -32,15 +35,17 @@ class Haproxy:
         self._loop = loop
         self._console = console
         self._process: HaproxyProcess | None = None
-        self._is_up = self._is_stopping = False
+        self._is_up = self._is_stopping = self._is_closed = False
         self._started, self._deaths, self._patrols_unheard = 0.0, 0, 0
         self._ports: Mapping[SlotId, int] = {}  # of the workers that should get requests
         # Each worker has a server of its own name, so that what its predecessor left takes none of its places.
         self._names = (f"worker{number}" for number in itertools.count())
         self._servers: dict[SlotId, str] = {}
         self._enabled: set[SlotId] = set()
-        self._retired: list[str] = []
-        self._rejected_earlier = self._rejected = 0
+        self._retired: set[str] = set()
+        self._rejected_earlier = 0
+        self._steered_at = self.counted_at = 0.0
+        self.traffic = Traffic()  # as of `counted_at`
         self.fault: str | None = None
 
     def start(self) -> None:
@@ -53,22 +58,22 @@ class Haproxy:
         except OSError as error:
             self.fault = f"HAProxy cannot be started: {error.strerror}; check the limits on processes and open files"
         else:
-            self._loop.watch(self._process.commands.fileno(), self._on_first_prompt_or_end)
-
-    def _on_first_prompt_or_end(self) -> None:
-        with self._surviving():
-            assert self._process
-            self._process.read_answer()
-            self._is_up = True
+            self._loop.watch(self._process.commands.fileno(), self._hear)
             self._order("experimental-mode on")  # for `set var`
             self._set_room()
             self._update_servers()
+
+    def _hear(self) -> None:
+        with self._surviving():
+            assert self._process
+            self._process.hear()
+            self._is_up, self._patrols_unheard = True, 0
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
         try:
             yield
-        except TimeoutError:
+        except BlockingIOError:
             self._lost("does not answer", has_ended=False)
         except Refused as error:
             self._lost(f"refuses {error}", has_ended=False)
@@ -93,22 +98,36 @@ class Haproxy:
             self._loop.forget(self._process.parking.fileno())
             self._process.close(has_ended=has_ended)
         self._process, self._is_up = None, False
-        self._servers, self._enabled, self._retired = {}, set(), []
-        self._rejected_earlier, self._rejected = self._rejected_earlier + self._rejected, 0
+        self._servers, self._enabled, self._retired = {}, set(), set()
+        self._rejected_earlier = self.traffic.rejected
+        self.traffic = Traffic(rejected=self._rejected_earlier)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether some orders have yet to take effect."""
+        return bool(self._process and self._process.unanswered)
+
+    @property
+    def is_silent(self) -> bool:
+        return not self._process or self._patrols_unheard >= _PATROLS_WHEN_LATE
+
+    def _ask(self, command: str, answered: Callable[[str], None]) -> None:
+        if self._process:
+            self._process.ask(command, answered)
 
     def _order(self, command: str, expected: str = "") -> None:
-        assert self._process
-        answer = self._process.ask(command)
-        if answer != expected:
-            raise Refused(f"`{command}` ({answer[:200]})")
+        def check(answer: str) -> None:
+            if answer != expected:
+                raise Refused(f"`{command}` ({answer[:200]})")
+
+        self._ask(command, check)
 
     def steer(self, ports: Mapping[SlotId, int]) -> None:
         """Send requests to these workers. With none, requests wait."""
         if ports != self._ports:
             self._ports = ports
-            if self._is_up:
-                with self._surviving():
-                    self._update_servers()
+            if self._process:
+                self._update_servers()
 
     def _update_servers(self) -> None:
         assert self._process
@@ -117,11 +136,14 @@ class Haproxy:
         for key in self._enabled - self._ports.keys():
             for backend in _BACKENDS:
                 self._order(f"disable server {backend}/{self._servers[key]}")
-        self._enabled = set(self._ports)
-        if self._enabled:
+        self._enabled, self._steered_at = set(self._ports), time.monotonic()
+        self._loop.forget(self._process.parking.fileno())
+        self._ask("show info", self._watch_parking)
+
+    def _watch_parking(self, _: str) -> None:
+        """Release what is parked only once it has somewhere to go."""
+        if self._process and (self._enabled or self._is_closed):
             self._loop.watch(self._process.parking.fileno(), self._release_parked)
-        else:
-            self._loop.forget(self._process.parking.fileno())
 
     def _enable(self, key: SlotId) -> None:
         places = self._prepared.settings.serving.concurrency
@@ -148,23 +170,27 @@ class Haproxy:
         self.steer({other: port for other, port in self._ports.items() if other != key})
         if key in self._servers:
             name = self._servers.pop(key)
-            self._retired += [f"{backend}/{name}" for backend in _BACKENDS]
+            self._retired |= {f"{backend}/{name}" for backend in _BACKENDS}
 
     def hand_back(self, connection: socket.socket) -> None:
-        with connection, self._surviving():
-            if self._process and self._is_up:
-                self._process.hand_back(connection.detach())
+        """Wait for the earlier orders, or it might go to the same worker again."""
+        if process := self._process:
+            process.ask("show info", lambda _: process.hand_back(connection.detach()))
 
-    def traffic(self) -> Traffic:
-        if self._process and self._is_up:
-            with self._surviving():
-                rows = self._process.statistics()
-                self._rejected = int(rows.get(("clients", "FRONTEND"), {}).get("dreq", self._rejected))
-                parked = int(rows["requests", "parking"]["scur"]) if not self._enabled else 0
-                active = {key: int(rows["requests", name]["scur"]) for key, name in self._servers.items()}
-                queued = int(rows["requests", "BACKEND"]["qcur"]) + parked
-                return Traffic(queued, active, self._rejected_earlier + self._rejected)
-        return Traffic(rejected=self._rejected_earlier)
+    def count(self) -> bool:
+        """Ask for the traffic anew. Return whether what is known is later than the last change of workers."""
+        now = time.monotonic()
+        if not self.is_busy and now >= self.counted_at + POLL:
+            self._ask("show stat", partial(self._counted, now, dict(self._servers), bool(self._enabled)))
+        return not self._process or self.counted_at > self._steered_at
+
+    def _counted(self, asked_at: float, servers: Mapping[SlotId, str], has_workers: bool, answer: str) -> None:
+        rows = {(row["pxname"], row["svname"]): row for row in csv.DictReader(answer.removeprefix("# ").splitlines())}
+        parked = 0 if has_workers else int(rows["requests", "parking"]["scur"])
+        active = {key: int(rows["requests", name]["scur"]) for key, name in servers.items()}
+        rejected = self._rejected_earlier + int(rows.get(("clients", "FRONTEND"), {}).get("dreq", 0))
+        self.traffic = Traffic(int(rows["requests", "BACKEND"]["qcur"]) + parked, active, rejected)
+        self.counted_at = asked_at
 
     def adopt(self, prepared: Prepared) -> None:
         """Follow a new plan."""
@@ -173,9 +199,7 @@ class Haproxy:
         self._prepared = prepared
         if self._process:
             affinity.pin_process(self._process.pid, balancing.cpus(prepared.plan))
-        if self._is_up:
-            with self._surviving():
-                self._set_room()
+        self._set_room()
 
     def _set_room(self) -> None:
         room = balancing.room(len(self._prepared.started), self._prepared.settings.serving.concurrency)
@@ -183,31 +207,36 @@ class Haproxy:
 
     def patrol(self) -> None:
         """Notice an HAProxy that hangs, and delete the servers that are retired. One that is still in use stays."""
-        if self._process and not self._is_up:
-            self._patrols_unheard += 1
-            if self._patrols_unheard > _PATROLS_TO_START:
-                self._lost("does not come up", has_ended=False)
-        elif self._process:
-            with self._surviving():
-                ask = self._process.ask
-                if "\nStopping: 1" in ask("show info"):
-                    raise Refused("to go on, after a USR1")
-                self._retired = [name for name in self._retired if ask(f"del server {name}") != "Server deleted."]
+        self._patrols_unheard += 1
+        if not self.is_busy:
+            self.count()
+            self._ask("show info", _refuse_a_soft_stop)
+            for name in self._retired:
+                self._ask(f"del server {name}", partial(self._forget_if_deleted, name))
+        elif self._patrols_unheard > (_PATROLS_WHEN_HUNG if self._is_up else _PATROLS_TO_START):
+            self._lost("does not answer" if self._is_up else "does not come up", has_ended=False)
+
+    def _forget_if_deleted(self, name: str, answer: str) -> None:
+        if answer == "Server deleted.":
+            self._retired.discard(name)
 
     def end_keep_alive(self) -> None:
         """Close each connection after its next answer. HAProxy's own soft stop would no longer take orders."""
         self._is_stopping = True
-        if self._is_up:
-            with self._surviving():
-                self._order("set var proc.stopping int(1)")
+        self._order("set var proc.stopping int(1)")
 
     def turn_away_the_rest(self) -> None:
         """No worker is left. Each request that waits comes to the parking place in turn, and is answered with 503."""
-        self._is_stopping = True
-        if self._process and self._is_up:
-            with self._surviving():
-                self._order("set var proc.closed int(1)")
-                deadline = time.monotonic() + _LAST_ANSWERS
-                while self._process and self.traffic().queued and time.monotonic() < deadline:
-                    if is_ready(self._process.parking.fileno(), EVENT_READ, POLL):
-                        self._process.release_parked()
+        self._is_stopping = self._is_closed = True
+        self._ask("set var proc.closed int(1)", self._watch_parking)
+        began = time.monotonic()
+        while not self.is_silent and time.monotonic() < began + _LAST_ANSWERS:
+            if self.counted_at > began and not self.traffic.queued:
+                return
+            self.count()
+            self._loop.wait(POLL)
+
+
+def _refuse_a_soft_stop(info: str) -> None:
+    if "\nStopping: 1" in info:
+        raise Refused("to go on, after a USR1")

@@ -67,9 +67,11 @@ class HaproxyFront:
 
     def drain(self, state: State, now: float) -> Drain:
         """A worker has drained when it has answered all that it was sent. In a stop, the queue must be empty too."""
-        traffic = self._haproxy.traffic()
-        done = {key for key in state.ids(Phase.DRAINING) if not traffic.active.get(key)}
-        if state.stopping and not self._has_finished(traffic, now):
+        is_known, traffic = self._haproxy.count(), self._haproxy.traffic
+        done = {key for key in state.ids(Phase.DRAINING) if is_known and not traffic.active.get(key)}
+        if state.stopping and self._haproxy.is_silent:
+            done = set(state.ids(Phase.DRAINING))  # A stop does not wait for an HAProxy that hangs.
+        elif state.stopping and not self._has_finished(traffic, now):
             done -= self._chosen.keys()
         return Drain(frozenset(done))
 
@@ -81,14 +83,16 @@ class HaproxyFront:
             self._public.steer(set())
         if traffic.queued or any(traffic.active.values()) or self._public.seats[_HAPROXY].waiting():
             self._quiet_since = now
-        return now >= self._quiet_since + SETTLE
+        return self._haproxy.counted_at >= self._quiet_since + SETTLE
 
     def remove(self, key: SlotId) -> None:
-        for listener, _ in self._addresses.places_of(key):
-            listener.discard(key)
+        if not self._haproxy.is_busy:  # Until then it may still send requests there. The service asks again.
+            for listener, _ in self._addresses.places_of(key):
+                listener.discard(key)
 
     def load(self) -> Traffic:
-        return self._haproxy.traffic()
+        self._haproxy.count()
+        return self._haproxy.traffic
 
     def give_way(self, rank: int) -> str:
         return (

@@ -1,11 +1,11 @@
 """One run of HAProxy. All its links to the launcher are socket pairs, which no other process can reach."""
 
 import contextlib
-import csv
 import os
 import signal
 import socket
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.jobs import balancing
@@ -13,25 +13,26 @@ from cpulaunch.jobs.balancing import Balancer
 from cpulaunch.linux import affinity, descriptors, libc, signals
 
 _PROMPT = b"\n> "
-_WAITS, _WAIT_SECONDS = 10, 1.0  # Several short ones, so that a pause of the whole launch uses up only one.
 _READ_SIZE = 1 << 16
 
 
 class HaproxyProcess:
-    """`commands` becomes readable when it is up, and again when it has ended. Its methods then raise OSError."""
+    """No method waits for HAProxy. Call `hear` when `commands` is readable; it raises OSError at the end."""
 
     def __init__(self, balancer: Balancer, listener: socket.socket, cpus: CpuSet, environ: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
 
             def pair() -> tuple[socket.socket, int]:
                 near, far = socket.socketpair()
-                near.settimeout(_WAIT_SECONDS)
+                near.setblocking(False)
                 return ours.enter_context(near), theirs.enter_context(far).fileno()
 
             (door, far_door), (self.parking, far_parking), (self._returns, far_returns) = pair(), pair(), pair()
             self.commands, far_commands = pair()
             socket.send_fds(door, [b"."], [far_commands])  # To HAProxy, this is a client that connects.
-            self.commands.sendall(b"prompt\n")
+            self.unanswered: deque[tuple[str, Callable[[str], None]]] = deque()
+            self._heard = b""
+            self.ask("prompt", lambda _: None)
             configuration = theirs.enter_context(open(libc.nameless_file("haproxy.cfg"), "w"))
             configuration.write(balancer.configuration)
             configuration.flush()
@@ -49,29 +50,27 @@ class HaproxyProcess:
             self.pid = _spawn(balancer.argv, sources, cpus, environ)
             self._open = ours.pop_all()
 
-    def read_answer(self) -> str:
-        answer, waits = b"", 0
-        while not answer.endswith(_PROMPT):
-            try:
-                data = self.commands.recv(_READ_SIZE)
-            except TimeoutError:
-                waits += 1
-                if waits >= _WAITS:
-                    raise
-                continue
-            if not data:
-                raise ConnectionError
-            answer += data
-        return answer.removesuffix(_PROMPT).decode(errors="replace").strip()
+    def ask(self, command: str, answered: Callable[[str], None]) -> None:
+        """Commands go in order, each after the answer to the last, so the socket always has room."""
+        self.unanswered.append((command, answered))
+        if len(self.unanswered) == 1:
+            self._send_next()
 
-    def ask(self, command: str) -> str:
-        self.commands.sendall(f"{command}\n".encode())
-        return self.read_answer()
+    def _send_next(self) -> None:
+        with contextlib.suppress(ConnectionError):  # `hear` reports the end.
+            self.commands.sendall(f"{self.unanswered[0][0]}\n".encode())
 
-    def statistics(self) -> dict[tuple[str, str], dict[str, str]]:
-        """Return each row by its proxy and its server, which may be FRONTEND or BACKEND."""
-        rows = csv.DictReader(self.ask("show stat").removeprefix("# ").splitlines())
-        return {(row["pxname"], row["svname"]): row for row in rows}
+    def hear(self) -> None:
+        data = self.commands.recv(_READ_SIZE)
+        if not data:
+            raise ConnectionError
+        self._heard += data
+        if self._heard.endswith(_PROMPT):
+            answer, self._heard = self._heard.removesuffix(_PROMPT).decode(errors="replace").strip(), b""
+            _, answered = self.unanswered.popleft()
+            if self.unanswered:
+                self._send_next()
+            answered(answer)
 
     def hand_back(self, connection: int) -> None:
         """Have a connection that HAProxy made, and that nobody has read, count as a new client's."""
