@@ -8,7 +8,11 @@ from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
 
 _OLDEST = 2, 6
-_INSTALL = "install HAProxy 2.6 or later: `apt install haproxy`, or `conda install -c conda-forge haproxy`"
+_FAULTY = (3, 2, 0), (3, 2, 1)  # `leastconn` loops without end when a request is sent to another worker
+_INSTALL = (
+    "install HAProxy 2.6 or later: `apt install haproxy`, "
+    "on Ubuntu 22.04 after `add-apt-repository ppa:vbernat/haproxy-2.8`"
+)
 _VERSION_TIMEOUT = 60
 
 
@@ -22,8 +26,11 @@ def find(environ: Mapping[str, str]) -> str:
     version = _version(path, environ)
     if version is None:
         raise UsageError(f"--balance requests needs HAProxy, and `{path} -v` tells no version", _INSTALL)
+    refusal = f"--balance requests cannot use {path}, which is version {'.'.join(map(str, version))}"
     if version < _OLDEST:
-        raise UsageError(f"--balance requests cannot use {path}, which is version {version[0]}.{version[1]}", _INSTALL)
+        raise UsageError(refusal, _INSTALL)
+    if version in _FAULTY:
+        raise UsageError(f"{refusal} and can crash when a worker dies", "upgrade it to 3.2.2 or later")
     return os.path.abspath(path)
 
 
@@ -31,7 +38,7 @@ def _is_bin(folder: str) -> bool:
     return os.path.basename(folder.removesuffix("/")) == "bin"
 
 
-def _version(path: str, environ: Mapping[str, str]) -> tuple[int, int] | None:
+def _version(path: str, environ: Mapping[str, str]) -> tuple[int, ...] | None:
     import subprocess  # Other launches need not load it.
 
     try:
@@ -40,5 +47,5 @@ def _version(path: str, environ: Mapping[str, str]) -> tuple[int, int] | None:
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    match = re.match(rb"HA-?Proxy version ([0-9]+)\.([0-9]+)", result.stdout)
-    return (int(match[1]), int(match[2])) if match else None
+    match = re.match(rb"HA-?Proxy version ([0-9]+)\.([0-9]+)(?:\.([0-9]+))?", result.stdout)
+    return tuple(map(int, match.groups(b"0"))) if match else None
