@@ -20,6 +20,7 @@ VARIABLE = "CPULAUNCH_WORKER_HOOK"
 # `cpulaunch redirect` sets this to its own interpreter. No launch exists yet, so it is not among the settings.
 REDIRECT_PYTHON = "CPULAUNCH_REDIRECT_PYTHON"
 LISTEN_FD = 3
+CLIENT_HEADER = "cpulaunch-client"  # HAProxy puts the client's address and port here
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -48,6 +49,7 @@ class Settings(Record):
     launcher: str = ""  # the abstract socket that takes Bind and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
     listen_port: int = 0
+    private_port: int = 0  # the loopback port on which HAProxy reaches this worker
     first_python: int = 0  # the pid of the outermost Python in the worker, once there is one
     template_channel: int = 0  # in a template of --preload, the descriptor on which it hears from the launcher
     trial_of: int = 0  # the pid of a launcher that only wants to see whether the hook loads

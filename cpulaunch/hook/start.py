@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # The module that has the patches, what is lost if one fails, and the remedy.
 _POOL = "pools", "size the pool of", "set its thread count in the program"
 _PORT = "ports", "share a port through", "use --base-port"
+_CLIENTS = "clients", "show the addresses of clients through", "--balance connections does without"
 _MALLOC = "malloc", "tune malloc for", "--memory-allocator default does without"
 _WEIGHTS = "weights", "share the weights of", "each worker keeps a copy of its own"
 _CHILDREN = "children", "pass the hook on through", "--no-python-hook does without"
@@ -151,6 +152,8 @@ def start() -> None:
         _arrange(_MALLOC, ["ctypes", "torch"])
     if settings.launcher or settings.template_channel:
         _arrange(_PORT, ["socket", "gevent._socket3"])
+    if settings.private_port or settings.template_channel:
+        _arrange(_CLIENTS, ["socket", "gevent._socket3"])
     if settings.listen_port and "LISTEN_FDS" in os.environ:
         _correct_listen_variables()
     _arrange(_CHILDREN, ["subprocess"])

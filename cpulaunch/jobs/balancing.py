@@ -1,6 +1,6 @@
 """`--balance requests`: HAProxy's configuration and CPUs.
 
-The configuration names descriptors and no address, and the workers are added at run time. So only numbers go into it.
+The configuration names descriptors and no address, and the workers are added at run time. So no user's text is in it.
 """
 
 import resource
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Plan
+from cpulaunch.hook.protocol import CLIENT_HEADER
 
 CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
 WAITING_PER_PLACE = 64
@@ -44,20 +45,18 @@ frontend clients
     bind fd@{listener}
     maxconn {clients}  # The rest is for what the launcher hands back.
     option clitcpka
-    option forwardfor
-    # gunicorn believes these when they come from loopback.
-    http-request del-header SCRIPT_NAME
-    http-request del-header PATH_INFO
+    # The worker hook makes this the connection's peer, so the server itself decides whose headers it believes.
+    http-request set-header {client_header} "%[src] %[src_port]"
     http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
     http-after-response set-header Connection close if {{ var(proc.stopping) -m found }} !{{ status 101 }}
-    use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
+    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
 # The launcher hands back the connections that no worker has accepted.
 frontend returns
     bind sockpair@{returns}
     http-request deny deny_status 503 if {{ var(proc.closed) -m found }}
-    use_backend websockets if {{ req.hdr(upgrade) -i websocket }}
+    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
 backend requests
@@ -99,6 +98,7 @@ def configuration(workers: int, concurrency: int) -> str:
         connections=connections,
         clients=connections * 3 // 4,
         room=room(workers, concurrency),
+        client_header=CLIENT_HEADER,
         listener=CLIENTS_FD,
         commands=COMMANDS_FD,
         parking=PARKING_FD,

@@ -14,6 +14,7 @@ from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import affinity
 from cpulaunch.linux.loop import Loop
+from cpulaunch.serving import haproxy_source
 from cpulaunch.serving.haproxy_process import HaproxyProcess
 
 _BACKENDS = "requests", "websockets"
@@ -32,6 +33,7 @@ class Haproxy:
     def __init__(self, prepared: Prepared, listener: socket.socket, loop: Loop, console: Console) -> None:
         self._prepared = prepared
         self._listener = listener
+        self._source = haproxy_source.choose(listener)
         self._loop = loop
         self._console = console
         self._process: HaproxyProcess | None = None
@@ -149,7 +151,7 @@ class Haproxy:
         places = self._prepared.settings.serving.concurrency
         if key not in self._servers:
             self._servers[key] = next(self._names)
-            server = f"{self._servers[key]} 127.0.0.1:{self._ports[key]}"
+            server = f"{self._servers[key]} 127.0.0.1:{self._ports[key]} source {self._source}"
             self._order(f"add server requests/{server} minconn {places} maxconn {places}", "New server registered.")
             self._order(f"add server websockets/{server}", "New server registered.")
         name = self._servers[key]
@@ -207,6 +209,10 @@ class Haproxy:
 
     def patrol(self) -> None:
         """Notice an HAProxy that hangs, and delete the servers that are retired. One that is still in use stays."""
+        if (source := haproxy_source.choose(self._listener)) != self._source:
+            self._source = source
+            for key in list(self._ports):
+                self.retire(key)  # The next steering adds it anew.
         self._patrols_unheard += 1
         if not self.is_busy:
             self.count()

@@ -101,12 +101,14 @@ class Service:
     def admit(self, key: SlotId, job: Job) -> tuple[socket.socket | None, dict[str, str]]:
         """Return the socket of `--listen` and the variables for a worker that is about to start."""
         variables, listen = self._observer.admit(key, job.port), self._settings.serving.listen
+        seat = self.front.add(key) if listen else None
         if self._handoff:
             hook = protocol.settings_in(job.environ).replace(listen_port=listen.port if listen else 0)
+            if seat and self._settings.serving.balances_requests:
+                hook = hook.replace(private_port=seat.socket.getsockname()[1])
             variables[protocol.VARIABLE] = self._handoff.admit(key, hook).encode()
         if not listen:
             return None, variables
-        seat = self.front.add(key)
         # Workers that bind the port themselves still have variables that name a socket.
         return seat.take().dup() if seat else socket.socket(), variables
 

@@ -63,7 +63,7 @@ async def asgi(scope, receive, send):
 def wsgi(environ, start_response):
     path, upload = environ["PATH_INFO"], environ["wsgi.input"].read()
     begin(environ["REQUEST_METHOD"], path)
-    status, body = answer(path, upload, environ.get("HTTP_X_FORWARDED_FOR"))
+    status, body = answer(path, upload, environ["REMOTE_ADDR"])
     start_response(f"{status} Done", [])
     if path.startswith("/stream/"):
         yield b"first\n"
