@@ -125,7 +125,8 @@ def test_a_post_that_calls_itself_a_websocket_takes_a_place(launch):
     running, port = balanced(launch)
     psutil.Process(json.loads(running.status("--json").stdout)["workers"][0]["pid"]).children()[0].suspend()
     with socket.create_connection((LOCAL, port)) as client:
-        client.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n")
+        upgrade = b"Connection: upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
+        client.sendall(b"POST / HTTP/1.1\r\nHost: a\r\n" + upgrade + b"\r\n")
         until(lambda: "cpulaunch_active_requests 1" in get(port + 1, "/metrics"))
 
 
