@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import socket
-import stat
 import time
 from collections.abc import Iterator, Mapping
 from collections.abc import Set as AbstractSet
@@ -107,7 +106,8 @@ class Workers:
         # Behind a balancer, Ctrl-C must wait until the queue is empty.
         on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
-        reads_input = on_terminal or (job.rank == min(self._current.jobs) and (alone or _is_data(0)))
+        has_input = (alone or not os.isatty(0)) and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+        reads_input = has_input and job.rank == min(self._current.jobs)
         with self._links(key, job, descriptors, on_terminal, reads_input) as start:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
@@ -266,11 +266,6 @@ class Workers:
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:
             self.told = {pid for pid in self.told | stop.told if signals.send(pid, 0)}
-
-
-def _is_data(descriptor: int) -> bool:
-    """A terminal is for a lone worker, and /dev/null is better opened anew."""
-    return not stat.S_ISCHR(os.fstat(descriptor).st_mode)
 
 
 def _plain_cause(code: int) -> str:
