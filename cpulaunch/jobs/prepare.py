@@ -16,7 +16,6 @@ from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import (
     backends,
     claiming,
-    dropped_input,
     placeholders,
     python_hook,
 )
@@ -82,8 +81,6 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
         refuse_warnings(notes)
     if not settings.program.expand:
         notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
-    if to_start:
-        notes += dropped_input.notes(len(started))  # Past `--strict`: it may be the rest of a shell's script.
     balancer = None
     if settings.serving.balances_requests:
         from cpulaunch.jobs import balancing

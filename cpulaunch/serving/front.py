@@ -4,20 +4,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from cpulaunch.core.supervision import SlotId, State, Traffic
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.serving.judge import Verdict
 
 if TYPE_CHECKING:
     from cpulaunch.serving.listener import Seat
-
-
-class Drain(NamedTuple):
-    """The draining workers that are owed nothing more, and those whose queue has got shorter."""
-
-    done: frozenset[SlotId] = frozenset()
-    progressing: frozenset[SlotId] = frozenset()
 
 
 class Front(Protocol):
@@ -29,8 +21,8 @@ class Front(Protocol):
     def steer(self, state: State, verdicts: Mapping[SlotId, Verdict]) -> None:
         """Send new clients to the workers that the verdicts prefer."""
 
-    def drain(self, state: State, now: float) -> Drain:
-        """Look at the workers that are leaving."""
+    def drain(self, state: State, now: float) -> frozenset[SlotId]:
+        """Return the draining workers that owe no answer."""
 
     def remove(self, key: SlotId) -> None:
         """No worker will come for this slot again."""

@@ -66,8 +66,8 @@ class Service:
         return self._first_port or min(accepting, default=None)
 
     @property
-    def steers(self) -> bool:
-        return self._addresses.shares_a_port
+    def knows_a_port(self) -> bool:
+        return self._settings.serving.names_a_port or bool(self._addresses.listeners)
 
     @property
     def can_overlap(self) -> bool:
@@ -101,12 +101,14 @@ class Service:
     def admit(self, key: SlotId, job: Job) -> tuple[socket.socket | None, dict[str, str]]:
         """Return the socket of `--listen` and the variables for a worker that is about to start."""
         variables, listen = self._observer.admit(key, job.port), self._settings.serving.listen
+        seat = self.front.add(key) if listen else None
         if self._handoff:
             hook = protocol.settings_in(job.environ).replace(listen_port=listen.port if listen else 0)
+            if seat and self._settings.serving.balances_requests:
+                hook = hook.replace(private_port=seat.socket.getsockname()[1])
             variables[protocol.VARIABLE] = self._handoff.admit(key, hook).encode()
         if not listen:
             return None, variables
-        seat = self.front.add(key)
         # Workers that bind the port themselves still have variables that name a socket.
         return seat.take().dup() if seat else socket.socket(), variables
 
@@ -197,17 +199,23 @@ class Service:
             self._observer.patrol(state, now)
             for key, verdict in self.verdicts(state).items():
                 self._warn_of(key, verdict, state, now)
+            note = None if self._settings.serving.listen else advice.separate_ports(state, self._addresses)
+            if note and self._is_news(note.code):
+                self._console.notes([note])
         return fault
 
     def _warn_of(self, key: SlotId, verdict: Verdict, state: State, now: float) -> None:
-        slot, timeout = state.slots[key], self._settings.policy.time_to_serve
+        slot, policy = state.slots[key], self._settings.policy
+        timeout = min(policy.time_to_serve, (policy.ready_after or 0) + judge.SLOW_START)
         if verdict.is_not_accepting and self._is_news(("not-accepting", key)):
             self._console.warn(str(advice.not_accepting(slot.rank)), "not-accepting", slot.rank)
-        if now < slot.spawned + timeout or (slot.on_trial and state.change):  # A change reports its own.
+        if now < slot.spawned + timeout:
             return
         is_looked_at = self._rules.source is not Source.PORT or self._observer.is_asked or self._addresses.shares_a_port
         if verdict.state == "starting" and is_looked_at and self._is_news(("not-ready", key)):
             message = f"worker {slot.rank} is not ready after {timeout:g} s: {self.why_not_serving(key, state)}"
-            self._console.warn(f"{message}; if it is still loading, raise --ready-timeout", "not-ready", slot.rank)
+            self._console.warn(
+                f"{message}; it may go on loading, in a change up to --ready-timeout", "not-ready", slot.rank
+            )
         elif verdict.state == "running" and self._is_watched and self._is_news(advice.UNKNOWN):
             self._console.warn(str(advice.UNKNOWN), advice.UNKNOWN.code)

@@ -106,7 +106,8 @@ class Workers:
         # Behind a balancer, Ctrl-C must wait until the queue is empty.
         on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
-        reads_input = alone and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+        has_input = (alone or not os.isatty(0)) and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
+        reads_input = has_input and job.rank == min(self._current.jobs)
         with self._links(key, job, descriptors, on_terminal, reads_input) as start:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
@@ -186,7 +187,8 @@ class Workers:
         if child.stop:
             child.stop.tell_again(number, members)
         else:
-            child.stop = Stop(child.pid, number, members, halfway=(time.monotonic() + deadline) / 2)
+            now, grace = time.monotonic(), self._current.prepared.settings.policy.grace
+            child.stop = Stop(child.pid, number, members, halfway=now + min(grace, deadline - now) / 2)
 
     def next_look(self, now: float) -> float:
         return now + _STOP_INTERVAL if any(child.stop for child in self._children.values()) else inf

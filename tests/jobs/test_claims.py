@@ -70,7 +70,7 @@ def test_an_overlap_names_the_other_launch_and_strict_refuses_it(launch, options
 def test_a_claim_follows_scale_and_no_running_worker_moves(launch, two_cpus):
     first = launch(*ONE_CORE, *WORKER, "serve")
     first.ready(1)
-    second = launch(*ONE_CORE, "--supervise", *WORKER, "serve")
+    second = launch(*ONE_CORE, "--ready-after", 0, *WORKER, "serve")
     (worker,) = second.ready(1)
     first.close()
     assert second.scale(2).returncode == 0
