@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 15
+    timeout-minutes: 25
     strategy:
       fail-fast: false
       matrix:
@@ -23,7 +23,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - name: Install
         run: |
-          sudo apt-get update && sudo apt-get install --yes numactl tini
+          sudo apt-get update && sudo apt-get install --yes numactl tini iproute2
           # The PID 1 tests need a user namespace, which Ubuntu restricts.
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           pip install --editable '.[test,lint]'

@@ -34,3 +34,16 @@ def test_two_launches_of_two_workers_stay_within_nodes(launch):
         [([0, 1], "prefer:0"), ([2, 3], "prefer:0")],
         [([4, 5], "prefer:1"), ([6, 7], "prefer:1")],
     ]
+
+
+def test_a_worker_that_cannot_be_signalled_is_named_and_holds_up_no_stop(launch):
+    """It takes root to give the worker another user."""
+    as_nobody = "setpriv", "--reuid=65534", "sh", "-c", 'echo "pid $$"; exec sleep 600 >&- 2>&-'
+    running = launch("--supervise", "--grace", 0.1, *as_nobody, before=("setpriv", "--bounding-set=-kill"))
+    worker = int(running.expect(r"pid (\d+)")[0])
+    running.signal(signal.SIGTERM)
+    try:
+        assert running.finish() == 125
+        assert "give it CAP_KILL" in running.text
+    finally:
+        os.kill(worker, signal.SIGKILL)

@@ -170,20 +170,6 @@ def test_a_term_during_start_up_is_not_lost_on_pid_1(launch, namespace, tmp_path
     assert "ready" not in running.text
 
 
-def test_a_worker_that_cannot_be_signalled_is_named_and_holds_up_no_stop(launch):
-    if os.geteuid():
-        pytest.skip("needs root, to give the worker another user")
-    as_nobody = "setpriv", "--reuid=65534", "sh", "-c", 'echo "pid $$"; exec sleep 600 >&- 2>&-'
-    running = launch("--supervise", "--grace", 0.1, *as_nobody, before=("setpriv", "--bounding-set=-kill"))
-    worker = int(running.expect(r"pid (\d+)")[0])
-    running.signal(signal.SIGTERM)
-    try:
-        assert running.finish() == 125
-        assert "give it CAP_KILL" in running.text
-    finally:
-        os.kill(worker, signal.SIGKILL)
-
-
 def test_stdin_goes_to_the_first_worker_only():
     assert run("--supervise", "cat", input="hello").stdout == "hello"
     lines = run("-n", 2, "--prefix", "wc", "-l", input="line\n" * 5).stdout.splitlines()
