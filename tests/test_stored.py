@@ -1,10 +1,13 @@
 """Files that earlier releases wrote must keep opening, whole. Add one for each new schema; never edit these."""
 
+import json
 from pathlib import Path
+
+import pytest
 
 from cpulaunch.bench import result_file
 from cpulaunch.bench.measure import Measure
-from tests.support.running import run_json
+from tests.support.running import run, run_json
 
 STORED = Path(__file__).with_name("stored")
 
@@ -15,6 +18,24 @@ def test_a_benchmark_result_of_schema_1():
     arms = {name: (arm.workers, arm.scores) for name, arm in night.arms.items()}
     assert arms == {"default": (2, [20, 20]), "pinned": (2, [22, 22])}
     assert (night.date, night.machine["brand"], round(night.arms["pinned"].value)) == (None, "AMD EPYC", 22)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("two_cpus")
+def test_a_result_that_holds_values_compares_and_passes_none_on(tmp_path):
+    old, new = STORED / "bench-749c8ce.json", tmp_path / "new.json"
+    options = "-n", 2, "--no-python-hook", "--arms", "default,pinned", "--env", "API_TOKEN=stale-value"
+    measure = "--rounds", 2, "--warmup", 0, "--metric", r"rate (\d+)", "--baseline", old, "--json", new
+    assert run("bench", *options, *measure, *json.loads(old.read_text())["command"]).returncode == 0
+    document = json.loads(new.read_text())
+    assert (len(document["history"]), document["baseline"][0]["change"]["value"]) == (2, pytest.approx(1))
+    assert "other-options" not in [note["code"] for note in document["notes"]]
+    assert ("stale-value" in old.read_text(), "stale-value" in new.read_text()) == (True, False)
+
+
+def test_a_dump_of_a_real_machine():
+    report = run_json("doctor", "--json", "--sysroot", STORED / "dump-749c8ce.tar.gz")
+    assert (report["topology"]["cores"], report["findings"]) == ([[0], [1]], [])
 
 
 def test_a_topology_dump_of_schema_1():

@@ -26,7 +26,7 @@ class Baseline(NamedTuple):
 
     nights: list[Night]  # its own history, and then itself
     command: list[str]
-    options: Mapping[str, list[str]] = {}
+    options: Mapping[str, Sequence[str]] = {}
     complete: bool = True
 
 
@@ -120,11 +120,8 @@ def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
         yield Note("incomplete-baseline", message, _NEW_BASELINE, warning=True)
     if list(results.command) != baseline.command:
         yield Note("other-command", "the baseline ran another command", "make a new one if the work changed")
-    changed = []
-    for name, options in baseline.options.items():
-        if name in results.arms and sorted(results.arms[name].options) != sorted(options):
-            changed.append(name)
-    if changed:
+    now = {name: sorted(arm.options) for name, arm in results.arms.items()}
+    if changed := [name for name, then in baseline.options.items() if name in now and now[name] != sorted(then)]:
         yield Note("other-options", f"the baseline ran {', '.join(changed)} with other launch options")
     if baseline.nights[-1].regressed:
         message = "the baseline was itself a regression, and its speed is now the standard"

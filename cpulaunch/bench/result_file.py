@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from cpulaunch.bench.baseline import Baseline
 from cpulaunch.bench.history import MAX_NIGHTS, Measured, Night
 from cpulaunch.bench.measure import Measure
-from cpulaunch.bench.results import SCHEMA
+from cpulaunch.bench.results import SCHEMA, without_values
 from cpulaunch.errors import LimitError, UsageError
 
 SIZE_LIMIT = 32 << 20
@@ -65,7 +65,7 @@ def _baseline(document: dict[str, Any]) -> Baseline:
     return Baseline(
         nights=[*map(_night, document.get("history", [])[1 - MAX_NIGHTS :]), itself],
         command=_words(document["command"]),
-        options={name: _words(arm["options"]) for name, arm in arms.items()},
+        options={name: without_values(_words(arm["options"])) for name, arm in arms.items()},
         complete=_typed(document["complete"], bool),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from math import isfinite
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,7 @@ SCHEMA = 1
 
 
 class Arm(NamedTuple):
-    """One way to launch the command."""
+    """One way to launch the command, as reports may show it: without the values of the user's variables."""
 
     name: str
     options: tuple[str, ...]
@@ -26,6 +27,11 @@ class Arm(NamedTuple):
     @property
     def workers(self) -> int:
         return sum(worker["start"] for worker in self.plan["workers"])
+
+
+def without_values(options: Sequence[str]) -> tuple[str, ...]:
+    """Cut each `--env NAME=VALUE` down to its name. A value may be a secret, and reports get published."""
+    return tuple(word.partition("=")[0] if flag == "--env" else word for flag, word in pairwise(("", *options)))
 
 
 class Comparison(NamedTuple):
@@ -75,6 +81,7 @@ class Results:
     samples: Samples = field(default_factory=dict)  # interleaved rounds; the first arm is the reference
     explored: Samples = field(default_factory=dict)  # tune's search, which chooses the arms of those rounds
     left_out: dict[str, str] = field(default_factory=dict)
+    last_output: dict[str, str] = field(default_factory=dict)  # of failed candidates; may hold a secret, so in no file
     notes: list[Note] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     max_latency: float | None = None
@@ -101,17 +108,10 @@ class Results:
 
     @property
     def scores(self) -> dict[str, list[float]]:
-        scores = {}
-        for name, samples in self.samples.items():
-            if samples:
-                scores[name] = [sample.score for sample in samples]
-        return scores
+        return {name: [sample.score for sample in samples] for name, samples in self.samples.items() if samples}
 
     def meets_latency(self, samples: Sequence[Sample]) -> bool:
-        if self.max_latency is None:
-            return True
-        latency = mean_latency(samples) or 0.0
-        return latency <= self.max_latency
+        return self.max_latency is None or (mean_latency(samples) or 0.0) <= self.max_latency
 
     @property
     def contenders(self) -> dict[str, list[float]]:
@@ -167,7 +167,4 @@ class Results:
 
 def _bounds(ratio: Ratio) -> dict[str, float | None]:
     """Return a ratio for JSON, with None for an end of the interval that is unbounded."""
-    bounds: dict[str, float | None] = {}
-    for name, bound in ratio._asdict().items():
-        bounds[name] = bound if bound and isfinite(bound) else None
-    return bounds
+    return {name: bound if bound and isfinite(bound) else None for name, bound in ratio._asdict().items()}

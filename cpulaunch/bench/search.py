@@ -140,9 +140,8 @@ class Search:
         results = self._results
         results.explored.pop(name, None)
         results.samples.pop(name, None)
-        last_line = error.output.strip().rpartition("\n")[2][:200]
-        reason = error.message.partition(": ")[2]  # without the arm's name
-        results.left_out[name] = f"{reason}: {last_line}"
+        results.left_out[name] = error.message.partition(": ")[2]  # without the arm's name
+        results.last_output[name] = error.output.strip().rpartition("\n")[2][:200]
         if not results.explored and len(results.left_out) >= _FAILURES_BEFORE_GIVING_UP:
             raise error
 

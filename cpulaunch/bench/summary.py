@@ -111,10 +111,7 @@ def _without_empty_columns(rows: Table) -> Table:
     header, *body = rows
     if not body:
         return []
-    kept = [0]
-    for index in range(1, len(header)):
-        if any(row[index] != "-" for row in body):
-            kept.append(index)
+    kept = [index for index in range(len(header)) if index == 0 or any(row[index] != "-" for row in body)]
     return [[row[index] for index in kept] for row in rows]
 
 

@@ -1,6 +1,5 @@
 """Run one arm once, through the real launcher, and measure it."""
 
-import contextlib
 import os
 import signal
 import tempfile
@@ -19,7 +18,6 @@ from cpulaunch.errors import CpulaunchError, TrialError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.job import Asked
-from cpulaunch.planning.variables import RANK
 from cpulaunch.supervisor import control
 
 _LOOK_INTERVAL = 0.1
@@ -149,12 +147,11 @@ class _Trial:
 
     def _worker_outputs(self) -> dict[int, str]:
         outputs = {}
-        for worker in self._arm.plan["workers"]:
-            rank = int(worker["env"][RANK])
-            with contextlib.suppress(FileNotFoundError), (self._folder / f"worker-{rank}.log").open("rb") as log:
+        for path in self._folder.glob("worker-*.log"):
+            with path.open("rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - OUTPUT_LIMIT))
-                outputs[rank] = log.read().decode(errors="replace")
-        return outputs
+                outputs[int(path.stem.removeprefix("worker-"))] = log.read().decode(errors="replace")
+        return dict(sorted(outputs.items()))
 
     def _last_output(self) -> str:
         """Return the end of the output of the worker that the launcher blames, or the first, and its errors."""

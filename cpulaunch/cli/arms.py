@@ -1,10 +1,11 @@
 """Make arms from launch options, checking each as a launch would before anything is measured."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 
-from cpulaunch.bench.results import Arm
+from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.cli import compat, launch, options
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
 from cpulaunch.cli.request import Given, interpret, read_given
@@ -14,6 +15,7 @@ from cpulaunch.host import executables
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.job import Asked, Prepared
 from cpulaunch.jobs.prepare import prepare
+from cpulaunch.planning import variables
 
 # A trial reads the workers' output itself, and a restart would hide a failure.
 _NOT_IN_TRIALS = "restart", "max_restarts", "log_dir", "log_path", "log_file_prefix", "prefix"
@@ -24,6 +26,8 @@ _NOT_IN_PLAIN_COPIES = (
     *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
     *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
 )
+# Any other variable may build on a value of the user's, as PYTHONPATH does.
+_COMPUTED = {variables.RANK, variables.COUNT, variables.CPUS, variables.THREADS, *variables.VARIABLES}
 
 
 def launch_parameters() -> list[Option]:
@@ -50,12 +54,9 @@ def as_words(given: Given) -> tuple[str, ...]:
     for name, value in given.values.items():
         if value is True:
             words.append(flag_of(name))
-        elif name == "env":
-            for variable, text in value:
-                words += ["--env", f"{variable}={text}"]
-        elif name == "preload_module":
-            for module in value:
-                words += ["--preload-module", module]
+        elif name in ("env", "preload_module"):
+            for one in value:
+                words += [flag_of(name), "=".join(one) if name == "env" else one]
         else:
             words += [flag_of(name), str(value)]
     return tuple(words)
@@ -64,6 +65,23 @@ def as_words(given: Given) -> tuple[str, ...]:
 def require_program(prepared: Prepared) -> None:
     first_job = next(iter(prepared.started.values()))
     executables.require(first_job.command[0], first_job.environ)
+
+
+def _stored_notes(prepared: Prepared) -> Iterator[Note]:
+    """Yield the notes without the inherited values that some of them quote."""
+    for note in prepared.notes:
+        for name in prepared.inherited.keys() & {*variables.VARIABLES, *variables.HARMFUL_VARIABLES}:
+            note = note._replace(message=note.message.replace(f"{name}={prepared.inherited[name][:40]}", name))
+        yield note
+
+
+def _stored_plan(prepared: Prepared) -> dict[str, Any]:
+    """Return the plan with the name of each variable, and only the values that the launcher computed."""
+    plan = prepared._replace(notes=tuple(_stored_notes(prepared))).document()
+    shown = _COMPUTED - dict(prepared.settings.environment.env).keys()
+    for worker in plan["workers"]:
+        worker["env"] = {name: value if name in shown else None for name, value in worker["env"].items()}
+    return plan
 
 
 class ArmMaker:
@@ -83,7 +101,7 @@ class ArmMaker:
 
     @property
     def notes(self) -> list[Note]:
-        notes = list(self.base.notes)
+        notes = list(_stored_notes(self.base))
         if unused := [flag_of(name) for name in _NOT_IN_TRIALS if name in self.as_given.values]:
             notes.append(Note("not-in-trials", f"trials run without {', '.join(unused)}"))
         return notes
@@ -97,8 +115,9 @@ class ArmMaker:
         self.launches[name] = interpret(given)
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
         settings = prepared.settings
-        effect = workers, settings.pinning.confine or "watch", settings.serving, settings.program.preload_module
+        confine = settings.pinning.confine or "watch"
+        effect = workers, confine, settings.serving, settings.policy, settings.program.preload_module
         python = invocation().python
         if python and "python" not in given.values:
             given = given.plus({"python": python})
-        return Arm(name, as_words(given), prepared.document()), effect
+        return Arm(name, without_values(as_words(given)), _stored_plan(prepared)), effect

@@ -14,7 +14,6 @@ from cpulaunch.host import executables, haproxy, libraries
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
-from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import backends, hidden_cpus
 from cpulaunch.jobs.settings import BACKENDS
 from cpulaunch.linux import fence
@@ -54,10 +53,10 @@ def run(values: Values) -> int:
     findings = [
         *plan.notes,
         *_isolation_findings(machine, plan),
-        *_hidden_quota_findings(machine, environ),
+        *(() if environ.get("CPULAUNCH_QUOTA") else hidden_quota_notes(machine, environ)),
         *_backend_findings(machine, faults),
         *_variable_findings(environ, plan.workers[0]),
-        *_throttling_findings(root),
+        *_cgroup_findings(Cgroups(root)),
     ]
     findings += filter(None, (hiding_fault, balancing_fault))
     report: dict[str, Any] = {
@@ -91,11 +90,6 @@ def _isolation_findings(machine: Machine, plan: Plan) -> Iterator[Note]:
         yield Note(ISOLATED_CPUS, message, "harmless unless a worker with several threads runs on them")
 
 
-def _hidden_quota_findings(machine: Machine, environ: Mapping[str, str]) -> Iterator[Note]:
-    if not environ.get("CPULAUNCH_QUOTA"):
-        yield from hidden_quota_notes(machine, environ)
-
-
 def _backend_faults(machine: Machine, environ: Mapping[str, str]) -> dict[str, str | None]:
     workers = allocate(machine, Request(ninstances=2)).workers
     faults = {name: backends.probe(backends.Backend(name, "preferred"), workers, environ) for name in BACKENDS}
@@ -127,8 +121,11 @@ def _variable_findings(environ: Mapping[str, str], worker: Worker) -> Iterator[N
             yield Note("preset-threads", message, "unset it; cpulaunch replaces it unless --keep-env is given")
 
 
-def _throttling_findings(root: Sysroot) -> Iterator[Note]:
-    counters = Cgroups(root).throttling()
+def _cgroup_findings(cgroups: Cgroups) -> Iterator[Note]:
+    if path := cgroups.oom_group():
+        message = f"{path} is set, so one worker that is killed for memory ends the whole launch"
+        yield Note("oom-group", message, "--max-memory replaces a worker before it grows that far", warning=True)
+    counters = cgroups.throttling()
     if counters and counters.throttled_periods:
         message = f"the quota has paused this cgroup in {counters.throttled_periods} of {counters.periods} periods"
         yield Note("throttled", message, "run no more busy threads than the quota, or raise it", warning=True)

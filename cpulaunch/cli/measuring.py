@@ -197,6 +197,7 @@ def _lines(results: Results) -> Iterator[str]:
     for verdict in gate_summary.headlines(results):
         yield click.style(printable(verdict), bold=True)
     yield from map(printable, summary.remarks(results))
+    yield from (printable(f"last output of {name}: {line}") for name, line in results.last_output.items() if line)
 
 
 def _bars(speeds: list[float]) -> list[str]:

@@ -10,6 +10,7 @@ from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_
 from cpulaunch.diagnosis.discovery import find_subjects, launchers_findings
 from cpulaunch.diagnosis.findings import Usage, diagnose
 from cpulaunch.diagnosis.usage import sample
+from cpulaunch.host.machine import read_machine
 
 SCHEMA = 1
 _COMMAND_WIDTH = 48  # on a terminal
@@ -21,7 +22,7 @@ def run(values: Values) -> int:
     Without PID it lists every running launch. A PID may be any process tree, started by cpulaunch or not.
     """
     usages = sample(find_subjects(values["pids"]))
-    findings = [*launchers_findings(usage.subject for usage in usages), *diagnose(usages)]
+    findings = [*launchers_findings(usage.subject for usage in usages), *diagnose(usages, read_machine())]
     if values["json"]:
         workers = [_document(usage) for usage in usages]
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})

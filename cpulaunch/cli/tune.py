@@ -2,12 +2,13 @@
 
 import shlex
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 import click
 
 from cpulaunch.bench import space
-from cpulaunch.bench.results import Arm
+from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.bench.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
 from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_options
@@ -50,10 +51,12 @@ def run(values: Values) -> int:
         search = Search(results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded)
         search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), values["warmup"])
 
+    def command_line(given: Sequence[str], best: Arm) -> str:
+        return " ".join(map(_quoted, ("cpulaunch", *given, *chosen[best.name].options, "--", *results.command)))
+
     def conclude() -> None:
         if best := recommended(results):
-            words = "cpulaunch", *as_words(maker.as_given), *chosen[best.name].options, "--", *results.command
-            results.launch_command = " ".join(map(_quoted, words))
+            results.launch_command = command_line(without_values(as_words(maker.as_given)), best)
             if len(tied := tied_for_fastest(results)) > 1:
                 message = f"the command is that of {best.name}, the simplest of the {len(tied)} that tie"
                 results.notes.append(Note("simplest", message))
@@ -62,8 +65,8 @@ def run(values: Values) -> int:
             results.notes.append(Note("latency", message, "raise --max-latency", warning=True))
 
     status = session.run(work, conclude, steps=round(values["budget"]), position=lambda: int(time.monotonic() - began))
-    if results.launch_command:
-        show(f"\n{results.launch_command}")
+    if best := recommended(results):
+        show(f"\n{command_line(as_words(maker.as_given), best)}")
     return status or int(results.launch_command is None)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from cpulaunch.core.cpuset import CpuSet
@@ -16,6 +17,21 @@ from cpulaunch.supervisor import control
 _STATUS_TIMEOUT = 2.0
 
 
+class Children(defaultdict[int, list[int]]):
+    """The children of each process. Made once, so that a worker's tree costs no walk through the whole table."""
+
+    def __init__(self, everyone: Iterable[Process]) -> None:
+        super().__init__(list)
+        for one in sorted(everyone):
+            self[one.parent].append(one.pid)
+
+    def tree(self, pid: int) -> list[int]:
+        found = [pid]
+        for parent in found:  # grows as it is walked
+            found += self[parent]
+        return found
+
+
 def find_subjects(pids: Sequence[int]) -> list[Subject]:
     """Return the workers under `pids`, or with none, every worker that cpulaunch started and this user can see."""
     everyone = [one for one in processes.table() if one.pid != os.getpid()]
@@ -24,12 +40,13 @@ def find_subjects(pids: Sequence[int]) -> list[Subject]:
     parents = {one.pid: one.parent for one in everyone}
     if missing := [pid for pid in pids if pid not in parents]:
         raise UsageError(f"there is no process {missing[0]}", "leave the pid out to list running launches")
-    trees = {pid: set(processes.tree(pid, everyone)) for pid in pids}
+    children = Children(everyone)
+    trees = {pid: set(children.tree(pid)) for pid in pids}
     related = {parents[pid] for pid in pids}.union(*trees.values())
     ours = _workers(related.intersection(control.launches()), everyone)
     subjects = []
     for pid, tree in trees.items():
-        subjects += [subject for subject in ours if subject.pid in tree] or _foreign(pid, everyone)
+        subjects += [subject for subject in ours if subject.pid in tree] or _foreign(pid, children)
     return list(dict.fromkeys(subjects))
 
 
@@ -65,17 +82,12 @@ def _mark(pid: int) -> tuple[int, int, str] | None:
         return None
 
 
-def _worker_children(pid: int, everyone: Sequence[Process]) -> list[int]:
-    """Leave out the helper that Python's multiprocessing starts beside the workers, as under uvicorn."""
-    children = sorted(one.pid for one in everyone if one.parent == pid)
-    return [child for child in children if b"multiprocessing.resource_tracker" not in processes.read(child, "cmdline")]
-
-
-def _foreign(pid: int, everyone: Sequence[Process]) -> list[Subject]:
+def _foreign(pid: int, children: Children) -> list[Subject]:
     """Take a server's workers to be the children at the first place where its tree branches."""
-    children = _worker_children(pid, everyone)
-    below = _foreign(children[0], everyone) if len(children) == 1 else map(Subject, children)
-    return [Subject(pid, with_descendants=not children), *below]
+    # Python's multiprocessing starts that helper beside the workers, as under uvicorn.
+    own = [one for one in children[pid] if b"multiprocessing.resource_tracker" not in processes.read(one, "cmdline")]
+    below = _foreign(own[0], children) if len(own) == 1 else map(Subject, own)
+    return [Subject(pid, with_descendants=not own), *below]
 
 
 def launchers_findings(subjects: Iterable[Subject]) -> list[Note]:

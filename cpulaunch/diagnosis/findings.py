@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.core.model import Note, counted
+from cpulaunch.core.model import Machine, Note, counted
+from cpulaunch.planning.cores import cores_within
 
 _HIDE = "a native program that counts the host's CPUs needs --hide-other-cpus"
 
@@ -42,6 +43,7 @@ class Usage(NamedTuple):
     throttled: int  # scheduler periods in which the quota paused its cgroup
     quota: float | None
     proportional_memory: int | None = None  # None where the kernel does not show it
+    pool: int = 0  # the most like children that one of its processes has
 
     @property
     def busy(self) -> int:
@@ -58,7 +60,7 @@ class Usage(NamedTuple):
         return f"worker {self.subject.rank} (pid {self.subject.pid})"
 
 
-def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
+def diagnose(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     """Yield a warning for each thing that slows these workers down."""
     for usage in usages:
         ours = usage.subject.rank is not None
@@ -73,9 +75,15 @@ def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
             message = f"{usage.label} has {usage.busy} busy threads on {counted(len(usage.cpus), 'CPU')}"
             hint = "lower the count that the program sets" if ours else "cpulaunch sizes the pools to the CPUs"
             yield Note("oversubscribed", message, f"{hint}; {_HIDE}", warning=True)
+        planned = usage.subject.planned_threads
+        # With --threads 1, a process for each CPU is right. Under a quota, the CPUs are not all the worker's to use.
+        if planned and usage.pool > (room := planned if usage.quota else max(planned, len(usage.cpus))):
+            message = f"{usage.label} has a pool of {usage.pool} processes, and room for {room}"
+            hint = "give the program its pool size (--expand fills in {threads}), or add --hide-other-cpus"
+            yield Note("too-many-processes", message, hint, warning=True)
     # An idle master has the CPUs of all its workers, and takes nothing from them.
     competing = [usage for usage in usages if usage.subject.with_descendants or usage.busy]
-    yield from _overlaps(competing)
+    yield from _overlaps(competing, machine)
     if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
         message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
         hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
@@ -84,19 +92,26 @@ def diagnose(usages: Sequence[Usage]) -> Iterator[Note]:
         yield Note("throttled", message, hint, warning=True)
 
 
-def _overlaps(usages: Sequence[Usage]) -> Iterator[Note]:
+def _overlaps(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     users = Counter(cpu for usage in usages for cpu in usage.cpus)
     shared = CpuSet(cpu for cpu, count in users.items() if count > 1)
     members = [usage for usage in usages if usage.cpus & shared]
     if not members:
         return
-    hint = f"one `cpulaunch --ninstances {len(members)}` gives each its own cores, if there are enough"
-    launches = {usage.subject.launcher or usage.subject.pid for usage in members}
-    if len(launches) > 1 and len({usage.command for usage in members}) > 1:
-        hint = "start each command with `cpulaunch --ninstances N --ncores-per-instance K`, which takes free cores"
-    yield Note("overlap", f"{_listed(members)} share CPUs {shared}", hint, warning=True)
     busy = sum(usage.busy for usage in members)
     room = len({cpu for usage in members for cpu in usage.cpus})
+    launches = {usage.subject.launcher or usage.subject.pid for usage in members}
+    # One launch plans an overlap only if it has too few cores, or if a quota leaves its workers to roam.
+    is_planned = len(launches) == 1 and all(usage.subject.planned_cpus for usage in members)
+    cores = len(cores_within(machine, machine.allowed | CpuSet(users)))
+    if is_planned or len(usages) > cores:
+        hint = "run fewer workers, so that each has a core"
+    elif len(launches) > 1 and len({usage.command for usage in members}) > 1:
+        hint = "start each command with `cpulaunch --ninstances N --ncores-per-instance K`, which takes free cores"
+    else:
+        hint = f"one `cpulaunch --ninstances {len(members)}` gives each its own cores"
+    if not is_planned or sum(usage.subject.planned_threads or 1 for usage in members) > room:
+        yield Note("overlap", f"{_listed(members)} share CPUs {shared}", hint, warning=True)
     if busy > room and all(usage.busy <= len(usage.cpus) for usage in members):
         message = f"together they have {busy} busy threads on {counted(room, 'CPU')}"
         yield Note("oversubscribed", message, "use fewer workers, or fewer threads in each", warning=True)

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.diagnosis.discovery import Children
 from cpulaunch.diagnosis.findings import Subject, Thread, Usage
 from cpulaunch.host import processes
-from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.cgroup import Cgroups, read_mounts
 from cpulaunch.host.sysroot import Sysroot
 
 _LOOKS = 5
@@ -35,18 +36,24 @@ def proportional_bytes(pids: Iterable[int]) -> int | None:
     return total
 
 
-def _family(subject: Subject, everyone: Sequence[processes.Process]) -> list[int]:
-    below = processes.tree(subject.pid, everyone) if subject.with_descendants else []
-    return list(dict.fromkeys([subject.pid, *below, *subject.relatives]))
+def _family(subject: Subject, children: Children) -> list[int]:
+    tree = children.tree(subject.pid) if subject.with_descendants else [subject.pid]
+    return list(dict.fromkeys([*tree, *subject.relatives]))
+
+
+def _largest_pool(pids: Iterable[int], children: Children) -> int:
+    """Count the children of one parent whose command lines differ only in numbers. A zombie has none."""
+    commands = ((pid, processes.read(child, "cmdline").rstrip(b"\0 ")) for pid in pids for child in children[pid])
+    return max(Counter((pid, re.sub(rb"\d+", b"", line)) for pid, line in commands if line).values(), default=0)
 
 
 def sample(subjects: Sequence[Subject]) -> list[Usage]:
     """Watch all subjects over the same half second. Those that have ended are left out."""
     if not subjects:
         return []
-    everyone = processes.table()
-    families = {subject: _family(subject, everyone) for subject in subjects if processes.process(subject.pid)}
-    cgroups = {subject: Cgroups(Sysroot(), subject.pid) for subject in families}
+    children, mounts = Children(processes.table()), read_mounts(Sysroot())
+    families = {subject: _family(subject, children) for subject in subjects if processes.process(subject.pid)}
+    cgroups = {subject: Cgroups(Sysroot(), subject.pid, mounts) for subject in families}
     throttling_before = {subject: cgroups[subject].throttling() for subject in families}
     seconds_before = {subject: sum(map(processes.cpu_seconds, members)) for subject, members in families.items()}
     began = time.monotonic()
@@ -79,6 +86,7 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
                 throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
                 quota=quota[0] if quota else None,
                 proportional_memory=proportional_bytes(members),
+                pool=_largest_pool(members, children),
             )
         )
     return usages

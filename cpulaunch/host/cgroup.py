@@ -207,6 +207,11 @@ class Cgroups:
                     return counters["oom_kill"]
         return 0
 
+    def oom_group(self) -> str | None:
+        """Return the file that has the kernel kill the whole cgroup when it kills one process for memory."""
+        paths = (f"{folder}/memory.oom.group" for folder in self.folders("memory"))
+        return next((path for path in paths if self._root.text(path) == "1"), None)
+
     def _counters(self, path: str) -> dict[str, int]:
         values = fields(self._root.text(path), separator=None)
         return {name: int(value) for name, value in values.items() if value.isdecimal()}

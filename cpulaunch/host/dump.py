@@ -112,6 +112,8 @@ def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     if quota := cgroups.quota():
         cpus, _ = quota
         yield "/sys/fs/cgroup/cpu.max", f"{round(cpus * 1_000_000)} 1000000"
+    if cgroups.oom_group():
+        yield "/sys/fs/cgroup/memory.oom.group", "1"
 
 
 def _anonymous_cpuinfo(root: Sysroot) -> str:

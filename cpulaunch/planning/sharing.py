@@ -93,7 +93,9 @@ def overlap_notes(
     if not rivals:
         return
     cpus = CpuSet(cpu for claim in rivals for cpu in shared[claim])
-    names = ", ".join(map(str, rivals[:2])) + (f" and {len(rivals) - 2} more" if len(rivals) > 2 else "")
+    # A note ends up in logs and reports, and another launch's command line may hold a secret.
+    names = ", ".join(f"launch {claim.pid}" if claim.command else str(claim) for claim in rivals[:2])
+    names += f" and {len(rivals) - 2} more" if len(rivals) > 2 else ""
     message = f"CPUs {cpus} are shared with {names}"
     if may_move(request):
         yield Note(OVERLAP, f"too few cores are free, so {message}", "ask for fewer, or stop a launch", warning=True)

@@ -48,7 +48,41 @@ def test_options_from_variables_reach_a_trial_once_and_an_arm_can_add_to_them(be
     own = "--arms", "default,pinned", "--arm", "more=--env B=2 --threads 4"
     document, _ = bench(*METRIC, *own, *command, env={"CPULAUNCH_ENV": "A=1", "CPULAUNCH_THREADS": "3"})
     assert values(document) == {"default": [1, 1], "pinned": [13, 13], "more": [124, 124]}
-    assert document["arms"][2]["options"] == ["--threads", "4", "--env", "A=1", "--env", "B=2"]
+    assert document["arms"][2]["options"] == ["--threads", "4", "--env", "A", "--env", "B"]
+
+
+@pytest.mark.parametrize("verb", ["bench", "tune"])
+def test_no_report_holds_the_value_of_a_variable(bench, tmp_path, verb):
+    inherited = dict.fromkeys(["PYTHONPATH", "KMP_BLOCKTIME", "OMP_PLACES", "MKL_NUM_THREADS"], "hush")
+    inherited |= {"LD_PRELOAD": "hush.so", "CPULAUNCH_ENV": "TOKEN=hush GOMAXPROCS=hush"}
+    reports = "--markdown", tmp_path / "out.md", "--svg", tmp_path / "out.svg"
+    options = "--hide-other-cpus", "--memory-allocator", "default", "--omp-runtime", "default"
+    if verb == "bench":
+        options += "--arms", "default", "--arm", "own=--env=KEY=hush=hush"
+    # A candidate of `tune` fails, with the value as its last words.
+    code = '[ "$KEY$OMP_NUM_THREADS" != 2 ] || { echo $TOKEN; exit 1; }; echo rate ${#TOKEN}'
+    document, shown = bench(*METRIC, *reports, *options, "sh", "-c", code, verb=verb, env=inherited)
+    assert [path.name for path in tmp_path.iterdir() if "hush" in path.read_text()] == []
+    arm = document["arms"][-1]
+    stored = arm["plan"]["workers"][0]["env"]
+    assert (stored["TOKEN"], stored["CPULAUNCH_WORKER_RANK"], arm["samples"][0]["value"] % 4) == (None, "0", 0)
+    assert [name for name, value in stored.items() if "CPULAUNCH_ENV" in (value or "")] == []  # nor its checksum
+    if verb == "tune":
+        assert "--env TOKEN --env" in document["launch_command"]
+        assert "last output of 1 x 2" in shown
+        assert "--env TOKEN=hush" in shown.splitlines()[-1]
+
+
+def test_a_report_names_another_launch_by_its_pid_alone(bench, launch, tmp_path):
+    other = launch("-n", 2, "--", "sh", "-c", "echo up; sleep 600 # hush")
+    other.expect("^up", 2)
+    _, shown = bench("--arms", "pinned", "--markdown", tmp_path / "out.md", "true")
+    for report in shown, *(path.read_text() for path in tmp_path.iterdir()):
+        assert (f"launch {other.pid}" in report, "hush" in report) == (True, False)
+
+
+def test_an_arm_that_differs_only_in_supervision_is_measured(bench):
+    assert list(values(bench("--arms", "pinned", "--arm", "brisk=--grace 1", "true")[0])) == ["pinned", "brisk"]
 
 
 def test_a_worker_that_talks_like_the_launcher_does_not_shift_the_blame():

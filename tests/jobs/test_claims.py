@@ -58,19 +58,19 @@ def test_launches_at_the_same_moment_end_up_disjoint(launch, two_cpus):
 def test_an_overlap_names_the_other_launch_and_strict_refuses_it(launch, options):
     other = launch("-n", 2, "--", *WORKER, "serve")
     other.ready(2)
-    name = f"launch {other.pid} (python"
+    name = f"launch {other.pid}"
     result = run(*options, "true")
     assert (result.returncode, result.stderr.count(name)) == (0, 1)
     assert_refused(run(*options, "--strict", "true"), name)
     assert held() == [(cpus_of(other, 2), other.pid)]
     for verb in "topology", "--dry-run":
-        assert f" by {name}" in run(verb).stdout
+        assert f" by {name} (python" in run(verb).stdout
 
 
 def test_a_claim_follows_scale_and_no_running_worker_moves(launch, two_cpus):
     first = launch(*ONE_CORE, *WORKER, "serve")
     first.ready(1)
-    second = launch(*ONE_CORE, "--supervise", *WORKER, "serve")
+    second = launch(*ONE_CORE, "--supervise", "--ready-timeout", 0, *WORKER, "serve")
     (worker,) = second.ready(1)
     first.close()
     assert second.scale(2).returncode == 0
@@ -127,3 +127,11 @@ def test_ps_tells_two_commands_how_to_keep_apart(launch):
     pids = [running.ready(1)[0]["pid"] for running in pair]
     (overlap,) = (finding for finding in run_json("ps", "--json", *pids)["findings"] if finding["code"] == "overlap")
     assert "--ncores-per-instance" in overlap["hint"]
+
+
+def test_ps_advises_fewer_workers_where_there_are_too_few_cores(launch):
+    pair = [launch("-n", 2, *WORKER, step) for step in ("serve", "stubborn")]
+    for running in pair:
+        running.ready(2)
+    (overlap,) = run_json("ps", "--json", *(running.pid for running in pair))["findings"]
+    assert "fewer workers" in overlap["hint"]

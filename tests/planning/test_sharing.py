@@ -71,7 +71,7 @@ def test_strict_lets_a_launch_keep_what_a_later_one_shares():
 
 
 def test_strict_names_the_other_launch():
-    with pytest.raises(UsageError, match=r"CPUs 0 are shared with launch 100 \(python other.py\)"):
+    with pytest.raises(UsageError, match=r"CPUs 0 are shared with launch 100;"):
         allocate(TWO_NODES, part(1, 1, strict=True), claims("0-7"))
 
 
