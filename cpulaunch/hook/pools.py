@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import os
+import sys
 from typing import Any, Callable
 
 from .worker import warn
@@ -118,6 +119,12 @@ def _patch_numba(module: Any) -> None:
     module.set_num_threads = ufunc.set_num_threads = parallel.set_num_threads = set_num_threads
 
 
+def _patch_joblib(backends: Any) -> None:
+    """A negative `n_jobs` counts back from this. The program's own `joblib.cpu_count()` is another function."""
+    original = backends.cpu_count
+    backends.cpu_count = lambda *args, **kwargs: min(original(*args, **kwargs), _threads() or sys.maxsize)
+
+
 def _patch_openvino(module: Any) -> None:
     """These become the device's defaults, which the program's `set_property` or a model's own config replaces."""
     original = module.Core.__init__
@@ -177,6 +184,7 @@ PATCHES = {
     "duckdb": _patch_duckdb,
     "torch": _patch_torch,
     "numba": _patch_numba,
+    "joblib._parallel_backends": _patch_joblib,
     "openvino": _patch_openvino,
     "llama_cpp": _patch_llama_cpp,
     "llama_cpp.server.settings": _patch_llama_cpp_server,

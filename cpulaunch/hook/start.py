@@ -96,7 +96,7 @@ def size_pools() -> None:
     """Size the pools that read no variable. `cpulaunch.pin` calls this too."""
     worker.read_settings()
     _arrange(_POOL, ["onnxruntime", "duckdb", "torch"], if_loaded=False)  # Their pools may be running.
-    _arrange(_POOL, ["numba", "openvino", "llama_cpp", "llama_cpp.server.settings"])
+    _arrange(_POOL, ["numba", "joblib._parallel_backends", "openvino", "llama_cpp", "llama_cpp.server.settings"])
 
 
 def watch_seeds() -> None:

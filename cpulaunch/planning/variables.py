@@ -14,6 +14,7 @@ OPENMP = "OMP_NUM_THREADS"
 NUMBA = "NUMBA_NUM_THREADS"
 
 # Each of these is set to the worker's thread count. The value says who reads it.
+# None may change the CPUs that a program counts, as PYTHON_CPU_COUNT would: programs subtract from that count.
 THREAD_VARIABLES = {
     OPENMP: "OpenMP, pyarrow",
     "MKL_NUM_THREADS": "MKL, PyTorch",
@@ -23,7 +24,6 @@ THREAD_VARIABLES = {
     "ORT_INTRA_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
     "ORT_INTER_OP_NUM_THREADS": "ONNX Runtime 1.29 and later",
     "LLAMA_ARG_THREADS": "llama.cpp",
-    "PYTHON_CPU_COUNT": "os.cputhread_count() in Python 3.13 and later",
     "TF_NUM_INTRAOP_THREADS": "TensorFlow",
     "TF_NUM_INTEROP_THREADS": "TensorFlow",
     "PJRT_NPROC": "JAX",
@@ -32,9 +32,7 @@ THREAD_VARIABLES = {
     "RAYON_NUM_THREADS": "rayon",
     "TOKIO_WORKER_THREADS": "tokio",
     "GOMAXPROCS": "Go",
-    # These two are ceilings, but their libraries have no other variable. Left unset, the mask would be the ceiling.
-    NUMBA: "numba",
-    "LOKY_MAX_CPU_COUNT": "joblib",
+    NUMBA: "numba",  # a ceiling, but numba has no other variable
 }
 # Without its variable, each of these libraries would go by OMP_NUM_THREADS.
 _FOLLOWERS = "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS"

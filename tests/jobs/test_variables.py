@@ -1,5 +1,9 @@
 """The thread variables that real workers get, and the notes on variables and placeholders."""
 
+import glob
+import os
+import sys
+
 import pytest
 
 from tests.support.machines import cgroup_v2, files, machine, write
@@ -51,6 +55,14 @@ def test_the_variables_that_beat_openmps_follow_the_users_count(options, inherit
 )
 def test_numexprs_ceiling_is_never_lowered_nor_exceeded(options, inherited, expected):
     assert got("NUMEXPR_NUM_THREADS NUMEXPR_MAX_THREADS", *options.split(), **inherited) == expected
+
+
+def test_python_counts_the_hosts_cpus_unless_they_are_hidden():
+    python = next(iter(glob.glob(os.path.expanduser("~/.pyenv/versions/3.1[3-9]*/bin/python"))), sys.executable)
+    code = "import multiprocessing, os; multiprocessing.Pool(os.cpu_count() - 1).close()"
+    assert run("-n", 2, python, "-c", code).returncode == 0
+    assert run("--threads", 1, "--hide-other-cpus", python, "-c", "import os; print(os.cpu_count())").stdout == "1\n"
+    assert got("PYTHON_CPU_COUNT LOKY_MAX_CPU_COUNT") == [None, None]
 
 
 def test_vllm_gets_no_list_unless_the_user_insists():

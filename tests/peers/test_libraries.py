@@ -85,6 +85,11 @@ def test_numpy_and_numexpr_go_by_the_users_openmp_count(two_cpus, options, env):
     assert printed(code, *options, env=env) == "1 1\n"
 
 
+def test_joblib_has_the_planned_pool_and_counts_the_mask(two_cpus):
+    code = "import joblib; print(joblib.effective_n_jobs(-1), joblib.effective_n_jobs(joblib.cpu_count() - 1))"
+    assert printed(code, "--quota", 1) == "1 1\n"
+
+
 ASKS_FOR_MORE = {
     "numexpr": ("import numexpr as n; n.set_num_threads(4); print(n.get_num_threads())", "4"),
     "joblib": ("import joblib; print(joblib.cpu_count(), joblib.effective_n_jobs(4))", "1 4"),
