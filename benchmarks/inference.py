@@ -36,13 +36,14 @@ class Work(NamedTuple):
     old_onnx: bool = False
     under_quota: bool = False
     native: bool = False
+    also: tuple[str, ...] = ()
 
 
 WORKS = {
     "minilm-onnx": Work("minilm-onnx"),
     "minilm-onnx-1.19.2": Work("minilm-onnx", old_onnx=True),
     "native-minilm-onnx-1.19.2": Work("minilm-onnx", old_onnx=True, native=True),
-    "resnet-torch": Work("resnet-torch"),
+    "resnet-torch": Work("resnet-torch", also=("--memory-allocator keep",)),
     "minilm-torch": Work("minilm-torch"),
     "quota-minilm-onnx": Work("minilm-onnx", under_quota=True),
     "quota-minilm-torch": Work("minilm-torch", under_quota=True),
@@ -75,7 +76,7 @@ def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str
     if work.old_onnx:
         edited = f"EDITED_PROGRAM_THREADS={cpulaunch.plan(count).workers[0].threads}"
         found["by hand, program edited"] = [["env", edited, *words] for words in found["by hand"]]
-    return found | {name: [[*ours, *shlex.split(models.MALLOC_ARMS.get(name, name))]] for name in extra}
+    return found | {options: [[*ours, *shlex.split(options)]] for options in extra}
 
 
 def preloads_for_run_cpu(scratch: Path) -> Path | None:
@@ -149,7 +150,7 @@ def measure(work: Work, args: argparse.Namespace) -> dict[str, list[tuple[float,
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             chosen = [
                 (name, commands)
-                for name, commands in arms(work, Path(folder), args.also).items()
+                for name, commands in arms(work, Path(folder), [*work.also, *args.also]).items()
                 if not args.only or name in ("cpulaunch", *args.only, *args.also)
             ]
             dice.shuffle(chosen)
@@ -176,15 +177,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.4, help="the length of a turn; 3 times that under a quota")
     parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")
     parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
-    parser.add_argument("--malloc", action="store_true", help="compare with the other settings of glibc's malloc alone")
     parser.add_argument("--old-onnx", default=f"{sys.prefix}/old-onnx", help="a folder that holds ONNX Runtime 1.19.2")
     args = parser.parse_args()
-    if args.malloc:
-        args.also += models.MALLOC_ARMS
-        args.only = args.only or ["cpulaunch"]
     if unknown := set(args.works) - WORKS.keys():
         parser.error(f"no such work: {', '.join(unknown)}")
-    print("cpulaunch against each arm: the median of the ratios of all rounds, with its quartiles")
+    print("The median of the ratios of all rounds, with its quartiles")
     for name in args.works or WORKS:
         if WORKS[name].old_onnx and not Path(args.old_onnx, "onnxruntime").is_dir():
             sys.exit(f"{args.old_onnx} holds no ONNX Runtime; run this through benchmarks/run")
@@ -196,8 +193,11 @@ def main() -> None:
         ours = samples.pop("cpulaunch")
         print(f"\n{name}: cpulaunch serves {statistics.median(rate for rate, _ in ours):.1f} requests/s")
         for arm, theirs in sorted(samples.items()):
-            rate, latency = (spread([a[i] / b[i] for a, b in zip(ours, theirs, strict=True)]) for i in (0, 1))
-            print(f"  throughput {rate}  p95 latency {latency}  {arm}", flush=True)
+            is_option = arm in (*WORKS[name].also, *args.also)
+            pairs = list(zip(*((theirs, ours) if is_option else (ours, theirs)), strict=True))
+            rate, latency = (spread([a[i] / b[i] for a, b in pairs]) for i in (0, 1))
+            label = f"{arm} / cpulaunch" if is_option else f"cpulaunch / {arm}"
+            print(f"  throughput {rate}  p95 latency {latency}  {label}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import models
 REQUESTS = {"minilm-onnx": 300, "minilm-torch": 200, "resnet-torch": 100}
 LOAD_TIMEOUT = 300
 IN_TURN = 6
+DEFAULT, KEEP = "--memory-allocator default", "--memory-allocator keep"
 
 
 def peak(model: str, options: str) -> float:
@@ -86,12 +87,12 @@ def main() -> None:
     for model in args.models or REQUESTS:
         if args.server:
             print(f"{model} in a threaded server")
-            for name in "--memory-allocator auto", *models.MALLOC_ARMS, *args.also:
-                print(f"  {name}\n{serve(model, models.MALLOC_ARMS.get(name, name), args)}", flush=True)
+            for options in DEFAULT, KEEP, *args.also:
+                print(f"  {options}\n{serve(model, options, args)}", flush=True)
             continue
-        untouched = peak(model, "--memory-allocator default")
+        untouched = peak(model, DEFAULT)
         print(f"{model}: {untouched:.0f} MiB with glibc's defaults")
-        for options in "--memory-allocator auto", *args.also:
+        for options in KEEP, *args.also:
             print(f"  {peak(model, options) / untouched:.2f}  {options}", flush=True)
 
 

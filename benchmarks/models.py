@@ -61,13 +61,6 @@ MODELS = {
     "resnet-torch": (resnet_torch, (4, 224), (6, 320)),
 }
 
-# Launch options for the other ways to treat glibc's malloc.
-_THRESHOLDS = f"glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}"
-MALLOC_ARMS = {
-    "malloc untuned": "--memory-allocator default",
-    "malloc tuned for each arena, huge pages": f"--env GLIBC_TUNABLES={_THRESHOLDS}:glibc.malloc.hugetlb=1",
-}
-
 
 def load(name: str) -> Callable[[], object]:
     """Return a function that runs one warmed-up request of the usual shape."""

@@ -64,7 +64,7 @@ def planning() -> None:
 
 def hook() -> None:
     """Compare with an empty sitecustomize, because the first file that Python compiles also starts its compiler."""
-    settings = protocol.Settings(followers={"MKL_NUM_THREADS": "1"}, tunes_malloc=True, launcher="a", secret="b")
+    settings = protocol.Settings(followers={"MKL_NUM_THREADS": "1"}, launcher="a", secret="b")
     with tempfile.TemporaryDirectory() as copy, tempfile.TemporaryDirectory() as empty:
         package = Path(HOOK_FOLDER).parent
         shutil.copytree(package, copy, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)

@@ -121,22 +121,7 @@ def _choice(asked: Request, request: Request, plan: Plan) -> Choice:
 
 def library_choices(allocators: Sequence[str], runtimes: Sequence[str]) -> list[Choice]:
     """List the combinations of allocator and OpenMP runtime other than the default one."""
-    choices = []
-    for runtime in (None, *runtimes):
-        for allocator in (None, *allocators):
-            if allocator or runtime:
-                choices.append(_library_choice(allocator, runtime))
-    return choices
-
-
-def _library_choice(allocator: str | None, runtime: str | None) -> Choice:
-    names = []
-    options = []
-    if allocator:
-        name = "untuned-malloc" if allocator == "default" else allocator
-        names.append(f"+{name}")
-        options += ["--memory-allocator", allocator]
-    if runtime:
-        names.append(f"+{runtime}-omp")
-        options += ["--omp-runtime", runtime]
-    return Choice(" ".join(names), tuple(options))
+    mallocs = [Choice("", ()), *(Choice(f"+{name}", ("--memory-allocator", name)) for name in allocators)]
+    openmps = [Choice("", ()), *(Choice(f"+{name}-omp", ("--omp-runtime", name)) for name in runtimes)]
+    pairs = [(malloc, openmp) for openmp in openmps for malloc in mallocs][1:]
+    return [Choice(f"{malloc.name} {openmp.name}".strip(), malloc.options + openmp.options) for malloc, openmp in pairs]

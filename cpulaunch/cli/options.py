@@ -52,7 +52,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
         ("--hide-other-cpus", None, "Have a worker's programs count only its own CPUs."),
         ("--no-python-hook", None, "Load nothing into a Python worker."),
-        ("--memory-allocator", ALLOCATORS, "auto has glibc keep what torch frees; default does not."),
+        ("--memory-allocator", ALLOCATORS, "keep has glibc keep freed blocks. auto changes nothing."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
         ("--plain", None, "Start plain copies that share the CPUs, untuned."),
     ],

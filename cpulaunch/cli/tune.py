@@ -80,7 +80,7 @@ def _libraries(maker: ArmMaker) -> list[space.Choice]:
                 found.append(name)
         return found
 
-    allocators = installed("memory_allocator", ("default", "tcmalloc", "jemalloc"))
+    allocators = installed("memory_allocator", ("keep", "tcmalloc", "jemalloc"))
     choices = space.library_choices(allocators, installed("omp_runtime", ("intel",)))
     with suppress(UsageError):  # It conflicts with one of the user's options.
         if not maker.asked.settings.program.preload and maker.prepared(maker.common.plus({"preload": True})).forks:

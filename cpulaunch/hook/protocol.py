@@ -56,7 +56,6 @@ class Settings(Record):
 
     log: str = "text"  # how it writes a warning: text, json or quiet
     followers: "Mapping[str, str] | None" = None  # the variables that merely repeat OMP_NUM_THREADS, with their values
-    tunes_malloc: bool = False
     cache: str = ""  # the folder of --preload
     launcher: str = ""  # the abstract socket that takes Bind and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _POOL = "pools", "size the pool of", "set its thread count in the program"
 _PORT = "ports", "share a port through", "use --base-port"
 _CLIENTS = "clients", "show the addresses of clients through", "--balance connections does without"
-_MALLOC = "malloc", "tune malloc for", "--memory-allocator default does without"
 _WEIGHTS = "weights", "share the weights of", "each worker keeps a copy of its own"
 _KEEP_ALIVE = "keep_alive", "end keep-alive gently in", "--balance requests does it instead"
 _SEEDS = "preload.seeds", "give each worker its own seed in", "drop --preload"
@@ -155,8 +154,6 @@ def start() -> None:
         size_pools()
     if settings.cache:
         _arrange(_WEIGHTS, ["onnxruntime"])
-    if settings.tunes_malloc:
-        _arrange(_MALLOC, ["ctypes", "torch"])
     if settings.launcher or settings.template_channel:
         _arrange(_PORT, ["socket", "gevent._socket3"])
         _arrange(_KEEP_ALIVE, ["uvicorn"])

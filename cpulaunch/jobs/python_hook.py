@@ -30,7 +30,6 @@ def variables(settings: Settings, environ: Mapping[str, str], followers: Mapping
         hook = protocol.settings_in(environ).replace(
             log="quiet" if settings.logging.quiet else settings.logging.log_format,
             followers=followers,
-            tunes_malloc=tunes and settings.environment.memory_allocator == "auto",
             cache=_cache_folder(environ) if settings.program.preload else "",
         )
         found[protocol.VARIABLE] = hook.encode()

@@ -7,7 +7,7 @@ from cpulaunch.core.supervision import Policy
 
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
-ALLOCATORS = ("auto", "default", "tcmalloc", "jemalloc")
+ALLOCATORS = ("auto", "default", "keep", "tcmalloc", "jemalloc")
 BALANCES = ("connections", "requests")
 OMP_RUNTIMES = ("auto", "default", "intel")
 

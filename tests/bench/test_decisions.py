@@ -109,7 +109,7 @@ def test_wall_time_compares_across_worker_counts():
 
 
 LAYOUTS = space.layouts(machine((64, 64), l3=8), Request())
-LIBRARIES = space.library_choices(["default", "tcmalloc", "jemalloc"], ["intel"])
+LIBRARIES = space.library_choices(["keep", "tcmalloc", "jemalloc"], ["intel"])
 
 
 def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False):

@@ -62,8 +62,7 @@ def counting_program(folder, *flags):
 def results_with_the_flag(options, libraries, **details):
     """Return what results.py reports under --hide-other-cpus, having checked that only its count of CPUs differs."""
     command = sys.executable, HERE / "results.py", *libraries
-    # Without the second, OpenVINO's oneTBB aborts beside any preloaded allocator, with or without a launcher.
-    env = {"PYTHONPATH": openvino_folder(), "TBB_ENABLE_SANITIZERS": "1"}
+    env = {"PYTHONPATH": openvino_folder()}
     details |= {"command": command, "env": env, "timeout": 4 * PATIENCE}
     (seen,), (hidden,) = reports(*options, **details), reports(*options, "--hide-other-cpus", **details)
     assert hidden | {"count": seen["count"]} == seen

@@ -21,21 +21,13 @@ def request(count=8, size=12 * MIB):
         libc.free(block)
 
 
-def resident_mib():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * resource.getpagesize() // MIB
-
-
 def resident():
-    print(resident_mib(), flush=True)
+    with open("/proc/self/statm") as file:
+        print(int(file.read().split()[1]) * resource.getpagesize() // MIB, flush=True)
 
 
 def torch():
     __import__("torch")
-
-
-def mallopt():
-    ctypes.CDLL("libc.so.6").mallopt(-1, 128 << 10)
 
 
 def faults():
