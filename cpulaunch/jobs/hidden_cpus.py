@@ -51,6 +51,8 @@ def without_library(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def notes(programs: Iterable[str], environ: Mapping[str, str]) -> Iterator[Note]:
+    if os.uname().machine.startswith(("aarch64", "arm")):
+        yield Note("arm-not-hidden", f"on Arm, {FLAG} does not size the pool of a native ONNX Runtime", _OWN_COUNT)
     for name in sorted(programs):
         path = executables.which(name, environ)
         if path is None:

@@ -83,6 +83,9 @@ static int choose(Cpus shown) {
 
 /* ONNX Runtime's cpuinfo counts the cores in `present`. Return a file to read in its place, or -1. */
 static int open_present(const char *path, int close_on_exec) {
+#if defined(__aarch64__) || defined(__arm__)
+    return -1; /* Here, before 1.27, it sizes arrays by that count and writes to them by CPU id. */
+#endif
     Cpus shown;
     int spare = path && !strcmp(path, FOLDER "present") ? choose(shown) : -1;
     if (spare < 0) return -1;

@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
+from cpulaunch.core.cpuset import CpuSet
 from tests.peers.native import counting_program
-from tests.support.running import CPULAUNCH, ROOT, assert_refused, reports, run, script
+from tests.support.running import CPULAUNCH, ROOT, assert_refused, reports, require, run, script
 
 FLAG = "--hide-other-cpus"
 
@@ -31,6 +32,18 @@ def test_each_worker_counts_its_own_cpu_and_ids_keep_their_range(two_cpus, count
 def test_a_pin_is_ignored_only_where_the_cpus_stand_for_a_count(two_cpus, counter, options, count, after_a_pin):
     (worker,) = reports(FLAG, *options, command=[counter])
     assert (worker["counts"], worker["pin error"], worker["CPUs after a pin"]) == ([count] * 3, 0, after_a_pin)
+
+
+@pytest.mark.peers
+def test_on_arm_every_present_cpu_has_an_id_below_their_count(two_cpus, tmp_path):
+    """ONNX Runtime indexes an array of that count by those ids."""
+    compiler, library, program = require("aarch64-linux-gnu-gcc"), tmp_path / "library.so", tmp_path / "counter"
+    subprocess.run([compiler, "-shared", "-fPIC", "-o", library, ROOT / "cpulaunch/native/hide_cpus.c"], check=True)
+    subprocess.run([compiler, "-o", program, ROOT / "tests/jobs/count_cpus.c"], check=True)
+    emulator = require("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", "-E", f"LD_PRELOAD={library}"
+    (worker,) = reports("-n", 2, "--rank", 1, command=[*emulator, program])
+    present = CpuSet.parse(worker["present"])
+    assert (worker["counts"], max(present) < len(present)) == ([1, 1, 1], True)
 
 
 def test_a_thread_that_is_elsewhere_does_move_to_a_listed_cpu(two_cpus):
