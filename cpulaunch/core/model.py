@@ -99,6 +99,7 @@ class Request(NamedTuple):
     # Which of how many launches this is, where an outer launcher starts several that each plan their own part.
     outer_rank: int = 0
     outer_ranks: int = 1
+    redirected: bool = False  # TorchServe starts each worker of each model as a launch of its own
 
     @property
     def asks_for_every_kind(self) -> bool:
@@ -108,6 +109,10 @@ class Request(NamedTuple):
     @property
     def uses_siblings(self) -> bool:
         return self.use_logical_cores or self.core_list is not None
+
+    @property
+    def size_counts_cpus(self) -> bool:
+        return self.siblings_count_as_cores or self.core_list is not None
 
     def starts(self, rank: int) -> bool:
         """Whether this launch starts that worker of its plan, or leaves it to another."""

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, Claim, Machine, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
-from cpulaunch.hook.protocol import LISTEN_FD
+from cpulaunch.hook.protocol import LISTEN_FD, REDIRECT_PYTHON
 from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import (
@@ -24,7 +24,7 @@ from cpulaunch.jobs.job import Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
-from cpulaunch.planning import outer_launcher, variables
+from cpulaunch.planning import outer_launcher, sharing, variables
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.planning.quota import declared_quota_variables
 from cpulaunch.planning.variables import Changes
@@ -46,6 +46,8 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
     settings, inherited = asked.settings, caller_environment()
     environ = inherited | dict(settings.environment.env)
     machine, request = read_own_part(root, asked.request, inherited, settings)
+    if REDIRECT_PYTHON in inherited:
+        request = sharing.redirected(request)
     with claiming.turn(request, settings) if to_start else nullcontext(()) as claim_notes:
         claims = claiming.others(machine, settings)
         plan = _plan(machine, request, settings, claims)

@@ -51,10 +51,14 @@ def _plan(machine: Machine, request: Request, claims: Sequence[Claim], staying: 
     if budget is not None:
         claims = staying = ()
     holders = sharing.holders_of_each_cpu(machine, claims)
-    if sharing.may_move(request) and (staying or any(holders[core.cpus[0]] for share in shares for core in share)):
+    started = [core for rank, share in enumerate(shares) if request.starts(rank) for core in share]
+    if sharing.may_move(request) and (staying or any(holders[core.cpus[0]] for core in started)):
         # A free efficiency core is better than a fast one that is taken.
         cores = cores + [core._replace(kind=cores[-1].kind + 1) for core in sorted(set(available) - set(needed))]
-        shares = sharing.least_used_shares(shares, cores, holders, staying)
+        if request.size_counts_cpus:
+            cores = division.siblings_as_cores(cores)
+            holders.update(cpu for claim in claims for cpu in claim.cpus)  # A free sibling beats a CPU that is taken.
+        shares = sharing.least_used_shares(request, shares, cores, holders, staying)
 
     thread_counts = _thread_counts(shares, request, budget)
     workers = tuple(
@@ -196,8 +200,7 @@ def _shares_of_asked_size(cores: Sequence[Core], request: Request, size: int) ->
     With `--core-list` the size counts CPUs. Three cores with CPUs 0-1, 2-3 and 4-5 then give one worker of size 3
     the CPUs 0-2, and two such workers 0-2 and 3-5. A core is split only if the workers do not fit otherwise.
     """
-    size_counts_cpus = request.siblings_count_as_cores or request.core_list is not None
-    if not size_counts_cpus:
+    if not request.size_counts_cpus:
         return _shares_crossing_if_needed(cores, request, size)
 
     cpus_per_core = min(len(core.cpus) for core in cores)

@@ -14,11 +14,18 @@ from cpulaunch.planning.cores import Core, Share, by_node
 OVERLAP = "other-launch"
 
 
+def redirected(request: Request) -> Request:
+    """TorchServe gives no count for a model of one worker. All that fit would then share that worker's socket."""
+    if request.ninstances is None and request.ranks is None:
+        request = request._replace(ninstances=1, one_per_node=False)
+    return request._replace(redirected=True)
+
+
 def may_move(request: Request) -> bool:
     """Tell whether a request is for a part of the machine, and leaves open which."""
-    names_its_place = request.core_list is not None or request.ranks is not None or request.outer_ranks > 1
-    has_size = request.ninstances is not None and request.ncores_per_instance is not None
-    return has_size and not (names_its_place or request.siblings_count_as_cores)
+    names_its_place = request.size_counts_cpus or request.ranks is not None or request.outer_ranks > 1
+    is_open = request.redirected or (request.ninstances is not None and not names_its_place)
+    return is_open and request.ncores_per_instance is not None
 
 
 def with_siblings(machine: Machine, cpus: CpuSet) -> CpuSet:
@@ -31,7 +38,7 @@ def holders_of_each_cpu(machine: Machine, claims: Sequence[Claim]) -> Counter[in
 
 
 def least_used_shares(
-    usual: list[Share], cores: list[Core], holders: Counter[int], staying: Sequence[CpuSet]
+    request: Request, usual: list[Share], cores: list[Core], holders: Counter[int], staying: Sequence[CpuSet]
 ) -> list[Share]:
     """Replace each of the `usual` shares with the least used one of its shape. Running workers are `staying`.
 
@@ -41,7 +48,7 @@ def least_used_shares(
     kept = [[core for core in cores if core.cpus[0] in mask] for mask in staying[: len(usual)]]
     shares = {rank: share for rank, share in enumerate(kept) if len(share) == size}
     left = [core for core in cores if not any(core in share for share in shares.values())]
-    for rank, model in enumerate(usual):
+    for rank, model in sorted(enumerate(usual), key=lambda pair: not request.starts(pair[0])):
         if rank in shares:
             continue
         options = list(_inside_nodes(left, size, holders))
@@ -99,4 +106,6 @@ def overlap_notes(
         yield Note(OVERLAP, f"too few cores are free, so {message}", "ask for fewer, or stop a launch", warning=True)
     else:
         hint = "launches that each give --ninstances and --ncores-per-instance, and name no cores, keep apart"
+        if request.redirected:
+            hint = "with --ncores-per-instance in cpu_launcher_args, each worker takes free cores"
         yield Note(OVERLAP, message, hint, warning=True)

@@ -1,4 +1,4 @@
-"""Unmodified TorchServe, in the four scenarios of its own affinity tests."""
+"""Unmodified TorchServe, in the four scenarios of its own affinity tests, and with two models."""
 
 import json
 import os
@@ -28,7 +28,7 @@ grpc_inference_port={3}
 grpc_management_port={4}
 disable_system_metrics=true
 cpu_launcher_enable=true
-cpu_launcher_args=--use_logical_core
+cpu_launcher_args=--use_logical_core {args}
 """
 
 
@@ -40,12 +40,11 @@ def call(port, path, method):
         return json.load(response)
 
 
-@pytest.mark.parametrize("numactl", [True, False], ids=["numactl", "no numactl"])
-def test_one_worker_several_scale_up_and_scale_down(launch, tmp_path, two_cpus, numactl):
+def start(launch, tmp_path, args="", numactl=True):
     require("java")
     port = free_ports(5)
     (tmp_path / "handler.py").write_text(HANDLER)
-    (tmp_path / "config.properties").write_text(CONFIG.format(*range(port, port + 5)))
+    (tmp_path / "config.properties").write_text(CONFIG.format(*range(port, port + 5), args=args))
     archive = "--model-name", "tiny", "--version", "1", "--handler", "handler.py"
     subprocess.run(["torch-model-archiver", *archive], cwd=tmp_path, check=True)
     # A PATH of just what TorchServe needs, so that numactl can be left out.
@@ -58,13 +57,32 @@ def test_one_worker_several_scale_up_and_scale_down(launch, tmp_path, two_cpus, 
     to_file = "sh", "-c", 'exec "$@" >torchserve.log 2>&1', "sh"
     running = launch("redirect", "--", "torchserve", "--start", *options, cwd=tmp_path, env=env, before=to_file)
     until(lambda: "Model server started" in "".join(log.read_text() for log in tmp_path.glob("*.log")))
+    return running, port
+
+
+def pids_of(port, model, count):
+    def settled():
+        workers = call(port + 1, f"/models/{model}", "GET")[0]["workers"]
+        return [worker["status"] for worker in workers] == ["READY"] * count and workers
+
+    return [worker["pid"] for worker in until(settled)]
+
+
+def test_two_models_get_a_core_each(launch, tmp_path, two_cpus):
+    _, port = start(launch, tmp_path, "--ncores_per_instance 1")
+    for model in "ab":
+        call(port + 1, f"/models?url=tiny.mar&model_name={model}&initial_workers=1&synchronous=false", "POST")
+    masks = [mask for model in "ab" for pid in pids_of(port, model, 1) for mask in thread_masks(pid)]
+    assert sorted(masks) == [(cpu,) for cpu in two_cpus]
+    assert [call(port, f"/predictions/{model}", "POST")["prediction"] for model in "ab"] == [41, 41]
+
+
+@pytest.mark.parametrize("numactl", [True, False], ids=["numactl", "no numactl"])
+def test_one_worker_several_scale_up_and_scale_down(launch, tmp_path, two_cpus, numactl):
+    running, port = start(launch, tmp_path, numactl=numactl)
 
     def check(expected):
-        def settled():
-            workers = call(port + 1, "/models/tiny", "GET")[0]["workers"]
-            return [worker["status"] for worker in workers] == ["READY"] * len(expected) and workers
-
-        pids = [worker["pid"] for worker in until(settled)]
+        pids = pids_of(port, "tiny", len(expected))
         assert sorted(mask for pid in pids for mask in thread_masks(pid)) == expected
         answer = call(port, "/predictions/tiny", "POST")
         assert (answer["prediction"], answer["threads"], answer["pid"] in pids) == (41, len(expected[0]), True)

@@ -10,7 +10,7 @@ from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
 from cpulaunch.core.model import Claim, Request
 from cpulaunch.errors import UsageError
 from cpulaunch.planning.allocator import allocate, has_wide_masks
-from cpulaunch.planning.sharing import OVERLAP, may_move
+from cpulaunch.planning.sharing import OVERLAP, may_move, redirected
 from tests.planning.test_properties import cores_in, hosts, requests, seeded, shares_inside_nodes
 from tests.support.machines import machine
 
@@ -52,6 +52,51 @@ def outcome(plan):
 )
 def test_examples(host, asked, held, masks, warns):
     assert outcome(allocate(host, asked, claims(*held))) == (masks, warns)
+
+
+def torchserve(host, models, **options):
+    """Start each model's workers as TorchServe does, and return their masks."""
+    held = []
+    for count in models:
+        for rank in range(count):
+            place = {"ninstances": count, "ranks": RankSet({rank})} if count > 1 else {}
+            request = redirected(Request(**place, **options))
+            (worker,) = (one for one in allocate(host, request, held).workers if request.starts(one.rank))
+            held.append(Claim(worker.cpus))
+    return [claim.cpus for claim in held]
+
+
+LOGICAL = {"use_logical_cores": True, "siblings_count_as_cores": True}
+
+
+@pytest.mark.parametrize(
+    ("models", "size", "options", "masks"),
+    [
+        ([1, 1], 4, {}, "0-3 4-7"),
+        ([2, 2], 2, {}, "0-1 2-3 4-5 6-7"),
+        ([1, 3], 2, {}, "0-1 2-3 4-5 6-7"),
+        ([2, 1], 4, LOGICAL, "0-1,8-9 2-3,10-11 4-5,12-13"),
+        ([2, 2], 1, {"core_list": CpuSet({2, 3, 10, 11})}, "2 3 10 11"),
+    ],
+)
+def test_torchserves_models_keep_apart(models, size, options, masks):
+    assert " ".join(map(str, torchserve(TWO_NODES, models, ncores_per_instance=size, **options))) == masks
+
+
+@seeded
+@given(hosts(quota=False), st.lists(st.integers(1, 3), min_size=1, max_size=5), st.integers(1, 3))
+def test_torchserves_first_model_gets_its_plan_and_later_ones_what_is_free(host, models, size):
+    while sum(models) > shares_inside_nodes(host, size):
+        models = models[:-1]
+    masks = torchserve(host, models, ncores_per_instance=size)
+    assert len({core for mask in masks for core in cores_in(host, mask)}) == size * sum(models)
+    if models:
+        assert masks[: models[0]] == [worker.cpus for worker in allocate(host, part(models[0], size)).workers]
+
+
+def test_without_a_size_torchserves_second_model_gets_the_remedy():
+    (note,) = allocate(TWO_NODES, redirected(Request()), claims("0-7")).notes
+    assert (note.warning, "--ncores-per-instance in cpu_launcher_args" in note.hint) == (True, True)
 
 
 def test_a_free_efficiency_core_beats_a_taken_fast_one():
