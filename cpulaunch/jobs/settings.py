@@ -6,7 +6,7 @@ from cpulaunch.core.tuples import NamedTuple
 
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
-ALLOCATORS = ("auto", "default", "tcmalloc", "jemalloc")
+ALLOCATORS = ("auto", "default", "keep", "tcmalloc", "jemalloc")
 BALANCES = ("connections", "requests")
 OMP_RUNTIMES = ("auto", "default", "intel")
 
