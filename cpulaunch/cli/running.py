@@ -5,6 +5,7 @@ import time
 
 from cpulaunch.cli import maps, types
 from cpulaunch.cli.base import Option, show
+from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
@@ -49,7 +50,7 @@ def _owner(pid: int) -> int | None:
 
 def change(pid: int | None, request: control.Message) -> int:
     """Ask for a change, wait until it is over, and show the workers."""
-    status = control.ask(find_launch(pid), request)
+    status = control.ask(find_launch(pid), request, progress=Console().say)
     rows = [
         (str(worker["rank"]), str(worker["pid"] or "ended"), str(CpuSet(worker["cpus"])), str(worker["threads"]))
         for worker in status["workers"]

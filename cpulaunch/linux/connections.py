@@ -7,7 +7,8 @@ from collections.abc import Container, Iterator
 from cpulaunch.core.supervision import Connection
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
-_INET_DIAG_INFO, _ESTABLISHED = 2, 1
+_INET_DIAG_INFO = 2
+_STATES = 1 << 1 | 1 << 8  # ESTABLISHED, and CLOSE_WAIT: a client may shut its sending half and still await an answer
 _HEADER = struct.Struct("IHH8x")  # nlmsghdr: the length, the type and the flags
 _REQUEST = struct.Struct("BBBxI48x")  # inet_diag_req_v2: the family, the protocol, the extras and the states
 _SOCKET = struct.Struct("4x2s62xI")  # inet_diag_msg: the local port and the inode
@@ -20,7 +21,7 @@ def established(ports: Container[int]) -> Iterator[tuple[int, Connection]]:
     """Yield each connection to these local ports, with its inode. Raise OSError where the kernel does not tell."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         for family in socket.AF_INET, socket.AF_INET6:
-            request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << _ESTABLISHED)
+            request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _STATES)
             kernel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST) + request)
             for answer in _answers(kernel):
                 port, inode = _SOCKET.unpack_from(answer)

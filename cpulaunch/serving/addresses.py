@@ -32,7 +32,7 @@ class OwnPort(NamedTuple):
 
     endpoint: Endpoint
     waiting: int
-    is_shared: bool  # with another such socket, through SO_REUSEPORT
+    sockets: int  # on that address, which SO_REUSEPORT lets several share
 
 
 class Addresses:
@@ -69,7 +69,7 @@ class Addresses:
             self._descendants.refresh()
             for key in keys:
                 for host, port, waiting in sorted(others[number] for number in self.sockets_of(key) & others.keys()):
-                    own = OwnPort(endpoint_at(host, port), waiting, sockets_at[host, port] > 1)
+                    own = OwnPort(endpoint_at(host, port), waiting, sockets_at[host, port])
                     found.setdefault(key, []).append(own)
         return found
 

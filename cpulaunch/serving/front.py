@@ -24,6 +24,9 @@ class Front(Protocol):
     def drain(self, state: State, now: float) -> frozenset[SlotId]:
         """Return the draining workers that owe no answer."""
 
+    def unanswered(self, key: SlotId) -> int:
+        """Count the requests that a leaving worker may have had in hand at the last `drain`."""
+
     def remove(self, key: SlotId) -> None:
         """No worker will come for this slot again."""
 

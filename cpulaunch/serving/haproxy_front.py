@@ -74,6 +74,9 @@ class HaproxyFront:
             done -= self._chosen.keys()
         return frozenset(done)
 
+    def unanswered(self, key: SlotId) -> int:
+        return self._haproxy.traffic.active.get(key, 0)
+
     def _has_finished(self, traffic: Traffic, now: float) -> bool:
         """In a stop, keep new clients at the gate, and wait until those that are in have their answers."""
         if self._quiet_since is None:

@@ -11,7 +11,7 @@ STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
 PASSED_OVER_AFTER, REPORTED_AFTER = 2.0, 5.0
 SLOW_START = 30.0  # A worker that does not serve by then is named, with what is missing.
-_STREAM_PAUSE = 1.0
+_LONGEST_PAUSE = 5.0  # in an answer
 
 _STATE_OF_PHASE = {
     Phase.WAITING: "waiting",
@@ -120,13 +120,18 @@ def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:
     return {key for key, verdict in accepting.items() if best and verdict.preference == best}
 
 
-def is_owed(connection: Connection, cut_off: float) -> bool:
-    """Whether a request from before `cut_off` seconds ago has no answer yet, or one that is still streaming.
+def may_be_unanswered(connection: Connection) -> bool:
+    """Whether its client may have spoken last. Within one tick of the kernel's clock, the order is unknown."""
+    return connection.has_received and (not connection.has_sent or connection.last_received <= connection.last_sent)
 
-    Later requests do not count, or a keep-alive client could hold a worker for ever.
+
+def is_owed(connection: Connection, cut_off: float, limit: float) -> bool:
+    """Whether a drain, which began `cut_off` seconds ago and may take `limit`, must wait for this connection.
+
+    Requests after a first one do not count, or a keep-alive client could hold a worker for ever.
     """
     if not connection.has_received:
         return False
     if not connection.has_sent or connection.last_received < connection.last_sent:
         return connection.last_sent > cut_off
-    return connection.last_received > cut_off and connection.last_sent < _STREAM_PAUSE
+    return connection.last_received > cut_off and connection.last_sent < min(_LONGEST_PAUSE, limit / 3)

@@ -20,7 +20,6 @@ from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import probe, steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
-_TRIES_FOR_EACH_SEAT, _MOST_TRIES = 8, 256
 _BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 
 
@@ -252,13 +251,11 @@ class Listener:
         return client
 
     def connect_for_probe(self, seat: Seat) -> socket.socket:
-        """Where a group cannot be steered, it takes many connections to be nearly sure that one reaches this seat."""
-        if not self._can_steer and len(self._group) > 1:
-            for _ in range(min(_TRIES_FOR_EACH_SEAT * len(self._group), _MOST_TRIES)):
-                if seat.waiting():
-                    break
-                probe.connect(self.endpoint).close()
-        return self.connect(seat)
+        return (
+            self.connect(seat)
+            if self._can_steer
+            else probe.connect_to_each(self.endpoint, len(self._group), seat.waiting)
+        )
 
     def connect(self, seat: Seat) -> socket.socket:
         """Return a connection to one seat's worker, or where a group cannot be steered, to any."""

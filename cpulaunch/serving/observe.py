@@ -33,6 +33,7 @@ class _Port(NamedTuple):
     waiting: Callable[[], int]
     connect: Callable[[], socket.socket]
     is_steered: bool = False
+    sockets: int = 1  # with more, `connect` may reach another worker
 
 
 class _Watched:
@@ -139,12 +140,16 @@ class Observer:
             probed |= {key for key in up if key not in state.serving or self._awaits_a_probe(key, now)}
         self._find_own_ports(probed | checks.keys())
         self._probe_steered_ports(up.keys(), now)
-        for key in probed:
+        for key in probed | checks.keys():
             for port in self._ports(key):
-                if not (port.is_steered or port.probe.accepted):
+                if port.sockets > 1 and not port.probe.accepted:
+                    port.probe.look(port.waiting(), partial(probe.connect_to_each, port.endpoint, port.sockets), now)
+                elif key in probed and not (port.is_steered or port.probe.accepted):
                     port.probe.look(port.waiting(), port.connect, now)
         for key, health in checks.items():
-            ports = [port for port in self._ports(key) if port.probe.accepted or not port.is_steered]
+            ports = [
+                port for port in self._ports(key) if port.probe.accepted or not (port.is_steered or port.sockets > 1)
+            ]
             health.ask({port.endpoint: port.connect for port in ports}, now)
 
     def _probe_steered_ports(self, up: Iterable[SlotId], now: float) -> None:
@@ -165,10 +170,10 @@ class Observer:
             watched = self._watched[key]
             own = [one for one in found.get(key, ()) if watched.told_port in (None, one.endpoint.port)]
             watched.own_ports = [
-                _Port(at, watched.own_probes[at], partial(int, waiting), partial(probe.connect, at))
-                for at, waiting, _ in own
+                _Port(at, watched.own_probes[at], partial(int, waiting), partial(probe.connect, at), sockets=sockets)
+                for at, waiting, sockets in own
             ]
-            for endpoint in {one.endpoint for one in own if one.is_shared} - self._shared_by_workers:
+            for endpoint in {one.endpoint for one in own if one.sockets > 1} - self._shared_by_workers:
                 self._shared_by_workers.add(endpoint)
                 if watched.health:
                     message = f"the workers share {endpoint} by themselves, so --health cannot ask one alone"

@@ -8,10 +8,20 @@ from math import inf
 from cpulaunch.linux.endpoints import Endpoint
 
 CONNECT_TIMEOUT = 0.05
+_TRIES_FOR_EACH_SOCKET, _MOST_TRIES = 8, 256
 
 
 def connect(endpoint: Endpoint) -> socket.socket:
     return socket.create_connection(endpoint.nearby[1][:2], CONNECT_TIMEOUT)
+
+
+def connect_to_each(endpoint: Endpoint, sockets: int, is_reached: Callable[[], object] = bool) -> socket.socket:
+    """Where the kernel chooses among several sockets, it takes many connections to be nearly sure of reaching one."""
+    for _ in range(min(_TRIES_FOR_EACH_SOCKET * sockets, _MOST_TRIES) if sockets > 1 else 0):
+        if is_reached():
+            break
+        connect(endpoint).close()
+    return connect(endpoint)
 
 
 class Probe:

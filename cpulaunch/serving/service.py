@@ -5,7 +5,7 @@ import time
 from math import inf
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import LEAVING, UP, Phase, SlotId, State
+from cpulaunch.core.supervision import LEAVING, POLL, UP, Phase, SlotId, State
 from cpulaunch.hook import protocol
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux.endpoints import endpoint_of
@@ -168,6 +168,8 @@ class Service:
         due = [self._observer.next_look(state, now)]
         if self._rules.source is Source.TIME:
             due += [state.slots[key].spawned + self._rules.ready_after for key in state.ids(Phase.STARTING)]
+        if any(map(self.front.unanswered, state.ids(Phase.STOPPING))):
+            due.append(now + POLL)
         return min(due)
 
     def announce(self, state: State) -> None:

@@ -25,6 +25,7 @@ class SteeredFront:
         self._base_port = prepared.settings.serving.base_port
         self._named: list[Listener] = []  # one for each address that the host of --listen has
         self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
+        self._unanswered: dict[SlotId, int] = {}
         if prepared.settings.serving.listen:
             from cpulaunch.serving.listener import open_named  # A launch with no server starts sooner without it.
 
@@ -65,11 +66,17 @@ class SteeredFront:
                     seat.busy_at = now
             emptied[key] = max([state.slots[key].since, *(seat.busy_at for seat in seats)]) + SETTLE
         ago = {key: now - moment for key, moment in emptied.items() if now >= moment}
+        watched = emptied.keys() | state.ids(Phase.STOPPING) & self._unanswered.keys()
         ports = {endpoint.port for endpoint, one in self._addresses.listeners.items() if not one.is_for_metrics}
         if self._base_port:
-            ports |= {self._base_port + state.slots[key].rank for key in ago}
-        held = self._addresses.connections_of(ago, ports)
-        return frozenset(key for key in ago if not any(judge.is_owed(one, ago[key]) for one in held[key]))
+            ports |= {self._base_port + state.slots[key].rank for key in watched}
+        held = self._addresses.connections_of(watched, ports)
+        self._unanswered = {key: count for key in watched if (count := sum(map(judge.may_be_unanswered, held[key])))}
+        limits = {key: state.slots[key].deadline - state.slots[key].since for key in ago}
+        return frozenset(key for key in ago if not any(judge.is_owed(one, ago[key], limits[key]) for one in held[key]))
+
+    def unanswered(self, key: SlotId) -> int:
+        return self._unanswered.get(key, 0)
 
     def remove(self, key: SlotId) -> None:
         self._asked_for.pop(key, None)

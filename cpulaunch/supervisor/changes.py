@@ -1,9 +1,10 @@
 """Carry out `scale`, `reload` and the launcher's own replacements, one after another, and answer for each."""
 
+import time
 from collections import deque
 
 from cpulaunch.core.model import Note, counted
-from cpulaunch.core.supervision import UP, Change, SlotId, State
+from cpulaunch.core.supervision import LEAVING, UP, Change, SlotId, State
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
@@ -20,6 +21,7 @@ from cpulaunch.supervisor.workers import Workers
 from cpulaunch.supervisor.working_folder import WorkingFolder
 
 _MAX_WAITING = 16
+_SLOW_TO_LEAVE = 6.0
 _TURN_PATIENCE = 2.0  # The loop stands still meanwhile, and the client soon takes silence for a suspended launch.
 
 
@@ -54,6 +56,7 @@ class Changes:
         self._waiting: deque[ChangeOrder] = deque()
         self._active: ChangeOrder | None = None
         self._earlier_plan: Prepared | None = None
+        self._named_as_slow: set[SlotId] = set()
         self.evidence: list[str] = []  # what else is known of the worker that stopped the active change
 
     @property
@@ -66,10 +69,20 @@ class Changes:
         elif order.client or order not in self._waiting:
             self._waiting.append(order)
 
-    def keep_clients_waiting(self) -> None:
+    def keep_clients_waiting(self, state: State) -> None:
+        for key in state.ids(*LEAVING) - self._named_as_slow if state.change else ():
+            if time.monotonic() >= state.slots[key].since + _SLOW_TO_LEAVE:
+                self._named_as_slow.add(key)
+                limit = f"for up to --drain-timeout ({state.policy.drain_timeout:g} s)"
+                self._say(f"waiting for the old worker {state.slots[key].rank} to finish, {limit}", "waiting")
         for order in (self._active, *self._waiting):
             if order and order.client:
                 order.client.show_life()
+
+    def _say(self, line: str, event: str) -> None:
+        self._output.console.say(line, event)
+        if self._active and self._active.client:
+            self._active.client.show_life(line)
 
     def next_event(self, state: State) -> ChangeRequested | None:
         """Begin the next change that is still wanted and can be made."""
@@ -87,7 +100,7 @@ class Changes:
                 elif not state.stopping:
                     self._output.console.warn(str(error), "change-failed")
                 continue
-            self._active, self.evidence = order, []
+            self._active, self.evidence, self._named_as_slow = order, [], set()
             if order.client:
                 order.client.show_life()
             return event
@@ -97,15 +110,16 @@ class Changes:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
-            raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", advice.UNKNOWN.hint)
+            hint = f"if they are only loading, `cpulaunch status --wait SECONDS` first; else {advice.UNKNOWN.hint}"
+            raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
         console, running = self._output.console, self._workers.jobs
         self._earlier_plan = None
         if order.kind == "scale":
             self._adopt_count(order.workers, state)
             stale = self._current.outdated(running, threads_only=False)
         elif order.kind == "reload":
-            self._folder.enter_anew()
-            console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn", "reloading")
+            folder = self._folder.enter_anew()
+            console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn, from {folder!r}", "reloading")
             self._templates.drop_all()
             stale = state.ids(*UP)
         elif order.kind == "refit":
@@ -154,5 +168,7 @@ class Changes:
 
 
 def _cut_short(rank: int) -> Note:
-    message = f"the old worker {rank} did not finish in time and was killed or interrupted, so requests may be lost"
-    return Note("cut-short", message, "raise --drain-timeout", warning=True)
+    message = f"the old worker {rank} was killed or ended before it had finished, so requests may be lost"
+    return Note(
+        "cut-short", message, "raise --drain-timeout, or for keep-alive clients use --balance requests", warning=True
+    )

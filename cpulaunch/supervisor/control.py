@@ -1,7 +1,8 @@
 """The control socket of a running launch, and its client: one line of JSON each way.
 
 The socket is in the abstract namespace, so it needs no writable file system and leaves nothing behind. While a change
-is under way the launch sends a space each second, so that the client can tell a slow model from a suspended launch.
+is under way the launch sends a line of progress each second, so that the client can tell a slow model from a suspended
+launch.
 """
 
 import contextlib
@@ -51,9 +52,9 @@ class Client:
             self._connection.close()
         return left
 
-    def show_life(self) -> None:
+    def show_life(self, progress: str = "") -> None:
         with contextlib.suppress(OSError):  # It has left, and the change goes on without it.
-            self._connection.send(b" ", socket.MSG_DONTWAIT)
+            self._connection.send(json.dumps({"progress": progress}).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def answer(self, message: Message) -> None:
         with self._connection, contextlib.suppress(OSError):
@@ -117,25 +118,30 @@ def _listener_of(name: str) -> int | None:
     return None
 
 
-def ask(pid: int, request: Message, timeout: float = _SILENCE_LIMIT) -> Message:
+def ask(
+    pid: int, request: Message, timeout: float = _SILENCE_LIMIT, progress: Callable[[str], None] | None = None
+) -> Message:
     """Send a request to a launch and wait for its answer, for as long as it is never silent for `timeout`."""
     name = launches().get(pid)
     if name is None:
         raise UsageError(f"process {pid} is not a supervised launch", "`cpulaunch ps` lists those that are")
-    received = b""
+    has_begun = False
     try:
-        with socket.socket(socket.AF_UNIX) as connection:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
             connection.settimeout(timeout)
             connection.connect(f"\0{name}")
             if _peer(connection)[0] != pid:
                 raise ConnectionError
             with contextlib.suppress(BrokenPipeError):  # A refusal may come before the request is sent.
                 connection.sendall(json.dumps(request).encode())
-            while not received.endswith(b"\n") and (data := connection.recv(1 << 16)):
-                received += data
-        answer: Message = json.loads(received)
+            answer: Message = json.loads(lines.readline())
+            while "progress" in answer:
+                has_begun = True
+                if progress and answer["progress"]:
+                    progress(answer["progress"])
+                answer = json.loads(lines.readline())
     except (OSError, ValueError):
-        outcome = "a change that it has begun goes on once it runs" if received else "the request is withdrawn"
+        outcome = "a change that it has begun goes on once it runs" if has_begun else "the request is withdrawn"
         message = f"launch {pid} does not answer, so it is suspended or has ended"
         raise CpulaunchError(message, f"{outcome}; continue it with fg or kill -CONT, or see its output") from None
     if answer.get("failed"):

@@ -12,6 +12,7 @@ class Exit(NamedTuple):
     slot: SlotId
     status: int
     cause: str
+    unanswered: int = 0
 
 
 class Exited(NamedTuple):

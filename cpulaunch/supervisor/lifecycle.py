@@ -3,6 +3,7 @@
 from math import inf
 from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 
+from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import (
     DEFAULT_MAX_RESTARTS,
     HEALTHY_AFTER,
@@ -98,6 +99,8 @@ def _exited(turn: Turn, ending: Exit) -> None:
         slot = slot._replace(on_trial=False)
     turn.slots[key] = slot._replace(last_status=ending.status)
     turn.enter(key, Phase.DONE)
+    if slot.phase is Phase.STOPPING and ending.unanswered:
+        _cut_short(turn, slot, f"may have left {counted(ending.unanswered, 'request')} unanswered", "unanswered")
     if turn.state.stopping:
         turn.fail_unless_failed(ending.status)
         if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):
@@ -240,13 +243,13 @@ def _paused(turn: Turn, seconds: float) -> None:
 
 def _cut_short(turn: Turn, slot: Slot, what: str, event: str) -> None:
     change = turn.state.change
-    limit = f"--drain-timeout is {turn.policy.drain_timeout:g}" if change else f"--grace is {turn.policy.grace:g}"
-    turn.actions.append(Report(f"worker {slot.rank} {what} ({limit} s)", event, slot.rank))
+    turn.actions.append(Report(f"worker {slot.rank} {what}", event, slot.rank))
     if change:
         turn.state = turn.state._replace(change=change._replace(cut_short=change.cut_short | {slot.rank}))
 
 
 def _tick(turn: Turn, held: frozenset[int]) -> None:
+    limit = "--grace" if turn.state.stopping else "--drain-timeout"
     due = [key for key, slot in turn.slots.items() if turn.now >= slot.deadline and not _is_held(slot, held)]
     for key in due:
         slot = turn.slots.get(key)
@@ -258,11 +261,11 @@ def _tick(turn: Turn, held: frozenset[int]) -> None:
             rollout.stop(turn, key, f"{waited} (see --ready-timeout)")
         elif slot.phase is Phase.DRAINING:
             if turn.now >= slot.since + SETTLE:
-                _cut_short(turn, slot, "still owes answers, and its time is up; signalling it", "unanswered")
+                _cut_short(turn, slot, f"still owes answers, and {limit} is running out; signalling it", "unanswered")
             turn.signal(key)
         elif slot.phase is Phase.STOPPING:
             turn.enter(key, Phase.STOPPING)
-            _cut_short(turn, slot, "is still running, and its time is up; killing it", "killing")
+            _cut_short(turn, slot, f"is still running after {limit}; killing it", "killing")
             turn.actions.append(Send(key, SIGKILL))
     waiting = turn.state.ids(Phase.WAITING)
     for key in [key for key in due if key in waiting][:SPAWNS_PER_STEP]:

@@ -6,7 +6,7 @@ import time
 from collections import deque
 
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import Phase, SlotId
+from cpulaunch.core.supervision import LEAVING, Phase, SlotId
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs.job import Prepared
@@ -198,7 +198,7 @@ class Supervisor:
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
-        if self._state.ids(Phase.DRAINING):
+        if self._state.ids(*LEAVING):
             self._dispatch(events.Drained(self._service.front.drain(self._state, now)))
         self._service.announce(self._state)
         if self._recycling:
@@ -263,7 +263,8 @@ class Supervisor:
             if advice := self._service.ended(ending.slot, ending.status, self._state):
                 self._changes.evidence.append(advice)
                 self._carry_out(Report(advice, "port-advice", self._state.slots[ending.slot].rank, error=True))
-        self._dispatch(events.Exited(tuple(exits)))
+        unanswered = self._service.front.unanswered
+        self._dispatch(events.Exited(tuple(one._replace(unanswered=unanswered(one.slot)) for one in exits)))
         for ending in exits:
             slot = self._state.slots.get(ending.slot)
             if slot is None or slot.phase is Phase.WAITING or (slot.on_trial and not self._state.stopping):
@@ -274,7 +275,7 @@ class Supervisor:
 
     def _patrol(self) -> None:
         self._reap()  # The last of a stopping group may have had another parent.
-        self._changes.keep_clients_waiting()
+        self._changes.keep_clients_waiting(self._state)
         now, members = time.monotonic(), self._descendants.refresh()
         if self._metrics:
             self._metrics.drop_slow_clients(now)

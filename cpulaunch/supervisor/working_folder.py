@@ -16,12 +16,14 @@ class WorkingFolder:
             if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], "."):
                 self.path = os.environ["PWD"]
 
-    def enter_anew(self) -> None:
+    def enter_anew(self) -> str:
+        """Return where the path leads now."""
         self._earlier = None
         with contextlib.suppress(FileNotFoundError):  # The old release has been deleted.
             self._earlier = os.getcwd()
         try:
             os.chdir(self.path)
+            return os.getcwd()
         except OSError as error:
             raise CpulaunchError(f"cannot enter {self.path!r}: {error.strerror}", "mend that link or folder") from None
 

@@ -59,6 +59,10 @@ class Balanced(Launch):
             connection.request("GET", "/metrics")
             return int(re.search(rf"^cpulaunch_{name} (\d+)$", connection.getresponse().read().decode(), re.M)[1])
 
+    def wait_for_restarts(self, count):
+        self.expect("restarting it", count)
+        assert self.status("--wait", PATIENCE - 5).returncode == 0
+
     def haproxy(self):
         (found,) = until(lambda: [child for child in self.children() if child.name() == "haproxy"])
         return found
@@ -201,7 +205,9 @@ def test_a_post_that_reached_a_crashing_worker_is_not_sent_again_and_a_get_is_on
     assert running.ask("/crash-once", "POST", b"order")[0] == 502
     assert len(running.log("/crash-once")) == 1
     (running.folder / "crashed").unlink()
+    running.wait_for_restarts(1)
     assert running.ask("/crash-once")[0] == 200
+    running.wait_for_restarts(2)
     assert running.ask("/crash")[0] == 502
     assert len(running.log("/crash")) == 2
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cpulaunch.linux import connections
-from tests.support.load import get
+from tests.support.load import Load, get
 from tests.support.running import PATIENCE, ROOT, WORKER, alive, free_ports, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
@@ -60,21 +60,47 @@ def test_so_does_a_stop_within_the_grace(service, under_way):
     assert json.loads(request.result())["version"] == "one"
 
 
-def test_an_answer_that_is_streamed_is_finished(launch, under_way):
+def test_an_answer_that_is_streamed_with_pauses_is_finished(launch, under_way):
     port = free_ports()
     code = f"""
 from tests.support.http_server import *
 def stream(self):
     self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n")
-    for _ in range(10):
-        time.sleep(0.2)
+    for _ in range(2):
+        time.sleep(2)
         self.wfile.write(b".")
 Who.do_GET = stream
 serve(bound({port}))"""
     running = launch("--listen", f"127.0.0.1:{port}", sys.executable, "-c", code, cwd=ROOT)
     running.expect("the worker serves")
     request = under_way(port, "/")
-    assert (running.reload().returncode, request.result()) == (0, b"." * 10)
+    assert (running.reload().returncode, request.result()) == (0, b"..")
+
+
+def test_a_client_that_has_shut_its_sending_half_is_answered(service):
+    running = service(ports="--listen").wait_until_serving()
+    with socket.create_connection(("127.0.0.1", running.port), PATIENCE) as connection:
+        connection.sendall(b"GET /sleep/2.5 HTTP/1.0\r\n\r\n")
+        connection.shutdown(socket.SHUT_WR)
+        assert (running.reload().returncode, connection.recv(12)[9:]) == (0, b"200")
+
+
+def test_reload_says_when_a_worker_ends_on_its_keep_alive_clients(launch):
+    port = free_ports()
+    code = f"""
+from tests.support.http_server import *
+def slow(self):
+    time.sleep(0.3)
+    self.wfile.write(b'HTTP/1.1 200 OK\\r\\nContent-Length: 10\\r\\n\\r\\n{{"pid": 1}}')
+    self.close_connection = False
+Who.do_GET = slow
+serve(bound({port}))"""
+    running = launch("--listen", f"127.0.0.1:{port}", sys.executable, "-c", code, cwd=ROOT)
+    running.expect("the worker serves")
+    with Load(port, clients=1, keep_alive=True) as load:
+        load.wait_for_answers(2)
+        result = running.reload()
+    assert (load.lost > 0, "--balance requests" in result.stdout) == (True, True)
 
 
 def test_a_connection_that_asks_nothing_holds_nobody_up(service):
@@ -91,8 +117,10 @@ def test_reload_says_when_a_request_outlasts_the_drain_timeout(service):
         assert "requests may be lost; raise --drain-timeout" in running.reload().stdout
 
 
-def test_and_when_a_worker_has_to_be_killed(launch):
-    running = launch("--ready-after", 0.5, "--grace", 0.2, "--drain-timeout", 0.5, *WORKER, "stubborn")
+def test_and_whom_it_waits_for_and_when_that_one_has_to_be_killed(launch):
+    running = launch("--ready-after", 0.5, "--drain-timeout", 8, *WORKER, "stubborn")
     (old,) = running.ready(1)
     running.expect("the worker serves")
-    assert ("was killed" in running.reload().stdout, alive(old["pid"])) == (True, False)
+    result = running.reload()
+    assert "waiting for the old worker 0" in result.stderr
+    assert ("was killed" in result.stdout, alive(old["pid"])) == (True, False)

@@ -134,6 +134,26 @@ def test_a_workers_own_port_counts_if_it_accepts_and_is_probed_only_when_someone
     assert running.reload().returncode == (0 if state == "serving" else 125)
 
 
+@pytest.mark.parametrize("source", [[], ["--health", "/"]], ids=str)
+def test_on_a_port_that_workers_share_by_themselves_none_answers_for_another(launch, tmp_path, source):
+    code = f"""
+from tests.support.http_server import *
+import socket
+listener = socket.create_server(("127.0.0.1", {free_ports()}), reuse_port=True)
+print("listens", flush=True)
+load(sys.argv[1])
+server = HTTPServer(None, Who, bind_and_activate=False)
+server.socket = listener
+server.serve_forever()"""
+    running = launch("-n", 4, *source, sys.executable, "-c", code, tmp_path, cwd=ROOT)
+    running.expect("listens", 4)
+    for rank in "123":
+        (tmp_path / rank).touch()
+    assert (running.status("--wait", 2).returncode, states(running)[0] != "serving") == (1, True)
+    (tmp_path / "0").touch()
+    assert running.status("--wait", 20).returncode == 0
+
+
 def test_the_first_question_may_be_a_reload(launch):
     running = launch("--supervise", sys.executable, "-c", OWN_PORT, "accepts")
     running.expect("listens")

@@ -21,7 +21,7 @@ class Launch(RuleBasedStateMachine):
         all_start=st.booleans(),
     )
     def begin(self, count, restart, drains, all_start):
-        policy = Policy(restart=restart, max_restarts=2, ready_timeout=5, grace=2)
+        policy = Policy(restart=restart, max_restarts=2, ready_timeout=5, grace=2, drain_timeout=20)
         self.state = lifecycle.begin(policy, frozenset(range(count)))._replace(drains=drains)
         self.now = 0.0
         self.alive = {}  # by slot: a number that no other process has
