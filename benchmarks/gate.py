@@ -1,13 +1,12 @@
-"""Try the nightly workflow's own steps on real MiniLM: unchanged they must pass, and with the work doubled, fail.
+"""Try the step of examples/nightly.yml in a fresh repository with an installable package.
 
-Run `benchmarks/run gate`, or this file with any Python that has cpulaunch, onnxruntime and huggingface_hub. It needs a
-quiet machine. It exits 1 after a false alarm or a miss.
+Unchanged nights must pass. A commit that is 20% slower must fail, and so must one that doubles the p95 at the same
+throughput. Run `benchmarks/run gate` on a quiet machine.
 """
 
 import argparse
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,75 +14,76 @@ import textwrap
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-STEPS = {"baseline": "Compare with earlier nights", "against": "Compare with the old version"}
-REQUEST = "return lambda: model(*shape)"
-DOUBLED = "return lambda: (model(*shape), model(*shape))"
+TEMPLATE = Path(__file__).resolve().parents[1] / "examples/nightly.yml"
+PROJECT = """
+[build-system]
+requires = ["flit_core"]
+build-backend = "flit_core.buildapi"
+[project]
+name = "model"
+version = "1"
+description = "A stand-in that computes"
+"""
+MODEL = """
+import hashlib
+def answer(number):
+    hashlib.pbkdf2_hmac("sha256", b"a", b"b", int(10_000 * {cost}))
+"""
+WORK = """
+import time, model
+latencies, began = [], time.perf_counter()
+while (now := time.perf_counter()) < began + {seconds}:
+    model.answer(len(latencies))
+    latencies.append(time.perf_counter() - now)
+print(f"{{len(latencies) / (now - began):.1f}} requests/s, p95 {{1000 * sorted(latencies)[len(latencies) * 95 // 100]:.3f}} ms")
+"""
+CHANGES = {"20% slower": "1.2", "p95 doubled": "(2 if number % 10 == 0 else 8 / 9)"}
 
 
-def script_of(step: str) -> str:
-    workflow = (ROOT / ".github/workflows/nightly.yml").read_text()
-    found = re.search(rf"- name: {step}\n(?: +if: .*\n)? +run: \|\n((?: {{10}}.*\n)+)", workflow)
-    if not found:
-        sys.exit(f"the nightly workflow has no step named {step!r}; correct STEPS")
-    return textwrap.dedent(found[1])
+def commit(folder: Path, cost: str) -> None:
+    (folder / "src/model.py").write_text(MODEL.format(cost=cost))
+    author = "-c", "user.name=benchmark", "-c", "user.email=benchmark@example.com"
+    for words in ("add", "src", "pyproject.toml", "work.py"), (*author, "commit", "--allow-empty", "-m", cost):
+        subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
 
 
-def check_out(folder: Path, doubled: bool = False) -> None:
-    source = (ROOT / "benchmarks/models.py").read_text()
-    if REQUEST not in source:
-        sys.exit(f"benchmarks/models.py no longer holds {REQUEST!r}; correct REQUEST")
-    (folder / "benchmarks").mkdir(parents=True, exist_ok=True)
-    (folder / "benchmarks/models.py").write_text(source.replace(REQUEST, DOUBLED) if doubled else source)
-
-
-def night(method: str, label: str, folder: Path, seconds: float) -> tuple[bool, str]:
-    """Run one step, and return whether it failed and its verdict."""
-    reports = folder / f"{method}-{label}"
-    environ = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "TRIAL_SECONDS": f"{seconds:g}",
-        "GITHUB_STEP_SUMMARY": f"{reports}.md",
-    }
-    command = ["bash", "-ec", script_of(STEPS[method])]
-    result = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True)
-    verdicts = re.findall(r"^(?:regression|no regression|not compared).*", result.stdout, re.MULTILINE)
-    if result.returncode and not (result.returncode == 1 and verdicts):
+def night(folder: Path) -> tuple[int, str]:
+    """Run the step, and return its status and its verdict."""
+    step = textwrap.dedent(TEMPLATE.read_text().partition("- run: |\n")[2])
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environ = os.environ | {"PATH": path, "GITHUB_STEP_SUMMARY": os.devnull}
+    result = subprocess.run(["bash", "-ec", step], cwd=folder, env=environ, capture_output=True, text=True)
+    verdict = re.search(r"^(?:regression|no regression|no verdict|passed).*", result.stdout, re.MULTILINE)
+    if not verdict:
         sys.exit(f"{result.stderr}the step itself failed, with status {result.returncode}")
-    shutil.copytree(folder / "results", reports)
-    if result.returncode and method == "baseline":
-        # The workflow caches only a night that passed.
-        (folder / "results/baseline.json").replace(folder / "results/bench.json")
-    return bool(result.returncode), verdicts[0] if verdicts else "the first baseline"
+    return result.returncode, f"{verdict[0]} ({re.findall(r'[0-9]+ rounds', result.stdout)[0]})"
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nights", type=int, default=5, help="how many unchanged comparisons (default 5)")
-    parser.add_argument("--seconds", type=float, default=1, help="of requests in a trial (default 1; the nightly: 3)")
-    parser.add_argument("--method", choices=STEPS, help="only this one")
+    parser.add_argument("--nights", type=int, default=20, help="unchanged ones (default 20)")
+    parser.add_argument("--tries", type=int, default=3, help="of each bad commit (default 3)")
+    parser.add_argument("--seconds", type=float, default=0.5, help="of requests in a trial (default 0.5)")
     args = parser.parse_args()
-    methods = [args.method] if args.method else list(STEPS)
-    folder = Path(tempfile.mkdtemp(prefix="cpulaunch-gate-"))
-    print(f"the reports go to {folder}", flush=True)
-    check_out(folder / "old")
-    runs = [("baseline", "first")] if "baseline" in methods else []
-    for label in [*(f"unchanged-{number + 1}" for number in range(args.nights)), "doubled"]:
-        runs += [(method, label) for method in methods]
-
-    began, wrong = time.monotonic(), 0
-    for method, label in runs:
-        doubled = label == "doubled"
-        check_out(folder, doubled)
-        failed, verdict = night(method, label, folder, args.seconds)
-        outcome = "right"
-        if failed != doubled:
-            outcome = "FALSE ALARM" if failed else "MISSED"
-            wrong += 1
-        print(f"{time.monotonic() - began:4.0f} s  {method:8}  {label:11}  {outcome:11}  {verdict}", flush=True)
-    print(f"{wrong} wrong")
-    return int(wrong > 0)
+    with tempfile.TemporaryDirectory() as name:
+        folder, began = Path(name), time.monotonic()
+        (folder / "src").mkdir()
+        (folder / "pyproject.toml").write_text(PROJECT)
+        (folder / "work.py").write_text(WORK.format(seconds=args.seconds))
+        subprocess.run(["git", "init", "--quiet"], cwd=folder, check=True)
+        runs = [("first", "1"), *[("unchanged", "1")] * args.nights, *list(CHANGES.items()) * args.tries]
+        passed = dict.fromkeys(dict(runs), 0)
+        for label, cost in runs:
+            commit(folder, cost)
+            last_good = (folder / ".passed").read_text() if label in CHANGES else None
+            status, verdict = night(folder)
+            if last_good:
+                (folder / ".passed").write_text(last_good)
+            passed[label] += not status
+            print(f"{time.monotonic() - began:4.0f} s  {label:12} status {status}  {verdict}", flush=True)
+    for label, count in passed.items():
+        print(f"{label}: {count} of {sum(label == other for other, _ in runs)} passed")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

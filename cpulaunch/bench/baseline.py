@@ -13,6 +13,7 @@ from cpulaunch.core.model import Note
 # The noise between nights that is assumed at first. A slow night slows all arms, so their ratios are steadier.
 _SPEED_NOISE = 0.05
 _RATIO_NOISE = 0.015
+_LATENCY_NOISE = 3  # times as much
 # How often each kind of check may cry wolf. Together that is under 2% of nights.
 _SPEED_TAIL = 0.004
 _FIRST_SPEED_TAIL = 0.013  # One earlier night says so little that a stricter check would miss a loss of 25%.
@@ -28,22 +29,32 @@ class Baseline(NamedTuple):
     command: list[str]
     options: Mapping[str, Sequence[str]] = {}
     complete: bool = True
+    unit: str = ""  # of time, after its metric
 
 
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:
     """An arm has regressed if it lost more than `max_regression` percent and noise cannot explain the loss."""
     tonight, nights = results.night(), baseline.nights
-    comparisons = list(_ratios(tonight, nights, max_regression))
-    for name in tonight.arms:
-        comparisons += _speed(name, tonight, nights, max_regression)
+    comparisons = list(_checks(tonight, nights, max_regression, 1))
     timed = {one.arm for one in comparisons if one.kind == "speed"}
     notes = [*_obstacles(tonight, nights[-1], timed), *_caveats(results, baseline)]
+    if tonight.by_latency().arms and not nights[-1].by_latency().arms:
+        message = "the baseline has no latency that was read in the same way, so latency was not compared with it"
+        notes.append(Note("no-latency", message, _NEW_BASELINE, warning=True))
+    by_latency = _checks(tonight.by_latency(), [night.by_latency() for night in nights], max_regression, _LATENCY_NOISE)
+    comparisons += [one._replace(measure="latency") for one in by_latency]
     if not comparisons:
         notes.append(Note("no-comparison", "nothing was compared with the baseline", _NEW_BASELINE, warning=True))
     elif any(len(arm.scores) < 2 for night in (tonight, nights[-1]) for arm in night.arms.values()):
         message = "one round cannot show its noise, so only a large regression would be caught"
         notes.append(Note("one-round", message, "use --rounds 2 or more", warning=True))
     return comparisons, notes
+
+
+def _checks(tonight: Night, nights: Sequence[Night], limit: float, noisiness: float) -> Iterator[Comparison]:
+    yield from _ratios(tonight, nights, limit, noisiness * _RATIO_NOISE)
+    for name in tonight.arms:
+        yield from _speed(name, tonight, nights, limit, noisiness * _SPEED_NOISE)
 
 
 def _level(night: Night, name: str, against: str | None = None) -> Level:
@@ -53,23 +64,23 @@ def _level(night: Night, name: str, against: str | None = None) -> Level:
     return trend.level(statistics.log_ratios(scores, night.arms[against].scores), night.regressed)
 
 
-def _ratios(tonight: Night, nights: Sequence[Night], limit: float) -> Iterator[Comparison]:
+def _ratios(tonight: Night, nights: Sequence[Night], limit: float, noise: float) -> Iterator[Comparison]:
     """Compare each arm's ratio to the reference, which means something even on another machine."""
     common = [name for name in tonight.arms if name in nights[-1].arms]
     for name in common[1:]:
         reference = common[0]
         alike = [night for night in history.comparable(nights, tonight, name) if night.has_same(reference, tonight)]
-        past = Trend([_level(night, name, reference) for night in alike or nights[-1:]], _RATIO_NOISE)
+        past = Trend([_level(night, name, reference) for night in alike or nights[-1:]], noise)
         # Each further comparison is one more chance of a false alarm, so they divide the tail among them.
         change = past.change(_level(tonight, name, reference), _RATIO_TAIL / (len(common) - 1))
         yield Comparison(name, reference, change, change.is_loss(limit), "ratio", len(past.recent), past.noise)
 
 
-def _speed(name: str, tonight: Night, nights: Sequence[Night], limit: float) -> Iterator[Comparison]:
+def _speed(name: str, tonight: Night, nights: Sequence[Night], limit: float, noise: float) -> Iterator[Comparison]:
     alike = history.comparable(nights, tonight, name)
     if not alike:
         return
-    past = Trend([_level(night, name) for night in alike], _SPEED_NOISE)
+    past = Trend([_level(night, name) for night in alike], noise)
     now = _level(tonight, name)
     # The arms share a night's luck. Only their own noise gives each a further chance of a false alarm.
     own_part = now.variance / (now.variance + past.noise**2)
@@ -100,7 +111,7 @@ def _obstacles(tonight: Night, last: Night, timed: set[str]) -> Iterator[Note]:
         hint = "--against compares two versions on one machine"
         yield Note("other-machine", message, hint, warning=True)
     if list(last.client) != list(tonight.client):
-        message = f"the baseline had another --client, {consequence(common)}"
+        message = f"the baseline had another client or request, {consequence(common)}"
         yield Note("other-client", message, _NEW_BASELINE, warning=True)
     if resized := [name for name in common if not last.has_same(name, tonight)]:
         message = f"the baseline ran {', '.join(resized)} with another number of workers, {consequence(resized)}"

@@ -5,8 +5,10 @@ import resource
 import select
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.linux import libc, signals
@@ -14,10 +16,25 @@ from cpulaunch.linux import libc, signals
 OUTPUT_LIMIT = 4 << 20
 
 
+def own_program(module: str, argument: Path) -> list[str]:
+    """Return the command that calls a module's `main`. With `-m`, a typing.py of the user's could replace Python's."""
+    home = str(Path(__file__).parents[2])
+    code = f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; from {module} import main; main()"
+    return [sys.executable, "-c", code, str(argument)]
+
+
 class Child:
     """Runs in a session of its own, so that Ctrl-C reaches the benchmark alone and the benchmark stops it."""
 
-    def __init__(self, argv: Sequence[str], *, keep_stdout: bool, cpus: CpuSet | None = None) -> None:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        *,
+        keep_stdout: bool,
+        cpus: CpuSet | None = None,
+        folder: str | None = None,
+        environ: Mapping[str, str] | None = None,
+    ) -> None:
         def prepare() -> None:
             libc.die_with_parent(signal.SIGTERM)
             if cpus:
@@ -30,6 +47,8 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=writer if keep_stdout else subprocess.DEVNULL,
                 stderr=writer,
+                cwd=folder,
+                env=environ,
                 start_new_session=True,
                 preexec_fn=prepare,
             )

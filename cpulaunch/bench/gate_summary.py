@@ -14,20 +14,26 @@ def headlines(results: Results) -> list[str]:
     lines = []
     if not results.older_arms:  # Between two versions, the gate says all that a winner would.
         lines.append(summary.verdict(results))
+    if capacity := summary.capacity_verdict(results):
+        lines.append(capacity)
     if results.max_regression is not None:
         lines.append(_verdict(results))
-    return lines
+    return list(dict.fromkeys(lines))
 
 
 def _verdict(results: Results) -> str:
     if not results.complete:
         return "not compared: the run ended early"
-    if not results.comparisons:
-        return "not compared: the baseline does not match this run"
     if regressions := [one for one in results.comparisons if one.regressed]:
         worst = min(regressions, key=lambda one: one.change.value)
         others = f", and {counted(len(regressions) - 1, 'more check')} failed" if len(regressions) > 1 else ""
         return f"regression: {_finding(worst)}{others}"
+    if results.doubts:
+        return f"no verdict: {results.doubts[0].message}"
+    if not results.comparisons and not results.history:
+        return "passed: this is the first run, with no baseline to compare with"
+    if not results.comparisons:
+        return "not compared: the baseline does not match this run"
     if doubts := [one for one in results.comparisons if _is_doubtful(one, results)]:
         worst = min(doubts, key=lambda one: one.change.value)
         text = f"no regression beyond noise: {_finding(worst)}, which noise could explain"
@@ -54,7 +60,13 @@ def _is_doubtful(one: Comparison, results: Results) -> bool:
 
 
 def _finding(one: Comparison) -> str:
-    size = f"{one.change.value:.2f}x"
+    size = f"{one.now_over_then.value:.2f}x"
+    if one.kind == "limit":
+        return f"{one.arm} is over the latency limit"
+    if one.measure == "latency":
+        subject = f"{one.arm} over that of {one.against}" if one.kind == "ratio" else one.arm
+        then = {"version": "the old version's", "drift": f"that of {counted(one.nights, 'night')} ago"}
+        return f"the latency of {subject} is {size} " + then.get(one.kind, "the baseline's")
     if one.kind == "ratio":
         return f"the ratio of {one.arm} to {one.against} is {size} the baseline's"
     if one.kind == "drift":
@@ -70,20 +82,21 @@ def table(results: Results) -> Table:
         return []
     rows = [["check", "compared with", "change", "interval", "outcome"]]
     for one in results.comparisons:
-        check = f"speed of {one.arm}"
+        check = f"{one.measure} of {one.arm}"
         compared_with = "the baseline" if one.nights == 1 else f"the last {one.nights} nights"
         if one.kind == "ratio":
-            check = f"{one.arm} against {one.against}"
+            check += f" against {one.against}"
         elif one.kind == "drift":
-            check, compared_with = f"drift of {one.arm}", f"{one.nights} nights ago"
-        elif one.kind == "version":
-            compared_with = "the old version"
+            check, compared_with = f"drift in {check}", f"{one.nights} nights ago"
+        elif one.kind in ("version", "limit"):
+            compared_with = "the old version" if one.kind == "version" else "--max-latency"
         outcome = "passed"
         if one.regressed:
             outcome = "a regression"
         elif _is_doubtful(one, results):
             outcome = "within noise"
-        rows.append([check, compared_with, f"{one.change.value:.2f}x", summary.interval(one.change), outcome])
+        change = one.now_over_then
+        rows.append([check, compared_with, f"{change.value:.2f}x", summary.interval(change), outcome])
     return rows
 
 
@@ -91,7 +104,7 @@ def baseline_values(results: Results) -> dict[str, float]:
     """Return what each arm was held against, in the measure's own unit."""
     values = {}
     for one in results.comparisons:
-        if one.kind == "speed":
+        if one.kind == one.measure == "speed":
             tonight = results.night().arms[one.arm].value
             values[one.arm] = tonight / one.change.value if results.measure.is_rate else tonight * one.change.value
     return values

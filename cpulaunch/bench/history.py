@@ -14,6 +14,7 @@ class Measured(NamedTuple):
     workers: int
     value: float  # the geometric mean, in the measure's own unit
     scores: Sequence[float]  # one a round
+    latencies: Sequence[float] = ()  # likewise, if there are any
 
 
 class Night(NamedTuple):
@@ -24,9 +25,19 @@ class Night(NamedTuple):
     regressed: bool = False
 
     def document(self) -> dict[str, Any]:
-        arms = {name: arm._replace(scores=arm.scores[:_MAX_SCORES])._asdict() for name, arm in self.arms.items()}
+        arms = {
+            name: arm._replace(scores=arm.scores[:_MAX_SCORES], latencies=arm.latencies[:_MAX_SCORES])._asdict()
+            for name, arm in self.arms.items()
+        }
         machine = {fact: self.machine.get(fact) for fact in (*_MACHINE_FACTS, "instruction_sets")}
         return self._asdict() | {"machine": machine, "arms": arms}
+
+    def by_latency(self) -> "Night":
+        """Return the night with the inverse of its latencies for scores, and only the arms that have some."""
+        timed = {name: arm for name, arm in self.arms.items() if arm.latencies}
+        return self._replace(
+            arms={name: arm._replace(scores=[1 / one for one in arm.latencies]) for name, arm in timed.items()}
+        )
 
     def is_like(self, other: "Night") -> bool:
         """Whether both had the same kind of machine and the same load."""

@@ -1,36 +1,51 @@
-"""Read failed requests from the reports of load generators, most of which exit 0 whatever the server answers."""
+"""Read the reports of load generators, most of which exit 0 whatever the server answers."""
 
 import re
+from typing import NamedTuple
 
 _FAILURES = (
     r"Non-2xx(?: or 3xx)? responses: +[1-9]\d*",  # wrk, wrk2, ab
     r"0 requests in \d.*",  # wrk, when nothing answered
-    r"\(Connect: (?!0, Receive: 0, Length: \d+, Exceptions: 0\))\d.*",  # ab; answers may differ in length
-    r"\[[45]\d\d\]\s+[1-9]\d* responses",  # hey, oha
+    r"Socket errors: connect (?!0, read \d+, write 0,)\d.*",  # wrk
+    r"\(Connect: (?!0, Receive: 0, Length: 0, Exceptions: 0\))\d.*",  # ab counts a dropped connection under Length
+    r"Total transferred: +0 bytes",  # ab, when every connection was dropped
+    r"\[[345]\d\d\]\s+[1-9]\d* responses",  # hey, oha
     r"status codes: .* [1-9]\d* [45]xx.*",  # h2load
-    r"1xx - .* [45]xx - [1-9].*",  # bombardier
-    r"\S+ 2xx responses, [1-9]\S* non 2xx responses",  # autocannon
+    r"requests: \d+ total, .* [1-9]\d* (?:failed|errored|timeout).*",  # h2load
+    r"1xx - .* [45]xx - [1-9].*|others - [1-9]\d*",  # bombardier
+    r"\S+ 2xx responses, [1-9]\S* non 2xx responses|[1-9]\S* errors \(\S+ timeouts\)",  # autocannon
     r"Success +\[ratio\] +\d?\d\.\d+%",  # vegeta
     r"\W*http_req_failed\.*: +(?!0\.00%)\d.*",  # k6
 )
 _FAILURE = re.compile("|".join(_FAILURES))
-_SOCKET_ERRORS = re.compile(r"Socket errors: connect (\d+), read (\d+), write (\d+), timeout (\d+)")
+# Under hey's and oha's "Error distribution". oha also lists there the requests that were under way when time was up.
+_LISTED_ERROR = re.compile(r"\[[1-9]\d*\]\s+(?!aborted due to deadline|\d+ responses)\S.*")
+_SOCKET_ERRORS = re.compile(r"Socket errors: connect \d+, read (\d+), write \d+, timeout (\d+)")
+_ANSWERS = re.compile(
+    r"(\d+) requests in \d|Complete requests: +(\d+)|\[200\]\s+(\d+) responses|Requests +\[total.*\] +(\d+),"
+)
 _LONGEST_LINE = 200
 
 
-def _lines(output: str) -> list[str]:
-    return [line.strip()[:_LONGEST_LINE] for line in output.splitlines()]
+class Report(NamedTuple):
+    """What a client's output tells, as far as it is one of the known ones."""
+
+    failure: str | None  # the line that reports failed requests
+    answers: int | None
+    timeouts: int  # answers that wrk leaves out of its percentiles
+    read_errors: int
 
 
-def failure(output: str) -> str | None:
-    """Return the line that reports failed requests. An error page is quick to serve, and would count as speed."""
-    for line in _lines(output):
-        if _FAILURE.match(line):
-            return " ".join(line.split())
-    return None
-
-
-def socket_errors(output: str) -> int:
-    """Count wrk's. They add nothing to its rate, and a server that closes each connection causes them too."""
-    matches = filter(None, map(_SOCKET_ERRORS.match, _lines(output)))
-    return sum(int(count) for match in matches for count in match.groups())
+def read(output: str) -> Report:
+    lines = [line.strip()[:_LONGEST_LINE] for line in output.splitlines()]
+    errors = lines[lines.index("Error distribution:") :] if "Error distribution:" in lines else []
+    failures = [*filter(_FAILURE.match, lines), *filter(_LISTED_ERROR.match, errors)]
+    counts = [int(found[found.lastindex or 0]) for found in map(_ANSWERS.match, lines) if found]
+    answers = counts[-1] if counts else None
+    read_errors = timeouts = 0
+    for found in filter(None, map(_SOCKET_ERRORS.match, lines)):
+        read_errors, timeouts = int(found[1]), int(found[2])
+        # wrk counts a read error after each answer of a server that ends its answers by closing.
+        if read_errors and abs(read_errors - (answers or 0)) > (answers or 0) / 100 + 1:
+            failures.append(found[0])
+    return Report(" ".join(failures[0].split()) if failures else None, answers, timeouts, read_errors)

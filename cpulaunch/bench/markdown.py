@@ -44,6 +44,7 @@ def render(results: Results) -> str:
         _table(gate_summary.table(results)),
         f"Machine: {_text(summary.heading(results))}.",
         _table(summary.search_table(results)),
+        _table(summary.rate_table(results)),
         "\n".join(f"- {_text(line)}" for line in summary.remarks(results)),
         *_history(results),
     ]

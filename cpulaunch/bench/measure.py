@@ -1,45 +1,63 @@
 """What a trial measures, and how a number is read from a program's output."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import inf, isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cpulaunch.bench import matching
+from cpulaunch.bench import matching, statistics
 from cpulaunch.errors import TrialError
 
-_MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "ms": 1.0, "s": 1e3}
+MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "msec": 1.0, "milliseconds": 1.0}
+MILLISECONDS |= {"s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3, "m": 6e4, "min": 6e4}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Commas are taken for thousands only where they cannot be a decimal mark.
 _GROUPED = re.compile(r"[0-9]{1,3}((,[0-9]{3})+\.[0-9]*|(,[0-9]{3}){2,})")
-_TIME_UNIT = re.compile(r" ?(ns|us|µs|ms|s)(?![\w/])")
+_TIME_UNIT = re.compile(rf" *({'|'.join(MILLISECONDS)})(?![\w/])")
+_PERCENTILE = re.compile(r"(?<![\d.{,])9\d(?:\.\d+)?(?![\d}])")
 # The plain words after or before a pattern's group, as in `([\d.]+) req/s` and `Requests/sec: +([\d.]+)`.
 _WORDS_AFTER = re.compile(r"\) *([^\W\d][\w/ -]*)[$,. ]*$")
 _WORDS_BEFORE = re.compile(r"(?:\^|\.\*)? *([^\W\d][\w/ -]*)[:= ]*\(")
 
 
 class Measure(NamedTuple):
-    """Wall time, unless `metric` is given. With `client`, both are the client's."""
+    """Wall time, unless `metric` is given. With `client`, both are the client's. With `request`, it is a rate."""
 
     metric: str | None = None
     lower_is_better: bool = False
     latency: str | None = None
     client: tuple[str, ...] = ()
     split_work: bool = False
+    request: str | None = None  # of the built-in client, as `POST /embed`
+    headers: tuple[str, ...] = ()  # their names alone, since a value may be a secret
+    body_sha256: str | None = None
+    finds_capacity: bool = False
 
     @property
-    def title(self) -> str:
-        return "metric" if self.metric else "wall time (s)"
+    def name(self) -> str:
+        if self.request:
+            return "capacity" if self.finds_capacity else "throughput"
+        return "metric" if self.metric else "wall time"
+
+    @property
+    def has_client(self) -> bool:
+        return bool(self.client or self.request)
+
+    @property
+    def percentile(self) -> float | None:
+        """The one that the pattern of the latency names, as in `p95` or `99%`."""
+        named = _PERCENTILE.search((self.latency or "").replace("\\.", "."))
+        return float(named[0]) if named else None
 
     @property
     def is_rate(self) -> bool:
-        return bool(self.metric) and not self.lower_is_better
+        return bool(self.request or self.metric) and not self.lower_is_better
 
     @property
     def unit(self) -> str:
         """What a value counts. For a metric, only its pattern can tell."""
         if not self.metric:
-            return "s"
+            return "requests/s" if self.request else "s"
         plain = re.sub(r"(\\s| )[*+?]?", " ", self.metric[:200]).replace("\\/", "/").replace("\\b", "")
         words = _WORDS_AFTER.search(plain) or _WORDS_BEFORE.match(plain)
         return words[1].strip()[:24] if words else ""
@@ -69,6 +87,19 @@ class Sample(NamedTuple):
     peak_pss_bytes: int | None = None
     latency_unit: str = ""
     socket_errors: int = 0
+    unit: str = ""  # a unit of time that followed the metric
+    percentile: float | None = None  # of the latency or the capacity, where known
+    requests: int | None = None  # behind that percentile
+    over_limit: bool = False  # for a reason that the latency need not show: timeouts, or no rate that held
+    other_load: float = 0.0
+    client_bound: bool = False
+    capacity: float | None = None
+    capacity_interval: tuple[float, float] | None = None
+    steps: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def has_too_few_requests(self) -> bool:
+        return bool(self.percentile and self.requests and self.requests < statistics.requests_for(self.percentile))
 
 
 class Reading(NamedTuple):
@@ -97,40 +128,29 @@ def read_number(flag: str, pattern: str, output: str, who: str, deadline: float 
     if not found:
         raise TrialError(f"{flag} {pattern!r} matches nothing that {who} printed", "correct the pattern")
     text = found.text.strip()
-    unit = _time_unit(text) if flag == "--latency" else ""
-    digits = text.removesuffix(unit).strip()
-    if _GROUPED.fullmatch(digits):
-        digits = digits.replace(",", "")
+    digits = re.sub(rf"{_TIME_UNIT.pattern}$", "", text) if flag == "--latency" else text
+    printed = _TIME_UNIT.match(text[len(digits) :] + found.following)
+    unit = printed[1] if printed else ""
     try:
-        value = float(digits) * _MILLISECONDS.get(unit, 1)
+        value = float(digits.replace(",", "") if _GROUPED.fullmatch(digits) else digits)
     except ValueError:
         value = 0.0
     if not (isfinite(value) and 1e-100 < value < 1e100):
         message = f"{flag} {pattern!r} gives {text[:40]!r} for {who}, which is not a plain number above 0"
         raise TrialError(message, "put the first (group) around the number alone")
-    if unit:
-        return Reading(value, "ms")
-    unit_after = _TIME_UNIT.match(found.following)
-    return Reading(value, unit_after[1] if unit_after else "")
-
-
-def _time_unit(text: str) -> str:
-    for unit in _MILLISECONDS:  # "s" is the last of them, since it ends all the others
-        if text.endswith(unit):
-            return unit
-    return ""
+    return Reading(value * MILLISECONDS[unit], "ms") if unit and flag == "--latency" else Reading(value, unit)
 
 
 def read_outputs(
     measure: Measure, outputs: Sequence[tuple[str, str]], deadline: float
-) -> tuple[float | None, Reading | None]:
+) -> tuple[Reading | None, Reading | None]:
     """Return the sum of the metric and the worst latency over (who, output) pairs."""
     values = []
     latencies = []
     for who, output in outputs:
         try:
             if measure.metric:
-                values.append(read_number("--metric", measure.metric, output, who, deadline).value)
+                values.append(read_number("--metric", measure.metric, output, who, deadline))
             if measure.latency:
                 latencies.append(read_number("--latency", measure.latency, output, who, deadline))
         except TrialError as error:
@@ -138,7 +158,16 @@ def read_outputs(
     worst_latency = max(latencies, default=None)
     if not values:
         return None, worst_latency
+    require_one_unit(one.time_unit for one in values)
     if measure.split_work and measure.lower_is_better:
         # A job that the workers divide is over when the slowest is.
         return max(values), worst_latency
-    return sum(values), worst_latency
+    return Reading(sum(one.value for one in values), values[0].time_unit), worst_latency
+
+
+def require_one_unit(units: Iterable[str]) -> None:
+    """A metric keeps the unit in which it was printed, so 1.2 s would pass for less than 900 ms."""
+    found = {MILLISECONDS[unit]: unit for unit in units if unit in MILLISECONDS}
+    if len(found) > 1:
+        message = f"--metric is printed now in {' and now in '.join(found.values())}"
+        raise TrialError(message, "print it in one unit, or read it with --latency, which converts")

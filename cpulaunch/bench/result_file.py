@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 from cpulaunch.bench.baseline import Baseline
 from cpulaunch.bench.history import MAX_NIGHTS, Measured, Night
-from cpulaunch.bench.measure import Measure
+from cpulaunch.bench.measure import MILLISECONDS, Measure, Sample
 from cpulaunch.bench.results import SCHEMA, without_values
 from cpulaunch.errors import LimitError, UsageError
 
 SIZE_LIMIT = 32 << 20
 _BRACKET_LIMIT = 1_000_000  # An empty list is 2 bytes in the file, and 40 times that in memory.
-_MEASURE_FIELDS = "metric", "lower_is_better", "split_work"
+_MEASURE_FIELDS = "metric", "lower_is_better", "split_work", "finds_capacity"
 _HINT = "name a file that `cpulaunch bench --json` wrote"
 
 _Value = TypeVar("_Value")
@@ -22,7 +22,9 @@ def load(path: str, measure: Measure) -> Baseline:
     """Read a file that `--json` wrote. Do it before measuring, so that a bad one wastes no run."""
     try:
         document = json.loads(_content(path))
-        if float(document["schema"]) != SCHEMA:
+        if float(document["schema"]) == 1:
+            _migrate_schema_1(document)
+        elif float(document["schema"]) != SCHEMA:
             message = f"--baseline {path!r} has schema {document['schema']!r:.40}, not {SCHEMA}"
             raise UsageError(message, "upgrade cpulaunch")
         if not document["arms"]:
@@ -31,13 +33,15 @@ def load(path: str, measure: Measure) -> Baseline:
             if document["measure"][name] != getattr(measure, name):
                 message = f"--baseline {path!r} has another measure: its {name} is {document['measure'][name]!r:.60}"
                 raise UsageError(message, "use the same, or make a new baseline")
-        return _baseline(document)
+        if bool(document["measure"]["request"]) != bool(measure.request):
+            raise UsageError(f"--baseline {path!r} has another measure: only one has --request", "make a new baseline")
+        return _baseline(document, has_same_latency=document["measure"]["latency"] == measure.latency)
     except OSError as error:
         raise UsageError(f"--baseline: cannot read {path!r}: {error.strerror}", _HINT) from None
     except json.JSONDecodeError as error:
         message = f"--baseline {path!r} is not a whole benchmark result: its JSON breaks at line {error.lineno}"
         raise UsageError(message, _HINT) from None
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, IndexError, RecursionError):
         raise UsageError(f"--baseline {path!r} is not a whole benchmark result", _HINT) from None
 
 
@@ -51,7 +55,18 @@ def _content(path: str) -> bytes:
     return content
 
 
-def _baseline(document: dict[str, Any]) -> Baseline:
+def _migrate_schema_1(document: dict[str, Any]) -> None:
+    """That had no built-in client and no latencies in its history, and kept a latency in the unit that followed it."""
+    document["measure"] = Measure()._asdict() | document["measure"]
+    document["client"] = document["measure"]["client"]
+    for sample in (sample for arm in document["arms"] for sample in arm["samples"]):
+        if sample.get("latency") and sample.get("latency_unit"):
+            sample["latency"], sample["latency_unit"] = sample["latency"] * MILLISECONDS[sample["latency_unit"]], "ms"
+    for arm in (arm for night in document.get("history", []) for arm in night["arms"].values()):
+        arm["latencies"] = []
+
+
+def _baseline(document: dict[str, Any], has_same_latency: bool) -> Baseline:
     arms = {_typed(arm["name"], str): arm for arm in document["arms"]}
     if len(arms) < len(document["arms"]):
         raise ValueError("two arms have one name")
@@ -60,25 +75,34 @@ def _baseline(document: dict[str, Any]) -> Baseline:
 
     regressed = any(_typed(comparison["regressed"], bool) for comparison in document["baseline"])
     measured = {name: _measured(arm) for name, arm in arms.items()}
-    client = _words(document["measure"]["client"])
-    itself = Night(_date(document), _machine(document["machine"]), client, measured, regressed)
+    itself = Night(_date(document), _machine(document["machine"]), _words(document["client"]), measured, regressed)
+    nights = [*map(_night, document.get("history", [])[1 - MAX_NIGHTS :]), itself]
     return Baseline(
-        nights=[*map(_night, document.get("history", [])[1 - MAX_NIGHTS :]), itself],
+        nights=nights if has_same_latency else [*map(_without_latencies, nights)],
         command=_words(document["command"]),
         options={name: without_values(_words(arm["options"])) for name, arm in arms.items()},
         complete=_typed(document["complete"], bool),
+        unit=_typed(document["arms"][0]["samples"][0].get("unit", ""), str),
     )
+
+
+def _without_latencies(night: Night) -> Night:
+    return night._replace(arms={name: arm._replace(latencies=[]) for name, arm in night.arms.items()})
 
 
 def _measured(arm: dict[str, Any]) -> Measured:
     values, scores = (_rates([sample[key] for sample in arm["samples"]]) for key in ("value", "score"))
-    return Measured(len(arm["plan"]["workers"]), geometric_mean(values), scores)
+    samples = [Sample(**{key: one[key] for key in one.keys() & Sample._fields}) for one in arm["samples"]]
+    is_sound = all(one.latency and not (one.has_too_few_requests or one.over_limit) for one in samples)
+    latencies = _rates([one.latency for one in samples]) if is_sound else []
+    return Measured(len(arm["plan"]["workers"]), geometric_mean(values), scores, latencies)
 
 
 def _night(night: dict[str, Any]) -> Night:
     arms = {}
     for name, arm in night["arms"].items():
-        arms[name] = Measured(int(arm["workers"]), _rates([arm["value"]])[0], _rates(arm["scores"]))
+        latencies = _rates(arm["latencies"]) if arm["latencies"] else []
+        arms[name] = Measured(int(arm["workers"]), _rates([arm["value"]])[0], _rates(arm["scores"]), latencies)
     regressed = _typed(night["regressed"], bool)
     return Night(_date(night), _machine(night["machine"]), _words(night["client"]), arms, regressed)
 

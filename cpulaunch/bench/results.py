@@ -3,18 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from math import isfinite
+from math import exp, isfinite, log, sqrt
 from statistics import geometric_mean
 from typing import Any, Literal, NamedTuple
 
 from cpulaunch import __version__
-from cpulaunch.bench import statistics
+from cpulaunch.bench import doubts, statistics
 from cpulaunch.bench.history import Measured, Night
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.core.model import Note
 
-SCHEMA = 1
+SCHEMA = 2
 
 
 class Arm(NamedTuple):
@@ -23,10 +23,13 @@ class Arm(NamedTuple):
     name: str
     options: tuple[str, ...]
     plan: Mapping[str, Any]  # as --dry-run --json prints it
+    peer: str | None = None  # a whole command, which runs in place of a launch
+    peer_jobs: int = 0
 
     @property
-    def workers(self) -> int:
-        return sum(worker["start"] for worker in self.plan["workers"])
+    def jobs(self) -> int:
+        """Count the workers. A peer is taken to do the work of as many as the launch that it stands beside."""
+        return self.peer_jobs or sum(worker["start"] for worker in self.plan["workers"])
 
 
 def without_values(options: Sequence[str]) -> tuple[str, ...]:
@@ -39,14 +42,19 @@ class Comparison(NamedTuple):
 
     arm: str
     against: str | None  # None where speed itself is compared
-    change: Ratio
+    change: Ratio  # above 1 is better, for a latency too
     regressed: bool
-    kind: Literal["ratio", "speed", "drift", "version"]
+    kind: Literal["ratio", "speed", "drift", "version", "limit"]
     nights: int = 0  # how far back it looks
     noise: float = 0.0  # the standard deviation between nights that it allows for
+    measure: str = "speed"  # or "latency"
+
+    @property
+    def now_over_then(self) -> Ratio:
+        return self.change if self.measure == "speed" else self.change.inverse
 
     def document(self) -> dict[str, Any]:
-        return self._asdict() | {"change": _bounds(self.change)}
+        return self._asdict() | {"change": _bounds(self.now_over_then)}
 
 
 Samples = dict[str, list[Sample]]
@@ -84,12 +92,15 @@ class Results:
     last_output: dict[str, str] = field(default_factory=dict)  # of failed candidates; may hold a secret, so in no file
     notes: list[Note] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
-    max_latency: float | None = None
+    max_latency: float | None = None  # in milliseconds, or the unit of a latency that is printed without one
     launch_command: str | None = None
+    recommended: str | None = None  # the arm of that command
     complete: bool = False
     date: str | None = None
     history: list[Night] = field(default_factory=list)  # the baseline is the last
     older_command: Sequence[str] = ()  # of --against
+    commit: str | None = None  # both under --against-ref
+    older_commit: str | None = None
     older_arms: dict[str, str] = field(default_factory=dict)  # for an arm, the one that launches that command alike
     max_regression: float | None = None  # None without a gate
 
@@ -97,21 +108,79 @@ class Results:
     def regressed(self) -> bool:
         return any(comparison.regressed for comparison in self.comparisons)
 
+    @property
+    def every_arm(self) -> list[list[Sample]]:
+        return [*self.samples.values(), *self.explored.values()]
+
+    @property
+    def every_sample(self) -> list[Sample]:
+        return [sample for samples in self.every_arm for sample in samples]
+
+    @property
+    def is_busy(self) -> bool:
+        return doubts.is_busy(self.every_sample, self.machine["allowed_cpus"])
+
+    @property
+    def doubts(self) -> list[Note]:
+        """Return the reasons for which a gate that has found no regression still cannot pass."""
+        return [note for note in self.notes if note.code in doubts.WITHHOLD_A_PASS]
+
     def night(self) -> Night:
         """Return this run as a later one's history will hold it."""
-        arms = {}
+        arms, promptness = {}, self.promptness
         for name, scores in self.scores.items():
             if name not in self.older_arms.values():
-                arms[name] = Measured(len(self.arms[name].plan["workers"]), mean_value(self.samples[name]), scores)
+                workers, latencies = len(self.arms[name].plan["workers"]), [1 / one for one in promptness.get(name, ())]
+                arms[name] = Measured(workers, mean_value(self.samples[name]), scores, latencies)
         regressed = any(one.regressed for one in self.comparisons if one.kind != "version")
-        return Night(self.date, self.machine, self.measure.client, arms, regressed)
+        return Night(self.date, self.machine, self.load, arms, regressed)
+
+    @property
+    def load(self) -> list[str]:
+        """Describe the client, so that only nights under the same load are compared."""
+        measure = self.measure
+        if not measure.request:
+            return list(measure.client)
+        percentile = max((sample.percentile or 0 for sample in self.every_sample), default=0)
+        return [measure.request, measure.body_sha256 or "", f"p{percentile:g}", f"{self.max_latency or 0:g} ms"]
 
     @property
     def scores(self) -> dict[str, list[float]]:
         return {name: [sample.score for sample in samples] for name, samples in self.samples.items() if samples}
 
+    @property
+    def promptness(self) -> dict[str, list[float]]:
+        """Return the inverse of the latencies, which compares as a speed does, for the arms that have sound ones."""
+        return {
+            name: [1 / sample.latency for sample in samples if sample.latency]
+            for name, samples in self.samples.items()
+            if samples and not self.measure.finds_capacity
+            if all(sample.latency and not sample.has_too_few_requests for sample in samples)
+        }
+
+    def is_over_limit(self, samples: Sequence[Sample]) -> bool:
+        if self.measure.finds_capacity:  # One stalled trial in several is not the server's limit.
+            return 2 * sum(sample.over_limit for sample in samples) >= max(1, len(samples))
+        is_slow = self.max_latency is not None and (mean_latency(samples) or 0.0) > self.max_latency
+        return is_slow or any(sample.over_limit for sample in samples)
+
     def meets_latency(self, samples: Sequence[Sample]) -> bool:
-        return self.max_latency is None or (mean_latency(samples) or 0.0) <= self.max_latency
+        is_unknown = self.max_latency is not None and any(sample.has_too_few_requests for sample in samples)
+        return not (is_unknown or self.is_over_limit(samples))
+
+    def capacity(self, name: str) -> tuple[float | None, tuple[float, float] | None]:
+        """Return an arm's capacity and its 95% interval: from three rounds or more, and else from their steps."""
+        samples = self.samples.get(name) or self.explored.get(name)
+        if not (samples and self.measure.finds_capacity):
+            return None, None
+        if self.is_over_limit(samples):
+            return 0.0, None
+        value, values = mean_value(samples), [sample.value for sample in samples]
+        if len(values) >= 3:
+            return value, statistics.mean_ratio([*map(log, values)], statistics.TAIL)[1:]
+        widths = [log(high / low) for low, high in filter(None, (sample.capacity_interval for sample in samples))]
+        margin = exp(max(widths, default=0) / 2 / sqrt(len(values)))
+        return value, (min(value / margin, *values), max(value * margin, *values)) if widths else None
 
     @property
     def contenders(self) -> dict[str, list[float]]:
@@ -120,9 +189,17 @@ class Results:
     @property
     def winner(self) -> str | None:
         contenders = self.contenders
+        if self.is_busy or any(not self.is_over_limit(self.samples[name]) for name in self.scores.keys() - contenders):
+            return None
         if len(contenders) == 1 and len(self.scores) > 1:
             return next(iter(contenders))  # The others are over the latency limit.
         return statistics.winner(contenders)
+
+    @property
+    def chosen(self) -> str:
+        """Name the arm whose capacity stands for the run: tune's choice, or else the fastest of the present version."""
+        ours = [name for name in self.scores if name not in self.older_arms.values() and not self.arms[name].peer]
+        return self.recommended or max(ours, key=lambda name: mean_score(self.samples[name]), default="")
 
     def ratios(self) -> dict[str, Ratio]:
         """Return each arm's speed against the reference."""
@@ -136,10 +213,13 @@ class Results:
         ratios = self.ratios()
 
         def described(name: str, samples: Sequence[Sample]) -> dict[str, Any]:
-            return self.arms[name]._asdict() | {"samples": [sample._asdict() for sample in samples]}
+            return self.arms[name]._asdict() | capacity(name) | {"samples": [sample._asdict() for sample in samples]}
+
+        def capacity(name: str) -> dict[str, Any]:
+            return dict(zip(("capacity", "capacity_interval"), self.capacity(name), strict=True))
 
         versions = [one.document() for one in self.comparisons if one.kind == "version"]
-        against = {"command": list(self.older_command), "comparisons": versions}
+        against = {"command": list(self.older_command), "commit": self.older_commit, "comparisons": versions}
         return {
             "schema": SCHEMA,
             "cpulaunch": __version__,
@@ -147,9 +227,12 @@ class Results:
             "complete": self.complete,
             "date": self.date,
             "command": list(self.command),
+            "commit": self.commit,
             "measure": self.measure._asdict(),
+            "client": self.load,
             "machine": self.machine,
             "winner": self.winner,
+            **capacity(self.chosen),
             "reference": next(iter(ratios), None),
             "arms": [described(name, self.samples[name]) | {"ratio": _bounds(ratio)} for name, ratio in ratios.items()],
             "explored": [described(name, samples) for name, samples in self.explored.items()],

@@ -1,8 +1,8 @@
-"""`tune`'s search: race the layouts, race the libraries on the best one, then confirm on fresh rounds."""
+"""`tune`'s search: race the layouts, then in spare time the libraries on the best, and confirm on fresh rounds."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from cpulaunch.bench import statistics
@@ -58,16 +58,20 @@ class Search:
         for _ in range(warmup):
             with suppress(TrialError):  # The search will meet the failure again, and report it.
                 self._timed(self._arm(layouts[0]))
-        ranked = self._race(layouts)
-        best = ranked[0]
+        ranked = self._race(layouts, self._may_try_layout)
+        best, untried_layouts = ranked[0], self._untried
         variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
-        leader = self._race([best, *variants])[0]
-        finalists = [leader, best] if leader != best else ranked[:2]  # the winner and its nearest rival
+        # Three finalists may then need all their rounds.
+        leader = self._race([best, *variants], lambda _: self._affords(1 + 3 * self._rounds))[0]
+        finalists = dict.fromkeys([leader, *ranked[:2]])
         arms = [self._arm(choice) for choice in reversed(finalists)]
         self._confirm(self._with_simpler_rival(arms))
-        if self._untried:
-            message = f"the budget ran out with {counted(self._untried, 'candidate')} untried"
+        if untried_layouts:
+            message = f"the budget ran out with {counted(untried_layouts, 'layout')} of workers and threads untried"
             self._results.notes.append(Note("budget", message, _MORE_TIME, warning=True))
+        elif self._untried:
+            message = f"there was no time left for {counted(self._untried, 'choice')} of allocator or the like"
+            self._results.notes.append(Note("budget", message, _MORE_TIME))
 
     def _arm(self, choice: Choice) -> Arm:
         if choice.name not in self._results.arms:
@@ -84,16 +88,19 @@ class Search:
 
     def _affords(self, trials: int, spare: float = 0.0) -> bool:
         each = sum(self._durations) / max(1, len(self._durations))
-        return self._clock() + trials * each <= self._deadline - spare
+        return self._clock() + max(self._durations, default=0) + (trials - 1) * each <= self._deadline - spare
 
-    def _may_explore(self) -> bool:
-        """Keep time for the confirmation, but no more than a third of the budget."""
-        if not self._results.explored:
+    def _may_try_layout(self, is_first_look: bool) -> bool:
+        """Keep time to confirm two finalists: in all their rounds, or else in as many as a part of the budget holds."""
+        if not self._results.explored or self._affords(1 + 2 * self._rounds):
             return True
-        confirmation_trials = 2 * self._rounds
-        return self._affords(1 + confirmation_trials) or self._affords(1, spare=self._budget / 3)
+        if is_first_look and len(self._results.explored) == 1:
+            return self._affords(1)  # There is no winner to confirm yet.
+        return self._affords(1, spare=self._budget * (1 / 3 if is_first_look else 2 / 3)) and self._affords(
+            1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
+        )
 
-    def _race(self, choices: Sequence[Choice]) -> list[Choice]:
+    def _race(self, choices: Sequence[Choice], may_try: Callable[[bool], bool]) -> list[Choice]:
         """Try each once, and then again and again the best quarter. Return the last few, best first."""
         explored = self._results.explored
         racing = list(choices)
@@ -102,7 +109,7 @@ class Search:
             for choice in racing:
                 if len(explored.get(choice.name, ())) >= laps:
                     continue
-                if self._may_explore():
+                if may_try(choice.name not in explored):
                     self._explore(choice)
                 elif choice.name not in explored:
                     self._untried += 1
@@ -122,7 +129,7 @@ class Search:
         samples = self._results.explored[choice.name]
         if self._results.meets_latency(samples):
             return _Merit(meets_latency=True, score=mean_score(samples))
-        latency = mean_latency(samples) or 1.0
+        latency = mean_latency(samples) or inf  # It has timed out.
         return _Merit(meets_latency=False, score=1 / latency)
 
     def _explore(self, choice: Choice) -> None:
@@ -182,7 +189,7 @@ def _complexity(arm: Arm) -> tuple[int, int]:
 
 def recommended(results: Results) -> Arm | None:
     """Return the simplest of the arms that tie for the fastest."""
-    return min(tied_for_fastest(results), key=_complexity, default=None)
+    return None if results.is_busy else min(tied_for_fastest(results), key=_complexity, default=None)
 
 
 def tied_for_fastest(results: Results) -> list[Arm]:

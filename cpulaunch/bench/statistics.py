@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from math import atan, cos, exp, inf, log, pi, sin, sqrt
+from math import atan, ceil, cos, exp, floor, inf, log, pi, sin, sqrt
 from statistics import fmean, median, variance
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ TAIL = 0.025  # of a two-sided 95% interval
 # Either of two equal arms can seem to win, so a winner is held to a smaller tail, and to a gain worth having.
 WINNER_TAIL = 0.02
 WINNER_MARGIN = 1.01
+_CHANCE_OF_NO_TAIL = 0.01  # that none of the requests is from beyond the percentile
 _LARGEST_LOG = 700.0  # exp() overflows a little past this
 _STALL = log(1.25)
 _STALL_DEVIATIONS = 6  # median deviations, which is 4 standard ones
@@ -24,12 +25,33 @@ class Ratio(NamedTuple):
     low: float = 0.0
     high: float = inf
 
+    @property
+    def inverse(self) -> "Ratio":
+        return Ratio(1 / self.value, 1 / self.high, 1 / self.low if self.low else inf)
+
     def is_below(self, percent: float) -> bool:
         return self.value < 1 - percent / 100
 
     def is_loss(self, percent: float) -> bool:
         """Whether it has fallen by more than `percent`, and noise cannot explain the fall."""
         return self.high < 1 and self.is_below(percent)
+
+
+def percentile(ascending: Sequence[float], percent: float) -> float:
+    return ascending[max(0, ceil(len(ascending) * percent / 100) - 1)]
+
+
+def requests_for(percent: float) -> int:
+    """Count the requests that a percentile needs.
+
+    >>> requests_for(99), supported_percentile(459), supported_percentile(458), supported_percentile(60)
+    (459, 99, 98, 92)
+    """
+    return ceil(log(_CHANCE_OF_NO_TAIL) / log(percent / 100))
+
+
+def supported_percentile(requests: int) -> int:
+    return min(99, floor(100 * exp(log(_CHANCE_OF_NO_TAIL) / requests)))
 
 
 def _central_probability(t: float, degrees: int) -> float:

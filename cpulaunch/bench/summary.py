@@ -1,15 +1,18 @@
 """What every report says, whatever its format."""
 
 import shlex
+from math import inf
 from statistics import median
 from typing import NamedTuple
 
-from cpulaunch.bench import statistics
+from cpulaunch.bench import doubts, rates, statistics
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.results import Results, mean_latency, mean_score, mean_value, typical
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.console import labelled
 from cpulaunch.core.model import counted
+
+_LIMIT_WIDTH = 20
 
 Table = list[list[str]]  # the first row is the header
 
@@ -38,9 +41,35 @@ def latency_unit(results: Results) -> str:
     """Return the unit of the latencies, if the program printed one."""
     if not _has_own_figures(results.measure):
         return "s"
-    every_arm = [*results.samples.values(), *results.explored.values()]
-    units = {sample.latency_unit for samples in every_arm for sample in samples}
+    units = {sample.latency_unit for sample in results.every_sample if sample.latency}
     return units.pop() if len(units) == 1 else ""
+
+
+def _titled(name: str, unit: str) -> str:
+    return f"{name} ({unit})" if unit else name
+
+
+def value_unit(results: Results) -> str:
+    return next((sample.unit for sample in results.every_sample if sample.unit), results.measure.unit)
+
+
+def _titles(results: Results) -> tuple[str, str]:
+    """Return the headers of the measure and of the latency."""
+    measure = results.measure
+    latency = rates.percentile(results) if measure.request else "latency"
+    if measure.request and not measure.finds_capacity:
+        latency += " at half"
+    return _titled(measure.name, value_unit(results)), _titled(latency, latency_unit(results))
+
+
+def _value_cell(results: Results, samples: list[Sample]) -> str:
+    return "0" if results.measure.finds_capacity and results.is_over_limit(samples) else figure(mean_value(samples))
+
+
+def _limit_cell(results: Results, samples: list[Sample]) -> str:
+    if results.meets_latency(samples):
+        return "-"
+    return "over the limit" if results.is_over_limit(samples) else "too few requests"
 
 
 def _mebibytes(size: int) -> str:
@@ -69,14 +98,17 @@ def heading(results: Results) -> str:
 
 def commands(results: Results) -> list[str]:
     lines = [shlex.join(results.command)]
-    if results.older_command:
+    if results.older_commit:
+        lines.append(f"old: commit {results.older_commit[:10]}")
+    elif results.older_command:
         lines.append(f"old: {shlex.join(results.older_command)}")
+    lines += [f"{name}: {arm.peer}" for name, arm in results.arms.items() if arm.peer]
     return lines
 
 
 def axis_title(results: Results) -> str:
     measure = results.measure
-    if not measure.metric:
+    if not (measure.metric or measure.request):
         return "wall time in seconds; lower is faster"
     direction = "higher" if measure.is_rate else "lower"
     return f"{measure.unit or 'the metric'}; {direction} is faster"
@@ -84,7 +116,8 @@ def axis_title(results: Results) -> str:
 
 def comparison_table(results: Results) -> Table:
     """One row an arm. Columns that would be empty are left out."""
-    speed_columns = "arm", results.measure.title, "speed", "95% interval", "latency"
+    value_title, latency_title = _titles(results)
+    speed_columns = "arm", value_title, "speed", "95% interval", latency_title, "limit"
     rows = [[*speed_columns, "CPU s", "memory", "PSS", "switches", "throttled"]]
     for index, (name, ratio) in enumerate(results.ratios().items()):
         samples = results.samples[name]
@@ -93,10 +126,11 @@ def comparison_table(results: Results) -> Table:
         rows.append(
             [
                 name,
-                figure(mean_value(samples)),
+                _value_cell(results, samples),
                 f"{ratio.value:.2f}x",
                 "reference" if is_reference else interval(ratio),
                 figure(mean_latency(samples)),
+                _limit_cell(results, samples),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",
                 *_memory_cells(samples),
                 f"{median(sample.involuntary_switches for sample in samples):,.0f}",
@@ -121,14 +155,14 @@ def points(results: Results) -> list[Point]:
     found: list[Point] = []
     for name in sorted(speeds, key=lambda name: speeds[name], reverse=True):
         latency = _latency(results.measure, results.explored[name])
-        unbeaten = latency is not None and all(latency < (faster.latency or 0) for faster in found)
+        unbeaten = latency is not None and all(latency < (faster.latency or inf) for faster in found)
         value = mean_value(results.explored[name])
         found.append(Point(name, speeds[name] / max(speeds.values()), latency, unbeaten, value))
     return found
 
 
 def _has_own_figures(measure: Measure) -> bool:
-    return bool(measure.metric or measure.latency or measure.client)
+    return bool(measure.metric or measure.latency or measure.has_client)
 
 
 def _latency(measure: Measure, samples: list[Sample]) -> float | None:
@@ -139,28 +173,48 @@ def _latency(measure: Measure, samples: list[Sample]) -> float | None:
 
 
 def search_table(results: Results) -> Table:
-    rows = [
-        ["workers x threads", "trials", results.measure.title, "of the best", "latency", "memory", "PSS", "trade-off"]
-    ]
+    value_title, latency_title = _titles(results)
+    rows = [["workers x threads", "trials", value_title, "of the best", latency_title, "memory", "PSS", "trade-off"]]
     for point in points(results):
         samples = results.explored[point.name]
-        if not results.meets_latency(samples):
-            trade_off = "over the limit"
-        elif point.unbeaten:
-            trade_off = "unbeaten"
-        else:
-            trade_off = "-"
-        figures = figure(point.value), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
+        trade_off = "unbeaten" if point.unbeaten and results.meets_latency(samples) else _limit_cell(results, samples)
+        figures = _value_cell(results, samples), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
         rows.append([point.name, str(len(samples)), *figures, trade_off])
     return _without_empty_columns(rows)
 
 
+def rate_table(results: Results) -> Table:
+    """Latency against rate, for the arm whose capacity is reported."""
+    points, limit = rates.curves(results).get(results.chosen), results.max_latency or 1.0
+    rows = [["requests/s", "requests", f"{rates.percentile(results)} (ms)", f"{results.chosen}, against the limit |"]]
+    for point in rates.binned(points) if points else ():
+        bar = ("#" * round(_LIMIT_WIDTH * min(2.0, (point.latency or inf) / limit))).ljust(_LIMIT_WIDTH)
+        latency = figure(point.latency) if point.latency else "failures"
+        if f"p{point.percentile}" != rates.percentile(results):  # A step ends early once it is clearly over.
+            latency += f" (p{point.percentile})"
+        rows.append([figure(point.rate), f"{point.requests:,}", latency, f"{bar[:_LIMIT_WIDTH]}|{bar[_LIMIT_WIDTH:]}"])
+    return _without_empty_columns(rows)
+
+
+def capacity_verdict(results: Results) -> str | None:
+    capacity, bounds = results.capacity(results.chosen)
+    if not capacity or results.is_busy:
+        return None
+    at_least = "at least " if any(note.code == doubts.CLIENT_BOUND for note in results.notes) else ""
+    spread = f"95% interval {'-'.join(map(figure, bounds))}" if bounds else "too few steps for an interval"
+    limit = f"{rates.percentile(results)} within {results.max_latency:g} ms"
+    return f"capacity of {results.chosen}: {at_least}{figure(capacity)} requests/s with {limit} ({spread})"
+
+
 def verdict(results: Results) -> str:
+    withheld = (doubts.BUSY, doubts.FEW_REQUESTS) if results.max_latency else (doubts.BUSY,)
+    if reasons := [note for note in results.notes if note.code in withheld]:
+        return f"no verdict: {reasons[0].message}"
     scores = results.contenders
     winner = results.winner
     ranked = sorted(scores, key=lambda name: mean_score(results.samples[name]), reverse=True)
     if winner and len(ranked) == 1:
-        return f"winner: {winner}, the only finalist within the latency limit"
+        return f"winner: {winner}, the only one within the latency limit"
     if winner:
         rival = next(name for name in ranked if name != winner)
         lead = statistics.paired_ratio(scores[winner], scores[rival])
@@ -183,9 +237,10 @@ def _verdict_without_rivals(results: Results) -> str:
     if len(measured) == 1:
         [name] = measured
         samples = results.samples.get(name) or results.explored[name]
-        return f"{name}: {with_unit(mean_value(samples), results.measure.unit)}"
-    if results.scores:
-        return "no winner: no finalist is within the latency limit"
+        if results.meets_latency(samples):
+            return capacity_verdict(results) or f"{name}: {with_unit(mean_value(samples), value_unit(results))}"
+    if results.scores or len(measured) == 1:
+        return "no winner: none is within the latency limit"
     return "no clear winner: the candidates did not meet in fresh rounds"
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
 from cpulaunch.bench import gate_summary, summary
-from cpulaunch.bench.charts import bars, drawing, nights, trade_off
+from cpulaunch.bench.charts import bars, drawing, latency_curve, nights, trade_off
 from cpulaunch.bench.charts.drawing import LINE, MARGIN, WIDTH, Panel
 from cpulaunch.bench.results import Results
 from cpulaunch.console import printable
@@ -29,7 +29,8 @@ def _panels(results: Results) -> Iterator[Panel]:
     if results.scores:
         yield bars.arms(results)
         yield from nights.panels(results)
-    if any(point.latency for point in summary.points(results)):
+    yield from latency_curve.panels(results)
+    if not results.measure.finds_capacity and any(point.latency for point in summary.points(results)):
         yield trade_off.panel(results)
     elif results.explored:
         yield bars.candidates(results)

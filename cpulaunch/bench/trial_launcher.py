@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from cpulaunch.bench.child import own_program
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.job import Asked
@@ -13,12 +14,6 @@ from cpulaunch.jobs.prepare import prepare
 from cpulaunch.jobs.settings import Logging
 from cpulaunch.launch import launch
 from cpulaunch.linux import signals
-
-# Not `-m`, which would let a typing.py in the user's folder stand in for Python's own.
-_START = (
-    f"import sys; sys.path[:] = [*filter(None, sys.path), {str(Path(__file__).parents[2])!r}]; "
-    f"from {__name__} import main; main()"
-)
 
 
 class Record(NamedTuple):
@@ -33,7 +28,7 @@ def command_for(asked: Asked, folder: Path) -> list[str]:
     """Return the command that runs a launch, with each worker's output and the record going to a private `folder`."""
     settings = asked.settings._replace(logging=Logging(prefix=True, log_dir=str(folder)))
     (folder / "launch.pickle").write_bytes(pickle.dumps(asked._replace(settings=settings)))
-    return [sys.executable, "-c", _START, str(folder)]
+    return own_program(__name__, folder)
 
 
 def read_record(folder: Path) -> Record:

@@ -1,16 +1,41 @@
-"""Compare the present program with an older version that ran in the same rounds."""
+"""Compare the present program with an older version that ran in the same rounds, and with the latency limit."""
+
+from collections.abc import Iterator
 
 from cpulaunch.bench import statistics
-from cpulaunch.bench.results import Comparison, Results
+from cpulaunch.bench.results import Comparison, Results, mean_latency
+from cpulaunch.bench.statistics import Ratio
 
 
 def compare(results: Results, max_regression: float) -> list[Comparison]:
     """Both versions met the same machine in the same minutes, so only the noise within the run counts."""
-    scores = results.scores
-    tail = statistics.TAIL / len(results.older_arms)  # Each pair is one more chance of a false alarm.
+    series = {"speed": results.scores, "latency": results.promptness}
+    checks = [
+        (measure, name, older)
+        for measure, scores in series.items()
+        for name, older in results.older_arms.items()
+        if name in scores and older in scores
+    ]
     comparisons = []
-    for name, older in results.older_arms.items():
-        logs = statistics.without_stalls(statistics.log_ratios(scores[name], scores[older]))
-        change = statistics.mean_ratio(logs, tail)
-        comparisons.append(Comparison(name, older, change, change.is_loss(max_regression), "version"))
+    for measure, name, older in checks:
+        logs = statistics.without_stalls(statistics.log_ratios(series[measure][name], series[measure][older]))
+        change = statistics.mean_ratio(logs, statistics.TAIL / len(checks))  # Each is a chance of a false alarm.
+        comparisons.append(Comparison(name, older, change, change.is_loss(max_regression), "version", measure=measure))
     return comparisons
+
+
+def is_open(results: Results, max_regression: float) -> bool:
+    """Whether the gate would pass, though a loss seems to be there, or noise could hide one of twice the limit."""
+    comparisons = compare(results, max_regression)
+    unsure = [one.change.is_below(max_regression) or one.change.low < 1 - max_regression / 50 for one in comparisons]
+    return any(unsure) and not any(one.regressed for one in comparisons)
+
+
+def over_the_limit(results: Results) -> Iterator[Comparison]:
+    """Only cpulaunch's own arms of the present version must keep to `--max-latency`."""
+    for name, samples in results.samples.items():
+        arm = results.arms[name]
+        is_held = not (arm.peer or "--plain" in arm.options or name in results.older_arms.values())
+        if results.max_latency and is_held and results.is_over_limit(samples):
+            change = Ratio(results.max_latency / (mean_latency(samples) or results.max_latency))
+            yield Comparison(name, None, change, True, "limit", measure="latency")

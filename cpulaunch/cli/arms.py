@@ -1,11 +1,14 @@
 """Make arms from launch options, checking each as a launch would before anything is measured."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
+from cpulaunch.bench.checkouts import Checkout, require_own_python
 from cpulaunch.bench.results import Arm, without_values
+from cpulaunch.bench.trial import Launch
 from cpulaunch.cli import compat, launch, options
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
 from cpulaunch.cli.request import Given, interpret, read_given
@@ -26,6 +29,7 @@ _NOT_IN_PLAIN_COPIES = (
     *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
     *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
 )
+_FOR_PEERS = "health", "ready_after", "ready_timeout", "grace"
 # Any other variable may build on a value of the user's, as PYTHONPATH does.
 _COMPUTED = {variables.RANK, variables.COUNT, variables.CPUS, variables.THREADS, *variables.VARIABLES}
 
@@ -62,9 +66,12 @@ def as_words(given: Given) -> tuple[str, ...]:
     return tuple(words)
 
 
-def require_program(prepared: Prepared) -> None:
+def require_program(prepared: Prepared, checkout: Checkout | None = None) -> None:
     first_job = next(iter(prepared.started.values()))
-    executables.require(first_job.command[0], first_job.environ)
+    with checkout.entered() if checkout else nullcontext():
+        executables.require(first_job.command[0], first_job.environ)
+        if checkout:
+            require_own_python(checkout, first_job.command)
 
 
 def _stored_notes(prepared: Prepared) -> Iterator[Note]:
@@ -84,6 +91,11 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     return plan
 
 
+def _asked(given: Given, checkout: Checkout | None) -> Asked:
+    """In a checkout, a script runs on the Python of its PATH, even under `python -m cpulaunch`."""
+    return interpret(given.plus({"python": given.values.get("python")}) if checkout else given)
+
+
 class ArmMaker:
     """Holds the launch options that were given, and what each arm that it has made launches."""
 
@@ -95,9 +107,10 @@ class ArmMaker:
         self.as_given = given.without(_ABOUT_THE_REPORT)
         self.common = self.as_given.without(_NOT_IN_TRIALS)
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
-        self.launches: dict[str, Asked] = {}
+        self.launches: dict[str, Launch] = {}
         self.base = self.prepared(self.common)
-        require_program(self.base)
+        if context.params.get("against_ref") is None:  # Otherwise --setup may yet install it.
+            require_program(self.base)
 
     @property
     def notes(self) -> list[Note]:
@@ -106,18 +119,30 @@ class ArmMaker:
             notes.append(Note("not-in-trials", f"trials run without {', '.join(unused)}"))
         return notes
 
-    def prepared(self, given: Given) -> Prepared:
-        return prepare(Sysroot(), interpret(given))
+    def prepared(self, given: Given, checkout: Checkout | None = None) -> Prepared:
+        with checkout.entered() if checkout else nullcontext():
+            return prepare(Sysroot(), _asked(given, checkout))
 
-    def arm(self, name: str, given: Given) -> tuple[Arm, object]:
+    def peer(self, name: str, command: str) -> Arm:
+        """A peer is one plain copy of a shell, so that it is watched and stopped as any arm is."""
+        listen = self.asked.settings.serving.listen
+        if "{port}" in command and not (listen and listen.port):
+            raise UsageError("{port} in --peer has no value", "give --listen a port other than 0")
+        flags = {name: value for name, value in self.common.values.items() if name in _FOR_PEERS}
+        words = "sh", "-c", command.replace("{port}", str(listen.port)) if listen else command
+        given = Given(flags | {"plain": True, "ninstances": 1, "no_outer_launcher": True}, {}, words, ())
+        arm = self.arm(name, given)[0]
+        return arm._replace(options=(), peer=command, peer_jobs=len(self.base.started))
+
+    def arm(self, name: str, given: Given, checkout: Checkout | None = None) -> tuple[Arm, object]:
         """Return an arm, and a value that is equal for arms that would run the same."""
-        prepared = self.prepared(given)
-        self.launches[name] = interpret(given)
+        prepared = self.prepared(given, checkout)
+        self.launches[name] = Launch(_asked(given, checkout), checkout)
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
         settings = prepared.settings
         confine = settings.pinning.confine or "watch"
         effect = workers, confine, settings.serving, settings.policy, settings.program.preload_module
         python = invocation().python
-        if python and "python" not in given.values:
+        if python and not checkout and "python" not in given.values:
             given = given.plus({"python": python})
         return Arm(name, without_values(as_words(given)), _stored_plan(prepared)), effect

@@ -49,8 +49,8 @@ def run(arguments: list[str], caller: signals.CallerSignals, python: str | None)
         return _report(_from_click(error, name))
     except CpulaunchError as error:
         return _report(_with_verb_hint(error, arguments))
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    except KeyboardInterrupt as interruption:  # `bench` raises it with another signal's number too.
+        return 128 + int(interruption.args[0] if interruption.args else signal.SIGINT)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except OSError as error:

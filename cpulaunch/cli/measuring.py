@@ -3,24 +3,27 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
+from math import inf
 from types import FrameType
 from typing import Any
 
 import click
 
-from cpulaunch.bench import gate_summary, markdown, summary, svg
-from cpulaunch.bench.measure import Measure, Sample, check_pattern
+from cpulaunch.bench import doubts, gate_summary, markdown, summary, svg
+from cpulaunch.bench.capacity import Goal
+from cpulaunch.bench.http_load import Order
+from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_unit
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.trial import Setup, run_trial
-from cpulaunch.cli import files, maps, topology, types
+from cpulaunch.cli import files, load, maps, topology, types
 from cpulaunch.cli.arms import ArmMaker
 from cpulaunch.cli.base import Option, Values, invocation, show
 from cpulaunch.console import Console, printable
-from cpulaunch.core.model import Note
 from cpulaunch.errors import TrialError, UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.processor import read_processor
@@ -29,9 +32,7 @@ from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
-_SOCKET_ERRORS = Note(
-    "socket-errors", "the client reports socket errors or timeouts", "run it by hand to see which", warning=True
-)
+_TRIAL_SECONDS, _ARM_SECONDS = 45.0, 120.0  # of a search for the capacity, unless it is precise sooner
 _RENDERERS: dict[str, Callable[[Results], str]] = {
     "json": lambda results: json.dumps(results.document(), indent=1) + "\n",
     "markdown": markdown.render,
@@ -48,13 +49,16 @@ def measuring_options() -> list[Option]:
 
     pattern, seconds = types.Parsed("regex", check_pattern), types.Number("seconds", zero=False)
     return [
+        *load.options(),
         measure("--metric", "Read a number from each worker's output, and sum.", type=pattern),
         measure("--lower-is-better", "The metric is a time or a cost.", is_flag=True),
         measure("--latency", "Read a latency too; the worst worker's counts.", type=pattern),
         measure("--client", "Start the workers as a server, and measure this command.", metavar="'COMMAND'"),
         measure("--split-work", "The workers divide one job, rather than each doing all of it.", is_flag=True),
         measure("--rounds", "Trials of each arm. Default: 6.", type=types.Whole("n", 1, 10_000), default=6),
-        measure("--warmup", "Rounds to discard first. Default: 1.", type=types.Whole("n", 0, 10_000), default=1),
+        measure(
+            "--warmup", "Rounds to discard first. Default: 1, or 0 with --request.", type=types.Whole("n", 0, 10_000)
+        ),
         measure("--timeout", "Fail a trial that takes longer. Default: 600.", type=seconds, default=600.0),
         report("--json", "Write every sample, each plan and the machine."),
         report("--markdown", "Write a summary, as for $GITHUB_STEP_SUMMARY."),
@@ -90,7 +94,7 @@ def _interrupt(number: int, _: FrameType | None) -> None:
 class Session:
     """One run of `bench` or `tune`."""
 
-    def __init__(self, verb: str, values: Values, maker: ArmMaker) -> None:
+    def __init__(self, verb: str, values: Values, maker: ArmMaker, budget: float = inf) -> None:
         base, machine = maker.base, maker.base.machine
         settings = maker.asked.settings
         self._paths = {kind: values[kind] for kind in _RENDERERS if values[kind] is not None}
@@ -99,14 +103,32 @@ class Session:
         regular = [os.path.realpath(path) for path in self._paths.values() if not files.is_stream(path)]
         if len(set(regular)) < len(regular):
             raise UsageError("two reports would be written to the same file", "give each its own")
-        self.measure = _read_measure(values, base.jobs[0].port is not None)
+        request, limit, listen = load.read_request(values), values["max_latency"], settings.serving.listen
+        self.measure = (
+            load.measure_of(request, values) if request else _read_measure(values, base.jobs[0].port is not None)
+        )
+        self.warmup: int = int(not request) if values["warmup"] is None else values["warmup"]
+        # A budget holds about a dozen trials, and at least a few.
+        most_seconds = min(values["timeout"] / 2, budget / 4)
+        seconds = max(_TRIAL_SECONDS, _ARM_SECONDS / values["rounds"])
+        goal = Goal(limit and limit / 1000, min(seconds, budget / 12, most_seconds), most_seconds)
         reserved = base.plan.idle_reasons.get("reserved") if base.jobs[0].pinned else None
-        self._setup = Setup(self.measure, values["timeout"], reserved)
+        self._setup = Setup(
+            self.measure,
+            values["timeout"],
+            reserved,
+            limit is not None,
+            listen and listen.port,
+            request and Order(request, goal, random.getrandbits(32)),
+            self._show_step,
+        )
         self._launches = maker.launches
         self._console = Console(settings.logging.quiet)
         self._shows_bar = not settings.logging.quiet and os.isatty(2)
-        self._advance: Callable[[str], None] = self._console.say
+        self._advance: Callable[[str, int], None] = lambda line, _: self._console.say(line)
         self._precious: str | None = None
+        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
+            signal.signal(number, _interrupt)
         facts = read_processor(Sysroot())._asdict() | {
             "allowed_cpus": len(machine.allowed),
             "allowed_cores": len(cores_within(machine, machine.allowed)),
@@ -114,6 +136,7 @@ class Session:
             "topology": topology.document(machine),
         }
         self.results = Results(verb, settings.program.command, self.measure, facts, notes=maker.notes)
+        self.results.max_latency = limit
         self.results.date = datetime.now(timezone.utc).isoformat(timespec="seconds")
 
     def protect(self, path: str) -> None:
@@ -121,11 +144,29 @@ class Session:
         self._precious = os.path.realpath(path)
 
     def trial(self, arm: Arm) -> Sample:
-        sample = run_trial(self._setup, arm, self._launches[arm.name])
-        self._advance(f"{arm.name}: {summary.figure(sample.value)}{'' if self.measure.metric else ' s'}")
-        if sample.socket_errors and _SOCKET_ERRORS not in self.results.notes:
-            self.results.notes.append(_SOCKET_ERRORS)
+        setup, results = self._setup, self.results
+        if order := setup.order:
+            # The arms of a round share their arrivals, and all trials the percentile of the first.
+            rounds = results.samples[arm.name] if arm.name in results.samples else results.explored.get(arm.name, ())
+            percentile = next((int(one.percentile) for one in results.every_sample if one.percentile), None)
+            seed = order.seed + 2 * len(rounds) + (arm.name in results.samples)
+            setup = setup._replace(order=order._replace(seed=seed, goal=order.goal._replace(percentile=percentile)))
+        sample = run_trial(setup, arm, self._launches[arm.name])
+        require_one_unit(one.unit for one in (sample, *results.every_sample))
+        figure = summary.with_unit(sample.value, sample.unit or self.measure.unit)
+        self._advance(f"{arm.name}: {'over the limit' if sample.over_limit else figure}", 1)
         return sample
+
+    def say(self, line: str) -> None:
+        self._console.say(line)
+
+    def _show_step(self, arm: Arm, step: dict[str, Any]) -> None:
+        outcome = (
+            f"{step['failed']} failed"
+            if step["failed"]
+            else f"p{step['percentile']} {summary.figure(step['latency'])} ms"
+        )
+        self._advance(f"{arm.name}: at {summary.figure(step['rate'])} requests/s, {outcome}", 0)
 
     def recorded(self) -> None:
         """Keep the JSON up to date, so that even a KILL loses no sample."""
@@ -143,9 +184,10 @@ class Session:
             return
         with click.progressbar(range(length), file=sys.stderr, width=24) as bar:
 
-            def advance(outcome: str) -> None:
-                bar.label = printable(outcome)[:36].ljust(36)
-                bar.update(position() - bar.pos if position else 1)
+            def advance(outcome: str, trials: int) -> None:
+                bar.label = printable(outcome)[:44].ljust(44)
+                bar.update(position() - bar.pos if position else trials)
+                bar.render_progress()
 
             self._advance = advance
             yield
@@ -158,8 +200,6 @@ class Session:
         position: Callable[[], int] | None = None,
     ) -> int:
         """Do the trials, then report whatever was measured. Return 0, or the status of an interruption."""
-        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
-            signal.signal(number, _interrupt)
         status = 0
         try:
             with self._progress(steps, position):
@@ -170,6 +210,7 @@ class Session:
         except TrialError:
             self._write_reports()
             raise
+        self.results.notes += doubts.notes(self.results.every_arm, self.results.machine["allowed_cpus"])
         conclude()
         try:
             if self.results.scores or self.results.explored:
@@ -192,6 +233,8 @@ def _lines(results: Results) -> Iterator[str]:
         bars = ["", *_bars([ratio.value for ratio in results.ratios().values()])]
         yield from maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)])
         yield ""
+    if curve := summary.rate_table(results):
+        yield from (*maps.table(curve), "")
     if checks := gate_summary.table(results):
         yield from (*maps.table(checks), "")
     for verdict in gate_summary.headlines(results):

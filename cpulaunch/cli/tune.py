@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from cpulaunch.bench import space
+from cpulaunch.bench import space, summary
 from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.bench.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
@@ -20,7 +20,9 @@ from cpulaunch.errors import UsageError
 _EPILOG = """\
 Launch options (see cpulaunch --help) apply to every candidate, and what they fix is not searched.
 
-Example:
+Examples:
+  cpulaunch tune --listen 127.0.0.1:8000 --request 'POST /embed' --body one.json --max-latency 200ms \\
+      -- python serve.py
   cpulaunch tune --budget 300 --metric '([\\d.]+) items/s' --latency 'p95 ([\\d.]+)' -- python work.py
 """
 
@@ -32,12 +34,9 @@ def run(values: Values) -> int:
     """
     began = time.monotonic()
     maker = ArmMaker(click.get_current_context())
-    if values["max_latency"] is not None and not values["latency"]:
-        raise UsageError("--max-latency has nothing to limit", "add --latency REGEX")
-    session = Session("tune", values, maker)
+    session = Session("tune", values, maker, values["budget"])
     results = session.results
-    results.max_latency = values["max_latency"]
-    if not session.measure.metric and not session.measure.client and not session.measure.split_work:
+    if not session.measure.metric and not session.measure.has_client and not session.measure.split_work:
         message = "each worker runs the whole command, so speed is N divided by the wall time"
         results.notes.append(Note("wall-time", message, "if the workers divide one job, pass --split-work"))
     chosen: dict[str, space.Choice] = {}
@@ -49,20 +48,25 @@ def run(values: Values) -> int:
     def work() -> None:
         left = values["budget"] - (time.monotonic() - began)
         search = Search(results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded)
-        search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), values["warmup"])
+        search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), session.warmup)
 
     def command_line(given: Sequence[str], best: Arm) -> str:
         return " ".join(map(_quoted, ("cpulaunch", *given, *chosen[best.name].options, "--", *results.command)))
 
     def conclude() -> None:
         if best := recommended(results):
+            results.recommended = best.name
             results.launch_command = command_line(without_values(as_words(maker.as_given)), best)
             if len(tied := tied_for_fastest(results)) > 1:
                 message = f"the command is that of {best.name}, the simplest of the {len(tied)} that tie"
                 results.notes.append(Note("simplest", message))
-        elif results.explored:
-            message = f"no candidate has a latency of {results.max_latency:g} or less"
-            results.notes.append(Note("latency", message, "raise --max-latency", warning=True))
+        elif results.explored and all(map(results.is_over_limit, filter(None, results.every_arm))):
+            limit = summary.with_unit(results.max_latency, summary.latency_unit(results))
+            message = f"no candidate has a latency within {limit}"
+            hint = "raise --max-latency"
+            if session.measure.client:
+                hint = "use less load, as with fewer connections in --client, or let --request find the rate"
+            results.notes.append(Note("latency", message, hint, warning=True))
 
     status = session.run(work, conclude, steps=round(values["budget"]), position=lambda: int(time.monotonic() - began))
     if best := recommended(results):
@@ -112,12 +116,6 @@ command = Command(
             default=300.0,
             heading="Search",
             help="Start no trial that would end later than this. Default: 300.",
-        ),
-        Option(
-            "--max-latency",
-            type=types.Number("value", zero=False),
-            heading="Search",
-            help="Choose only among candidates whose --latency is at most this.",
         ),
         *measuring_options(),
         *launch_parameters(),

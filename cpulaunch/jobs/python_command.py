@@ -22,17 +22,17 @@ class PythonCommand(NamedTuple):
     arguments: tuple[str, ...]
 
 
-def _is_python(word: str) -> bool:
+def is_python(word: str) -> bool:
     return bool(_PYTHON.fullmatch(os.path.basename(word)))
 
 
 def read(command: Sequence[str], environ: Mapping[str, str]) -> PythonCommand | None:
     """Return None unless the command is Python with a program, or a script whose #! line names Python."""
-    if _is_python(command[0]):
+    if is_python(command[0]):
         return _after_options(command)
     path = executables.which(command[0], environ)
     interpreter = executables.interpreter_line(path) if path else []
-    if path and any(map(_is_python, " ".join(interpreter).split())):
+    if path and any(map(is_python, " ".join(interpreter).split())):
         return PythonCommand(tuple(interpreter), "script", path, tuple(command[1:]))
     return None
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 class Front(Protocol):
     """Decides which worker a client reaches. A method that returns text gives the reason why the launch must fail."""
 
+    endpoint: Endpoint | None  # of `--listen`
+
     def add(self, key: SlotId, wanted: Endpoint | None = None) -> "Seat | None":
         """Return a worker's socket for `--listen`: as it starts, or as it binds the `wanted` address."""
 

@@ -25,6 +25,7 @@ class HaproxyFront:
         self._console = console
         self._public = open_named(prepared, console.warn)[0]
         self._public.steer({_HAPROXY})
+        self.endpoint: Endpoint | None = self._public.endpoint
         self._chosen: dict[SlotId, int] = {}  # the workers that get requests, with their ports
         self._quiet_since: float | None = None  # in a stop
         self._haproxy = Haproxy(prepared, self._public.seats[_HAPROXY].socket, loop, console)

@@ -65,6 +65,19 @@ class Service:
         accepting = (endpoint.port for key in state.slots for endpoint in self._observer.accepting(key))
         return self._first_port or min(accepting, default=None)
 
+    def addresses(self, state: State) -> list[list[tuple[str, int]]]:
+        """Return, for each worker that serves, where a client on this machine may find it."""
+        serving, own = self._settings.serving, self._addresses.own_ports(state.serving)
+        if self.front.endpoint:
+            return [[self.front.endpoint.nearby[1][:2]]]
+        found = []
+        for key in sorted(state.serving):
+            held = [listener.endpoint for listener, _ in self._addresses.places_of(key) if not listener.is_for_metrics]
+            told = serving.base_port and serving.base_port + state.slots[key].rank
+            endpoints = held or [one.endpoint for one in own.get(key, ())]
+            found.append([one.nearby[1][:2] for one in endpoints if told in (None, one.port)])
+        return found
+
     @property
     def knows_a_port(self) -> bool:
         return self._settings.serving.names_a_port or bool(self._addresses.listeners)

@@ -26,11 +26,13 @@ class SteeredFront:
         self._named: list[Listener] = []  # one for each address that the host of --listen has
         self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
         self._unanswered: dict[SlotId, int] = {}
+        self.endpoint: Endpoint | None = None
         if prepared.settings.serving.listen:
             from cpulaunch.serving.listener import open_named  # A launch with no server starts sooner without it.
 
             self._named = open_named(prepared, console.warn)
-            addresses.listeners[self._named[0].endpoint] = self._named[0]
+            self.endpoint = self._named[0].endpoint
+            addresses.listeners[self.endpoint] = self._named[0]
 
     def add(self, key: SlotId, wanted: Endpoint | None = None) -> "Seat | None":
         """A worker that binds two addresses, as for localhost, gets two if the name has them."""

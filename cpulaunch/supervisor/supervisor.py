@@ -232,6 +232,8 @@ class Supervisor:
         elif request.get("ask") == "status":
             is_settled = not request.get("probe") or self._service.is_settled(self._state)
             client.answer(self._status.document(self._state) | {"settled": is_settled})
+        elif request.get("ask") == "addresses":
+            client.answer({"addresses": self._service.addresses(self._state)})
         else:
             client.refuse(UsageError("the launch did not understand the request", "use the same version of cpulaunch"))
 

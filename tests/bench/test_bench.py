@@ -9,24 +9,14 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
+from tests.bench.conftest import QUICK
 from tests.support.running import SERVE, WORKER, alive, assert_refused, free_ports, run, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
-QUICK = "--rounds", 2, "--warmup", 0
 METRIC = "--metric", r"rate (\d+)"
 # 100 for a pinned worker, 30 with OMP_NUM_THREADS alone, and otherwise 10.
 RATED = "sh", "-c", "r=${OMP_NUM_THREADS:+30}; r=${CPULAUNCH_WORKER_CPUS:+${PINNED:-100}}${r:+ $r}; echo rate ${r:-10}"
-
-
-@pytest.fixture
-def bench(tmp_path):
-    def measured(*arguments, verb="bench", status=0, **details):
-        result = run(verb, *QUICK, "--json", tmp_path / "out.json", *arguments, **details)
-        assert result.returncode == status, result.stderr
-        return json.loads((tmp_path / "out.json").read_text()), result.stdout
-
-    return measured
 
 
 def values(document):
@@ -36,7 +26,7 @@ def values(document):
 def test_the_arms_really_differ_and_their_metrics_are_summed(bench):
     document, shown = bench(*METRIC, "--", *RATED, env={"CPULAUNCH_NINSTANCES": "2"})
     assert values(document) == {"default": [20, 20], "omp1": [60, 60], "pinned": [200, 200]}
-    assert (document["schema"], document["winner"], document["complete"]) == (1, "pinned", True)
+    assert (document["schema"], document["winner"], document["complete"]) == (2, "pinned", True)
     assert [len(arm["plan"]["workers"]) for arm in document["arms"]] == [2, 2, 2]
     assert document["machine"]["brand"]
     assert "no SMT" in document["left_out"][0]["reason"]
@@ -165,7 +155,7 @@ def test_a_trial_that_goes_wrong_fails_the_run(options, code, fragments, tmp_pat
         (["--arm", "mine=rm -rf"], "launch options"),
         (["--arm", "pinned=--threads 2"], "already"),
         (["--json", "/no/such/folder/out.json"], "cannot write"),
-        (["--baseline", "/no/such.json"], "cannot read"),
+        (["--baseline", "/"], "cannot read"),
         (["--baseline", __file__], "not a whole benchmark result"),
         (["--max-regression", "5"], "--baseline"),
         (["--client", "wrk | tee log"], "no shell"),

@@ -54,24 +54,64 @@ def test_the_unit_comes_from_the_pattern(pattern, unit):
     assert Measure(pattern).unit == unit
 
 
-@pytest.mark.parametrize(("output", "latency"), [("p95 2 s", (2, "s")), ("p95 2 samples", (2, ""))])
-def test_a_latency_has_the_unit_that_follows_it(output, latency):
-    assert read_outputs(Measure(latency=r"p95 (\d+)"), [("worker 0", output)], time.monotonic() + 30)[1] == latency
+@pytest.mark.parametrize("pattern", [r"99% +([\d.]+)", r"99% +(\S+(?: secs)?)"])
+@pytest.mark.parametrize(
+    ("printed", "latency"),
+    [("1.20s", 1200), ("202.9ms", 202.9), ("750.00us", 0.75), ("1.50m", 90_000), ("0.0123 secs", 12.3)],
+)
+def test_a_latency_is_in_milliseconds_whatever_unit_follows_it(pattern, printed, latency):
+    assert read_number("--latency", pattern, f"  99%  {printed}\n", "wrk") == (pytest.approx(latency), "ms")
+
+
+def test_other_words_are_no_unit():
+    assert read_number("--latency", r"p95 (\d+)", "p95 2 samples", "worker 0") == (2, "")
+
+
+def test_a_metric_in_two_units_is_not_added_up():
+    outputs = [("worker 0", "took 900ms"), ("worker 1", "took 1.2s")]
+    with pytest.raises(TrialError, match="one unit"):
+        read_outputs(Measure(r"took ([\d.]+)", lower_is_better=True), outputs, time.monotonic() + 30)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "percentile"),
+    [(r"99% +(\S+)", 99), (r"p95 ([0-9.]+)", 95), (r"99\.900% +(\S+)", 99.9), (r"mean ([0-9]{1,99})", None)],
+)
+def test_the_percentile_that_a_pattern_names(pattern, percentile):
+    assert Measure(latency=pattern).percentile == percentile
+
+
+WRK = "  400 requests in 1.00s, 1.00KB read\n"
+ERRORS = "Status code distribution:\n  [200]\t50 responses\n\nError distribution:\n"
 
 
 @pytest.mark.parametrize(
     ("bad", "good"),
     [
-        ("  Non-2xx or 3xx responses: 4120", "  Socket errors: connect 0, read 9, write 0, timeout 0"),
-        ("  0 requests in 1.00s, 0.00B read", "  10 requests in 1.00s, 1.00KB read"),
+        ("  Non-2xx or 3xx responses: 4120", WRK),
+        ("  0 requests in 1.00s, 0.00B read", WRK),
+        (
+            f"{WRK}Socket errors: connect 0, read 1200, write 0, timeout 0",
+            f"{WRK}Socket errors: connect 0, read 400, write 0, timeout 0",
+        ),
+        (
+            f"{WRK}Socket errors: connect 3, read 0, write 0, timeout 0",
+            f"{WRK}Socket errors: connect 0, read 0, write 0, timeout 7",
+        ),
         ("Non-2xx responses:      100", "Failed requests:        0"),
-        (" (Connect: 0, Receive: 2, Length: 0, Exceptions: 0)", " (Connect: 0, Receive: 0, Length: 7, Exceptions: 0)"),
+        (" (Connect: 0, Receive: 0, Length: 75, Exceptions: 0)", "Total transferred:      100 bytes"),
+        ("Total transferred:      0 bytes", "Document Length:        0 bytes"),
         ("  [404]\t200 responses", "  [200]\t404 responses"),
+        (f'{ERRORS}  [150]\tGet "http://127.0.0.1:8000/": EOF', f"{ERRORS}  [8] aborted due to deadline"),
+        (f"{ERRORS}  [8] aborted due to deadline\n  [3] connection error", "[1] a line of some other client"),
         ("status codes: 0 2xx, 0 3xx, 10 4xx, 0 5xx", "status codes: 10 2xx, 0 3xx, 0 4xx, 0 5xx"),
+        ("requests: 9 total, 9 done, 5 succeeded, 4 failed, 0 errored", "requests: 9 total, 9 succeeded, 0 failed"),
+        ("others - 12", "others - 0"),
+        ("12 errors (0 timeouts)", "0 errors (0 timeouts)"),
         ("Success  [ratio]  99.50%", "Success  [ratio]  100.00%"),
         ("  http_req_failed....: 100.00% 5 out of 5", "  http_req_failed....: 0.00% 0 out of 5"),
     ],
 )
 def test_a_load_generators_failures_are_seen(bad, good):
-    assert load_reports.failure(f"Running\n{bad}\nRequests/sec: 9\n") == " ".join(bad.split())
-    assert load_reports.failure(f"Running\n{good}\nRequests/sec: 9\n") is None
+    assert load_reports.read(f"Running\n{bad}\nRequests/sec: 9\n").failure == " ".join(bad.splitlines()[-1].split())
+    assert load_reports.read(f"Running\n{good}\nRequests/sec: 9\n").failure is None

@@ -148,7 +148,7 @@ def serve():
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
     print(sum(faults[15:]) // 15)  # The heap takes some requests to reach its size.
 threading.Thread(target=serve).start()"""
-    assert int(printed(code, "--threads", 1)) < 1000
+    assert int(printed(code, "--threads", 1, "--memory-allocator", "keep")) < 1000
 
 
 INSTRUMENTED = (

@@ -56,7 +56,7 @@ def candidates(results: Results) -> Panel:
 def _axis_title(results: Results, names: Sequence[str]) -> str:
     title, measure = summary.axis_title(results), results.measure
     counts_workers = not (measure.is_rate or measure.client or measure.split_work)
-    if counts_workers and len({results.arms[name].workers for name in names}) > 1:
+    if counts_workers and len({results.arms[name].jobs for name in names}) > 1:
         return f"{title} for the same number of workers, since each does the whole job"
     return title
 

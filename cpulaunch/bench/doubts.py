@@ -1,0 +1,47 @@
+"""What a run's samples cannot support."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from cpulaunch.bench import statistics
+from cpulaunch.bench.measure import Sample
+from cpulaunch.core.model import Note, counted
+
+BUSY, FEW_REQUESTS, CLIENT_BOUND = "busy-machine", "few-requests", "client-bound"
+WITHHOLD_A_PASS = BUSY, FEW_REQUESTS, CLIENT_BOUND
+_DISTURBED, _BUSY = 1, 3  # other runnable tasks for each CPU
+
+
+def _other_load(samples: Sequence[Sample]) -> float:
+    return median(sample.other_load for sample in samples) if samples else 0.0
+
+
+def is_busy(samples: Sequence[Sample], cpus: int) -> bool:
+    return _other_load(samples) > _BUSY * cpus
+
+
+def notes(arms: Sequence[Sequence[Sample]], cpus: int) -> Iterator[Note]:
+    samples = [sample for arm in arms for sample in arm]
+    if (load := _other_load(samples)) >= _DISTURBED * cpus:
+        message = f"the machine is busy: other work put a load of {load:.0f} on {counted(cpus, 'CPU')}"
+        yield Note(BUSY if is_busy(samples, cpus) else "other-work", message, "measure on a quiet one", warning=True)
+    if scarce := [sample for sample in samples if sample.has_too_few_requests]:
+        count, percent = min((sample.requests or 1, sample.percentile or 0) for sample in scarce)
+        message = (
+            f"a p{percent:g} needs {statistics.requests_for(percent)} requests, "
+            f"and a trial had {count}, which support p{statistics.supported_percentile(count)}"
+        )
+        yield Note(FEW_REQUESTS, message, "give each trial more time", warning=True)
+    if any(2 * sum(sample.client_bound for sample in arm) > len(arm) for arm in arms):
+        message = "the built-in client is itself the bottleneck, so the server may bear more"
+        yield Note(CLIENT_BOUND, message, "use --reserve-cores 1, or a faster --client such as wrk2", warning=True)
+    if lower := [sample.percentile for sample in samples if sample.steps and (sample.percentile or 99) < 99]:
+        message = (
+            f"a p99 needs {statistics.requests_for(99)} requests at each rate, so there was time only for p{lower[0]}"
+        )
+        yield Note("lower-percentile", message, "raise --timeout, and tune's --budget", warning=True)
+    if failed := sum(step["failed"] for sample in samples for step in sample.steps):
+        yield Note("overload", f"{counted(failed, 'request')} failed at rates above the capacity")
+    if any(sample.socket_errors and sample.over_limit for sample in samples):
+        message = "the client reports timeouts, which its latencies leave out, so those trials are over the limit"
+        yield Note("timeouts", message, "use less load", warning=True)

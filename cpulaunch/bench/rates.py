@@ -1,0 +1,56 @@
+"""What every report says of the built-in client's capacity, and of latency against rate."""
+
+from math import log
+from typing import NamedTuple
+
+from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.results import Results, typical
+
+_ROWS = 8
+
+
+class Point(NamedTuple):
+    rate: float
+    latency: float | None  # None if requests failed
+    percentile: int
+    requests: int
+
+
+def percentile(results: Results) -> str:
+    known = [sample.percentile for sample in results.every_sample if sample.percentile]
+    return f"p{known[0]:g}" if known else "latency"
+
+
+def _points(samples: list[Sample]) -> list[Point]:
+    steps = [step for sample in samples for step in sample.steps]
+    return sorted(
+        (
+            Point(one["rate"], None if one["failed"] else one["latency"], one["percentile"], one["requests"])
+            for one in steps
+        ),
+        key=lambda point: point.rate,
+    )
+
+
+def curves(results: Results) -> dict[str, list[Point]]:
+    """Return each step of the arms that met in rounds, or if none did, of the candidates."""
+    names = results.scores or results.explored
+    found = {name: _points([*results.explored.get(name, ()), *results.samples.get(name, ())]) for name in names}
+    return {name: points for name, points in found.items() if points and results.measure.finds_capacity}
+
+
+def binned(points: list[Point]) -> list[Point]:
+    """Join the steps of like rates into a few rows."""
+    width = max(0.04, log(points[-1].rate / points[0].rate) / (_ROWS - 0.5))
+    bins: dict[int, list[Point]] = {}
+    for point in points:
+        bins.setdefault(int(log(point.rate / points[0].rate) / width), []).append(point)
+    return [
+        Point(
+            typical(one.rate for one in alike) or 0.0,
+            typical(one.latency for one in alike) if all(one.latency for one in alike) else None,
+            min(one.percentile for one in alike),
+            sum(one.requests for one in alike),
+        )
+        for alike in bins.values()
+    ]
