@@ -35,7 +35,8 @@ latencies, began = [], time.perf_counter()
 while (now := time.perf_counter()) < began + {seconds}:
     model.answer(len(latencies))
     latencies.append(time.perf_counter() - now)
-print(f"{{len(latencies) / (now - began):.1f}} requests/s, p95 {{1000 * sorted(latencies)[len(latencies) * 95 // 100]:.3f}} ms")
+p95 = sorted(latencies)[len(latencies) * 95 // 100]
+print(f"{{len(latencies) / (now - began):.1f}} requests/s, p95 {{1000 * p95:.3f}} ms")
 """
 CHANGES = {"20% slower": "1.2", "p95 doubled": "(2 if number % 10 == 0 else 8 / 9)"}
 
