@@ -105,6 +105,7 @@ def test_a_cpuset_with_sys_nice_and_the_balancer_on_a_read_only_root():
         assert "4-5" in docker("exec", name, "cpulaunch", "scale", "2")
 
 
+@pytest.mark.thorough
 def test_a_quota_a_healthy_container_and_a_reload():
     with container("--cpus=4", "--health-timeout=60s") as (name, workers):
         assert [(len(mask), threads) for mask, threads, _ in placed(workers)] == [(8, "2"), (8, "2")]

@@ -13,7 +13,9 @@ from tests.support.running import ROOT, parse_reports, run, run_json
 POOLS = sys.executable, str(ROOT / "tests" / "peers" / "pools.py")
 
 
-@pytest.mark.parametrize("path", [os.environ.get("OLD_ONNX"), ""], ids=["1.19.2", "current"])
+@pytest.mark.parametrize(
+    "path", [os.environ.get("OLD_ONNX"), pytest.param("", marks=pytest.mark.thorough)], ids=["1.19.2", "current"]
+)
 def test_onnx_runtime_in_a_cpuset(path):
     enter, env = Cgroup("4-7").enter, {"PYTHONPATH": path}
     alone = subprocess.run([*enter, *POOLS, "onnxruntime"], env=os.environ | env, capture_output=True, text=True)

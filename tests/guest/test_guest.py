@@ -51,7 +51,6 @@ def test_cgroups(version):
     in_guest("inside_cgroups.py", options=["--cgroup", version])
 
 
-@pytest.mark.first_lane
 @pytest.mark.parametrize("version", ["v1", "v2"] if os.environ.get("THOROUGH") else ["v2"])
 def test_a_node_without_memory(version):
     in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])

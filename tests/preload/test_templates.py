@@ -36,7 +36,7 @@ def test_a_restart_and_a_scale_fork_from_the_same_template(start):
     restarted = running.ready(3)
     assert restarted[1]["pid"] != workers[1]["pid"]
     assert running.scale(3).returncode == 0
-    assert len(running.ready(4)) == 3
+    running.expect(r'"rank": 2\b.*\n')
     assert len(templates(running.events("ready", 4))) == 1
 
 

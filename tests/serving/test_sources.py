@@ -13,9 +13,11 @@ FLAGS = "--health", "--notify", "--ready-after"
 # A consumer of a queue: it has no port, and loads whatever the file in its argument says.
 CONSUMER = """
 import os, signal, socket, sys, time
-print("up", os.getpid(), flush=True)
-while (model := open(sys.argv[1]).read()) in ("loading", ""):
+model = open(sys.argv[1]).read()
+os.write(1, b"up %d\\n" % os.getpid())
+while model in ("loading", ""):
     time.sleep(0.01)
+    model = open(sys.argv[1]).read()
 if model == "bad":
     time.sleep(0.3)
     sys.exit(3)
