@@ -30,6 +30,7 @@ class Baseline(NamedTuple):
     options: Mapping[str, Sequence[str]] = {}
     complete: bool = True
     unit: str = ""  # of time, after its metric
+    percentile: int | None = None
 
 
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:

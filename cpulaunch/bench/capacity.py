@@ -90,7 +90,8 @@ def served(rate: float, arrivals: Sequence[float], answers: Sequence[float]) -> 
 
 def _require_success(step: Step) -> None:
     if step.failure:
-        message = f"{step.failed} of {len(step.latencies)} requests failed under a light load ({step.failure})"
+        when = "when sent one by one" if step.rate == inf else f"at {step.rate:,.1f} a second"
+        message = f"{step.failed} of {len(step.latencies)} requests failed {when} ({step.failure})"
         raise TrialError(message, _FAILING, step.answer)
 
 

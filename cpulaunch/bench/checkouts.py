@@ -6,8 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from cpulaunch.errors import ProgramError, UsageError
 from cpulaunch.jobs import python_command
 
 _SHALLOW = "name a commit that this clone has; in CI, fetch the whole history (fetch-depth: 0)"
+_WITH_CHILDREN = 'trap "kill -KILL 0" TERM; sh -c "$0" & wait $!'  # If we are killed, only this shell gets a signal.
 
 
 class Checkout(NamedTuple):
@@ -23,8 +23,24 @@ class Checkout(NamedTuple):
 
     folder: str  # its counterpart of the current folder
     environ: dict[str, str]
-    command: tuple[str, ...]
     venv: str | None
+    original: Path  # the user's checkout
+    tree: Path
+
+    def moved(self, text: str) -> str:
+        """Turn each full path into the user's checkout to this tree, or both versions would run the same code."""
+
+        def counterpart(path: str) -> str:
+            real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            if os.path.isabs(path) and real.is_relative_to(self.original):
+                there = self.tree / real.relative_to(self.original)
+                return str(there) if os.path.lexists(there) else path
+            return path
+
+        # $PWD may reach the checkout through a link, and either may hold a space.
+        starts = "|".join(re.escape(start) for start in (os.environ.get("PWD") or "/", str(self.original), "/"))
+        paths = rf"(?<![\w./])(?:{starts})[^\s:;,'\")]*"
+        return re.sub(paths, lambda found: counterpart(found[0]), counterpart(text))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -78,14 +94,16 @@ class Repository:
         venvs = tuple(name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg"))
         return [name for name in names if not name.startswith(venvs) and "__pycache__/" not in name]
 
-    def _fill(self, tree: Path, is_old: bool) -> None:
-        """The new tree has the files as they are on disk. Both get those that git does not track yet."""
+    def _fill(self, tree: Path, is_old: bool, command: Sequence[str]) -> None:
+        """The new tree has the files as they are on disk. The old one gets an untracked file that the command names."""
         _git("clone", "--quiet", "--shared", "--no-checkout", "--", self._top, tree)
         commit = self.old if is_old else self.new
         _git("-C", tree, "fetch", "--quiet", "--update-shallow", "origin", commit)
         _git("-C", tree, "update-ref", "--no-deref", "HEAD", commit)
         _git("-C", tree, "reset", "--quiet", "--hard" if is_old else "--mixed")
-        for name in self._files("--others", *(() if is_old else ("--cached",))):
+        named = set(map(os.path.realpath, command))
+        untracked = [name for name in self._files("--others") if str(self._top / name) in named]
+        for name in untracked if is_old else self._files("--others", "--cached"):
             source, target = self._top / name, tree / name
             if os.path.lexists(source) and not os.path.lexists(target):
                 target.parent.mkdir(parents=True, exist_ok=True)
@@ -96,28 +114,25 @@ class Repository:
 
     def check_out(self, folder: Path, is_old: bool, command: Sequence[str], setup: str | None) -> Checkout:
         tree, venv = folder / "tree", folder / "venv"
-        self._fill(tree, is_old)
-
-        def moved(path: str) -> str:
-            """A full path into the user's checkout would give both versions the same code."""
-            real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-            if os.path.isabs(path) and real.is_relative_to(self._top):
-                there = tree / real.relative_to(self._top)
-                return str(there) if os.path.lexists(there) else path
-            return path
-
+        self._fill(tree, is_old, command)
         here = tree / Path.cwd().relative_to(self._top)
         here.mkdir(parents=True, exist_ok=True)
-        environ = _environment() | {"PWD": str(here)}
-        for name in environ.keys() & {"PYTHONPATH", "PATH"}:
-            environ[name] = ":".join(map(moved, environ[name].split(":")))
+        checkout = Checkout(str(here), {}, None if setup is None else str(venv), self._top, tree)
+        environ = {name: checkout.moved(value) for name, value in _environment().items()} | {"PWD": str(here)}
         if setup is not None:
             python = shutil.which("python") or shutil.which("python3") or sys.executable
             _run([python, "-m", "venv", str(venv)], f"`{python} -m venv`", "/", environ)
             environ |= dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT"), str(venv))
-            environ["PATH"] = f"{venv}/bin:{environ.get('PATH', os.defpath)}"
-            _run(["sh", "-c", setup], f"--setup in the {'old' if is_old else 'new'} version", str(here), environ)
-        return Checkout(str(here), environ, tuple(map(moved, command)), None if setup is None else str(venv))
+            # What --setup does not install must not be found in the user's own venv.
+            kept = [one for one in os.get_exec_path(environ) if not os.path.exists(f"{one}/../pyvenv.cfg")]
+            environ["PATH"] = ":".join([f"{venv}/bin", *kept])
+            _run(
+                ["sh", "-c", _WITH_CHILDREN, setup],
+                f"--setup in the {'old' if is_old else 'new'} version",
+                str(here),
+                environ,
+            )
+        return checkout._replace(environ=environ)
 
 
 def _run(argv: Sequence[str], what: str, folder: str, environ: dict[str, str]) -> None:
@@ -140,15 +155,3 @@ def require_own_python(checkout: Checkout, command: Sequence[str]) -> None:
         if not found.startswith(os.path.dirname(checkout.venv)):
             message = f"{command[0]!r} runs on {found}, so both versions would import the same packages"
             raise UsageError(message, "have --setup install it, and name it without a folder")
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Callable[[str], Path]]:
-    """Yield a way to name folders. A shell removes them when its input closes, so even a KILL leaves nothing."""
-    top = os.path.realpath(tempfile.mkdtemp(prefix="cpulaunch-"))
-    script = 'read -r line; chmod -R u+rwX "$0"; rm -rf "$0" || { sleep 10; rm -rf "$0"; }'
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        ["sh", "-c", script, top], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ):
-        yield Path(top).joinpath

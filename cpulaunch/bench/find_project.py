@@ -31,7 +31,12 @@ def _packages(project: Path) -> Iterator[str]:
         if name in names or (source.scheme == "file" and Path(unquote(source.path)) in folders):
             yield name
             yield from (installed.read_text("top_level.txt") or "").split()
-            yield from (Path(file.parts[0]).stem for file in installed.files or () if file.suffix == ".py")
+            for file in installed.files or ():
+                if file.suffix == ".py":
+                    yield Path(file.parts[0]).stem
+                elif file.suffix == ".pth":  # An editable install names the folders of its packages.
+                    lines = filter(os.path.isdir, file.read_text().splitlines())
+                    yield from (found.parent.name for line in lines for found in Path(line).glob("*/__init__.py"))
 
 
 if __name__ == "__main__":

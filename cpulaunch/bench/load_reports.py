@@ -6,7 +6,7 @@ from typing import NamedTuple
 _FAILURES = (
     r"Non-2xx(?: or 3xx)? responses: +[1-9]\d*",  # wrk, wrk2, ab
     r"0 requests in \d.*",  # wrk, when nothing answered
-    r"Socket errors: connect (?!0, read \d+, write 0,)\d.*",  # wrk
+    r"Socket errors: connect (?!0, read 0, write 0,)\d.*",  # wrk
     r"\(Connect: (?!0, Receive: 0, Length: 0, Exceptions: 0\))\d.*",  # ab counts a dropped connection under Length
     r"Total transferred: +0 bytes",  # ab, when every connection was dropped
     r"\[[345]\d\d\]\s+[1-9]\d* responses",  # hey, oha
@@ -20,7 +20,7 @@ _FAILURES = (
 _FAILURE = re.compile("|".join(_FAILURES))
 # Under hey's and oha's "Error distribution". oha also lists there the requests that were under way when time was up.
 _LISTED_ERROR = re.compile(r"\[[1-9]\d*\]\s+(?!aborted due to deadline|\d+ responses)\S.*")
-_SOCKET_ERRORS = re.compile(r"Socket errors: connect \d+, read (\d+), write \d+, timeout (\d+)")
+_TIMEOUTS = re.compile(r"Socket errors: .* timeout (\d+)")
 _ANSWERS = re.compile(
     r"(\d+) requests in \d|Complete requests: +(\d+)|\[200\]\s+(\d+) responses|Requests +\[total.*\] +(\d+),"
 )
@@ -33,7 +33,6 @@ class Report(NamedTuple):
     failure: str | None  # the line that reports failed requests
     answers: int | None
     timeouts: int  # answers that wrk leaves out of its percentiles
-    read_errors: int
 
 
 def read(output: str) -> Report:
@@ -41,11 +40,5 @@ def read(output: str) -> Report:
     errors = lines[lines.index("Error distribution:") :] if "Error distribution:" in lines else []
     failures = [*filter(_FAILURE.match, lines), *filter(_LISTED_ERROR.match, errors)]
     counts = [int(found[found.lastindex or 0]) for found in map(_ANSWERS.match, lines) if found]
-    answers = counts[-1] if counts else None
-    read_errors = timeouts = 0
-    for found in filter(None, map(_SOCKET_ERRORS.match, lines)):
-        read_errors, timeouts = int(found[1]), int(found[2])
-        # wrk counts a read error after each answer of a server that ends its answers by closing.
-        if read_errors and abs(read_errors - (answers or 0)) > (answers or 0) / 100 + 1:
-            failures.append(found[0])
-    return Report(" ".join(failures[0].split()) if failures else None, answers, timeouts, read_errors)
+    timeouts = sum(int(found[1]) for found in map(_TIMEOUTS.match, lines) if found)
+    return Report(" ".join(failures[0].split()) if failures else None, counts[-1] if counts else None, timeouts)

@@ -18,6 +18,7 @@ from cpulaunch.errors import ParseError
 
 _WHOLE_TEXT_SECONDS = 1.0
 _LINE_BY_LINE_SECONDS = 10.0
+_NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3}(?!\d))*(?:\.\d+)?(?:[eE][+-]?\d+|(?:[hm][\d.]+)+)?")
 
 
 class Found(NamedTuple):
@@ -53,7 +54,13 @@ def _last(regex: re.Pattern[str], text: str) -> Found | None:
         return None
     match = matches[0]
     group = next((number for number in range(1, regex.groups + 1) if match[number] is not None), 0)
-    return Found(match[group], text[match.end(group) :][:16])
+    start, end = match.span(group)
+    # Where the pattern says nothing of what adjoins its group, that may hold just the 1 of 1,200.
+    for number in _NUMBER.finditer(text, max(0, start - 32), end + 32):
+        if number.start() <= start < end <= number.end():
+            start = number.start() if start == match.start() else start
+            end = number.end() if end == match.end() else end
+    return Found(text[start:end], text[end : end + 16])
 
 
 def _last_by_line(regex: re.Pattern[str], text: str) -> Found | None:

@@ -8,8 +8,15 @@ from typing import Any, NamedTuple
 from cpulaunch.bench import matching, statistics
 from cpulaunch.errors import TrialError
 
-MILLISECONDS = {"ns": 1e-6, "us": 1e-3, "µs": 1e-3, "μs": 1e-3, "ms": 1.0, "msec": 1.0, "milliseconds": 1.0}
-MILLISECONDS |= {"s": 1e3, "sec": 1e3, "secs": 1e3, "seconds": 1e3, "m": 6e4, "min": 6e4}
+_SPELLINGS = {
+    1e-6: "ns nanosecond nanoseconds",
+    1e-3: "us µs μs usec microsecond microseconds",
+    1.0: "ms msec msecs millisecond milliseconds",
+    1e3: "s sec secs second seconds",
+    6e4: "m min mins minute minutes",
+    3.6e6: "h hour hours",
+}
+MILLISECONDS = {unit: size for size, units in _SPELLINGS.items() for unit in units.split()}
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Commas are taken for thousands only where they cannot be a decimal mark.
 _GROUPED = re.compile(r"[0-9]{1,3}((,[0-9]{3})+\.[0-9]*|(,[0-9]{3}){2,})")
@@ -137,7 +144,7 @@ def read_number(flag: str, pattern: str, output: str, who: str, deadline: float 
         value = 0.0
     if not (isfinite(value) and 1e-100 < value < 1e100):
         message = f"{flag} {pattern!r} gives {text[:40]!r} for {who}, which is not a plain number above 0"
-        raise TrialError(message, "put the first (group) around the number alone")
+        raise TrialError(message, "put the first (group) around the number alone, and print it like 1200.5")
     return Reading(value * MILLISECONDS[unit], "ms") if unit and flag == "--latency" else Reading(value, unit)
 
 
@@ -155,6 +162,7 @@ def read_outputs(
                 latencies.append(read_number("--latency", measure.latency, output, who, deadline))
         except TrialError as error:
             raise TrialError(error.message, error.hint, output) from None
+    require_units_or_none(one.time_unit for one in latencies)
     worst_latency = max(latencies, default=None)
     if not values:
         return None, worst_latency
@@ -163,6 +171,12 @@ def read_outputs(
         # A job that the workers divide is over when the slowest is.
         return max(values), worst_latency
     return Reading(sum(one.value for one in values), values[0].time_unit), worst_latency
+
+
+def require_units_or_none(latency_units: Iterable[str]) -> None:
+    if len(set(latency_units)) > 1:
+        message = "--latency is printed now with a known unit of time, and now without"
+        raise TrialError(message, "print it in ms or s each time")
 
 
 def require_one_unit(units: Iterable[str]) -> None:

@@ -83,7 +83,14 @@ def _baseline(document: dict[str, Any], has_same_latency: bool) -> Baseline:
         options={name: without_values(_words(arm["options"])) for name, arm in arms.items()},
         complete=_typed(document["complete"], bool),
         unit=_typed(document["arms"][0]["samples"][0].get("unit", ""), str),
+        percentile=_percentile(document),
     )
+
+
+def _percentile(document: dict[str, Any]) -> int | None:
+    """Return the one that the built-in client measured."""
+    found = [sample.get("percentile") for arm in document["arms"] for sample in arm["samples"]]
+    return next((int(one) for one in found if one in range(1, 100)), None)
 
 
 def _without_latencies(night: Night) -> Night:

@@ -141,8 +141,7 @@ class Results:
         measure = self.measure
         if not measure.request:
             return list(measure.client)
-        percentile = max((sample.percentile or 0 for sample in self.every_sample), default=0)
-        return [measure.request, measure.body_sha256 or "", f"p{percentile:g}", f"{self.max_latency or 0:g} ms"]
+        return [measure.request, measure.body_sha256 or "", f"{self.max_latency or 0:g} ms"]
 
     @property
     def scores(self) -> dict[str, list[float]]:
@@ -168,14 +167,20 @@ class Results:
         is_unknown = self.max_latency is not None and any(sample.has_too_few_requests for sample in samples)
         return not (is_unknown or self.is_over_limit(samples))
 
+    def value(self, samples: Sequence[Sample]) -> float:
+        """Return their mean. A trial in which no rate held has a value only so that it can be ranked."""
+        if not self.measure.finds_capacity:
+            return mean_value(samples)
+        return 0.0 if self.is_over_limit(samples) else mean_value([one for one in samples if not one.over_limit])
+
     def capacity(self, name: str) -> tuple[float | None, tuple[float, float] | None]:
         """Return an arm's capacity and its 95% interval: from three rounds or more, and else from their steps."""
         samples = self.samples.get(name) or self.explored.get(name)
         if not (samples and self.measure.finds_capacity):
             return None, None
-        if self.is_over_limit(samples):
+        value, values = self.value(samples), [sample.value for sample in samples if not sample.over_limit]
+        if not value:
             return 0.0, None
-        value, values = mean_value(samples), [sample.value for sample in samples]
         if len(values) >= 3:
             return value, statistics.mean_ratio([*map(log, values)], statistics.TAIL)[1:]
         widths = [log(high / low) for low, high in filter(None, (sample.capacity_interval for sample in samples))]
@@ -202,12 +207,10 @@ class Results:
         return self.recommended or max(ours, key=lambda name: mean_score(self.samples[name]), default="")
 
     def ratios(self) -> dict[str, Ratio]:
-        """Return each arm's speed against the reference."""
-        scores = self.scores
-        if not scores:
-            return {}
-        reference = next(iter(scores.values()))
-        return {name: statistics.paired_ratio(ours, reference) for name, ours in scores.items()}
+        """Return each arm's speed against the reference, which comes first. Arms with no capacity come last."""
+        scores = {name: ours for name, ours in self.scores.items() if self.value(self.samples[name])}
+        ratios = {name: statistics.paired_ratio(ours, next(iter(scores.values()))) for name, ours in scores.items()}
+        return ratios | {name: Ratio(0.0) for name in self.scores if name not in ratios}
 
     def document(self) -> dict[str, Any]:
         ratios = self.ratios()

@@ -32,5 +32,7 @@ def origins(job: Job, project: str) -> dict[str, str]:
 
 def notes(old: dict[str, str], new: dict[str, str]) -> Iterator[Note]:
     if same := sorted(name for name in new if old.get(name) == new[name]):
-        message = f"both versions import the same installed {', '.join(same)}, so a change to that is not measured"
+        message = (
+            f"both versions import the same installed {', '.join(same)}, so a change to that would not be measured"
+        )
         yield Note("same-install", message, "use --against-ref REF --setup 'pip install .'", warning=True)

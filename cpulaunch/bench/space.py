@@ -24,7 +24,8 @@ class Choice(NamedTuple):
 def layouts(machine: Machine, request: Request) -> list[Choice]:
     """List distinct ways to lay out workers and threads. What the user has fixed stays fixed.
 
-    The launch as the user wrote it comes first, and the rest from coarse to fine, in case time runs out.
+    The launch as the user wrote it comes first, then the most workers, then the rest from coarse to fine, in case time
+    runs out.
     """
     found: dict[tuple[Worker, ...], Choice] = {}
     for candidate in (request, *_requests(machine, request)):
@@ -38,7 +39,9 @@ def layouts(machine: Machine, request: Request) -> list[Choice]:
     named: dict[str, Choice] = {}
     for choice in found.values():
         named.setdefault(choice.name, choice)
-    return _coarse_to_fine(list(named.values()))
+    first, *rest = _coarse_to_fine(list(named.values()))
+    most = found[max(found, key=lambda workers: ("+" not in found[workers].name, len(workers)))]
+    return [first, *sorted(rest, key=lambda choice: choice != most)]
 
 
 def _coarse_to_fine(choices: list[Choice]) -> list[Choice]:

@@ -62,10 +62,6 @@ def _titles(results: Results) -> tuple[str, str]:
     return _titled(measure.name, value_unit(results)), _titled(latency, latency_unit(results))
 
 
-def _value_cell(results: Results, samples: list[Sample]) -> str:
-    return "0" if results.measure.finds_capacity and results.is_over_limit(samples) else figure(mean_value(samples))
-
-
 def _limit_cell(results: Results, samples: list[Sample]) -> str:
     if results.meets_latency(samples):
         return "-"
@@ -122,13 +118,11 @@ def comparison_table(results: Results) -> Table:
     for index, (name, ratio) in enumerate(results.ratios().items()):
         samples = results.samples[name]
         throttled = median(sample.throttled_seconds for sample in samples)
-        is_reference = index == 0
         rows.append(
             [
                 name,
-                _value_cell(results, samples),
-                f"{ratio.value:.2f}x",
-                "reference" if is_reference else interval(ratio),
+                figure(results.value(samples)),
+                *((f"{ratio.value:.2f}x", interval(ratio) if index else "reference") if ratio.value else ("-", "-")),
                 figure(mean_latency(samples)),
                 _limit_cell(results, samples),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",
@@ -156,8 +150,8 @@ def points(results: Results) -> list[Point]:
     for name in sorted(speeds, key=lambda name: speeds[name], reverse=True):
         latency = _latency(results.measure, results.explored[name])
         unbeaten = latency is not None and all(latency < (faster.latency or inf) for faster in found)
-        value = mean_value(results.explored[name])
-        found.append(Point(name, speeds[name] / max(speeds.values()), latency, unbeaten, value))
+        value = results.value(results.explored[name])
+        found.append(Point(name, value and speeds[name] / max(speeds.values()), latency, unbeaten, value))
     return found
 
 
@@ -178,7 +172,7 @@ def search_table(results: Results) -> Table:
     for point in points(results):
         samples = results.explored[point.name]
         trade_off = "unbeaten" if point.unbeaten and results.meets_latency(samples) else _limit_cell(results, samples)
-        figures = _value_cell(results, samples), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
+        figures = figure(point.value), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
         rows.append([point.name, str(len(samples)), *figures, trade_off])
     return _without_empty_columns(rows)
 

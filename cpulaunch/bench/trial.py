@@ -5,7 +5,6 @@ import os
 import pickle
 import re
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,6 +19,7 @@ from cpulaunch.bench.http_load import Order
 from cpulaunch.bench.measure import Measure, Sample, read_outputs, without_colour
 from cpulaunch.bench.memory import PeakMemory
 from cpulaunch.bench.results import Arm
+from cpulaunch.bench.scratch import scratch_folder
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import counted
 from cpulaunch.errors import CpulaunchError, TrialError
@@ -54,9 +54,9 @@ class Launch(NamedTuple):
 
 def run_trial(setup: Setup, arm: Arm, launch: Launch) -> Sample:
     """Return a measurement, or raise a TrialError. A trial that went wrong never counts as fast."""
-    with tempfile.TemporaryDirectory(prefix="cpulaunch-") as folder:
+    with scratch_folder() as folder:
         try:
-            return _Trial(setup, arm, launch, Path(folder)).run()
+            return _Trial(setup, arm, launch, folder).run()
         except TrialError as error:
             raise TrialError(f"arm {arm.name!r}: {error.message}", error.hint, error.output) from None
 
@@ -159,6 +159,8 @@ class _Trial:
             hint = "check its URL, and that the server bears the load"
             if "Length" in report.failure:
                 hint = "ab cannot tell a dropped answer from one of another length, so for those use --request"
+            elif "Socket errors" in report.failure:
+                hint += "; wrk also counts an answer with no length as an error, so for those use --request"
             raise TrialError(f"the client reports failed requests ({report.failure})", hint, client.output)
         if report.timeouts and not self._setup.has_latency_limit:
             message = f"the client reports {counted(report.timeouts, 'timeout')}, which its latencies leave out"
@@ -168,7 +170,7 @@ class _Trial:
             rate = sample.value * max(1, report.answers - report.timeouts) / report.answers
             sample = sample._replace(value=rate, score=rate)
         return sample._replace(
-            socket_errors=report.read_errors + report.timeouts,
+            socket_errors=report.timeouts,
             over_limit=report.timeouts > 0,
             latency=None if report.timeouts else sample.latency,
             percentile=measure.percentile,
@@ -183,7 +185,7 @@ class _Trial:
             ports = sorted({port for _, port in named})
             if len(ports) != 1:
                 message = f"a worker listens on {'ports ' + ', '.join(map(str, ports)) if ports else 'no port'}"
-                raise TrialError(message, "name the one for --request with --listen or --base-port")
+                raise TrialError(message, "give the port that --request is for to --listen or --base-port")
             chosen.append((named[0][0], ports[0]))
         return chosen
 

@@ -36,6 +36,7 @@ def over_the_limit(results: Results) -> Iterator[Comparison]:
     for name, samples in results.samples.items():
         arm = results.arms[name]
         is_held = not (arm.peer or "--plain" in arm.options or name in results.older_arms.values())
-        if results.max_latency and is_held and results.is_over_limit(samples):
+        is_known = not any(sample.has_too_few_requests for sample in samples)
+        if results.max_latency and is_held and is_known and results.is_over_limit(samples):
             change = Ratio(results.max_latency / (mean_latency(samples) or results.max_latency))
             yield Comparison(name, None, change, True, "limit", measure="latency")

@@ -93,7 +93,11 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
 
 def _asked(given: Given, checkout: Checkout | None) -> Asked:
     """In a checkout, a script runs on the Python of its PATH, even under `python -m cpulaunch`."""
-    return interpret(given.plus({"python": given.values.get("python")}) if checkout else given)
+    if checkout:
+        env = [(name, checkout.moved(value)) for name, value in given.values.get("env", ())]
+        given = given.without(["env"]).plus({"python": given.values.get("python"), "env": env})
+        given = given._replace(command=tuple(map(checkout.moved, given.command)))
+    return interpret(given)
 
 
 class ArmMaker:

@@ -42,7 +42,7 @@ def run(values: Values) -> int:
     maker, checks = ArmMaker(context), gate.Gate(values)
     session = Session("bench", values, maker)
     results, rounds = session.results, values["rounds"]
-    checks.read_baseline(results)
+    session.percentile = checks.read_baseline(results)
     if values["baseline"] is not None:
         session.protect(values["baseline"])
     launches = _choose_arms(results, maker, values, only_ours=checks.has_versions or bool(values["peer"]))

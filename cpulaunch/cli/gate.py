@@ -8,6 +8,7 @@ from cpulaunch.bench import baseline, checkouts, result_file, same_install, vers
 from cpulaunch.bench.checkouts import Checkout
 from cpulaunch.bench.measure import require_one_unit
 from cpulaunch.bench.results import Results
+from cpulaunch.bench.scratch import scratch_folder
 from cpulaunch.cli import types
 from cpulaunch.cli.arms import ArmMaker, require_program
 from cpulaunch.cli.base import Option, Values
@@ -61,7 +62,8 @@ class Gate:
             None if values["against_ref"] is None else checkouts.Repository(values["against_ref"].strip())
         )
 
-    def read_baseline(self, results: Results) -> None:
+    def read_baseline(self, results: Results) -> int | None:
+        """Return the percentile that the built-in client must keep to, for its figures to compare."""
         path = self._values["baseline"]
         results.max_regression = self.limit if self._is_asked_for else None
         if path is not None and not os.path.lexists(path):
@@ -69,6 +71,7 @@ class Gate:
         elif path is not None:
             self._earlier = result_file.load(path, results.measure)
             results.history = self._earlier.nights
+        return self._earlier.percentile if self._earlier else None
 
     def add_older_version(
         self, results: Results, maker: ArmMaker, launches: dict[str, Given], kept: ExitStack, say: Callable[[str], None]
@@ -78,15 +81,15 @@ class Gate:
         if self._repository:
             old, new = self._check_out(self._repository, results, kept, say)
             for name, given in launches.items():
-                results.arms[name], _ = maker.arm(name, given._replace(command=new.command), new)
-            require_program(maker.prepared(maker.common._replace(command=new.command), new), new)
+                results.arms[name], _ = maker.arm(name, given, new)
+            require_program(maker.prepared(maker.common, new), new)
             if not old:
                 results.notes.append(Note("first-night", "there is no earlier commit yet"))
                 return
-        older_command = old.command if old else command_words("--against", self._values["against"])
+        older_command = maker.common.command if old else command_words("--against", self._values["against"])
         if not older_command:
             raise UsageError("--against names no command", "write it like --against 'python old/work.py'")
-        results.older_command = results.command if old else older_command
+        results.older_command = older_command
         present, results.arms = results.arms, {}
         for name, arm in present.items():
             if name in launches:
@@ -101,19 +104,21 @@ class Gate:
                     raise type(error)(f"{flag}: {error.message}", error.hint) from None
                 results.arms[older_name], _ = maker.arm(older_name, older, old)
             results.arms[name] = arm
-        both = (older_command, old), (new.command if new else maker.common.command, new)
-        results.notes += same_install.notes(*(_origins(maker, *version) for version in both))
+        for note in same_install.notes(_origins(maker, older_command, old), _origins(maker, maker.common.command, new)):
+            if self._repository:
+                raise UsageError(note.message, note.hint)
+            results.notes.append(note)
 
     def _check_out(
         self, repository: checkouts.Repository, results: Results, kept: ExitStack, say: Callable[[str], None]
     ) -> tuple[Checkout | None, Checkout]:
-        folder = kept.enter_context(checkouts.scratch_folder())
+        folder = kept.enter_context(scratch_folder())
         results.commit, results.older_commit = repository.new, repository.old or None
         made = {}
         for version in ("old", "new") if repository.old else ("new",):
             say(f"setting up the {version} version ({repository.old[:10] if version == 'old' else 'your files'})")
             made[version] = repository.check_out(
-                folder(version), version == "old", results.command, self._values["setup"]
+                folder / version, version == "old", results.command, self._values["setup"]
             )
         return made.get("old"), made["new"]
 

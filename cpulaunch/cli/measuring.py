@@ -17,7 +17,7 @@ import click
 from cpulaunch.bench import doubts, gate_summary, markdown, summary, svg
 from cpulaunch.bench.capacity import Goal
 from cpulaunch.bench.http_load import Order
-from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_unit
+from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_unit, require_units_or_none
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.trial import Setup, run_trial
 from cpulaunch.cli import files, load, maps, topology, types
@@ -127,6 +127,7 @@ class Session:
         self._shows_bar = not settings.logging.quiet and os.isatty(2)
         self._advance: Callable[[str, int], None] = lambda line, _: self._console.say(line)
         self._precious: str | None = None
+        self.percentile: int | None = None  # of the built-in client: the baseline's, or else the first trial's
         for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
             signal.signal(number, _interrupt)
         facts = read_processor(Sysroot())._asdict() | {
@@ -146,13 +147,15 @@ class Session:
     def trial(self, arm: Arm) -> Sample:
         setup, results = self._setup, self.results
         if order := setup.order:
-            # The arms of a round share their arrivals, and all trials the percentile of the first.
+            # The arms of a round share their arrivals.
             rounds = results.samples[arm.name] if arm.name in results.samples else results.explored.get(arm.name, ())
-            percentile = next((int(one.percentile) for one in results.every_sample if one.percentile), None)
             seed = order.seed + 2 * len(rounds) + (arm.name in results.samples)
-            setup = setup._replace(order=order._replace(seed=seed, goal=order.goal._replace(percentile=percentile)))
+            goal = order.goal._replace(percentile=self.percentile)
+            setup = setup._replace(order=order._replace(seed=seed, goal=goal))
         sample = run_trial(setup, arm, self._launches[arm.name])
+        self.percentile = self.percentile or (int(sample.percentile) if sample.percentile else None)
         require_one_unit(one.unit for one in (sample, *results.every_sample))
+        require_units_or_none(one.latency_unit for one in (sample, *results.every_sample) if one.latency)
         figure = summary.with_unit(sample.value, sample.unit or self.measure.unit)
         self._advance(f"{arm.name}: {'over the limit' if sample.over_limit else figure}", 1)
         return sample
@@ -245,4 +248,4 @@ def _lines(results: Results) -> Iterator[str]:
 
 def _bars(speeds: list[float]) -> list[str]:
     block = "█" if "utf" in sys.getfilesystemencoding() else "#"
-    return [block * max(1, round(_BAR_WIDTH * speed / max(speeds))) for speed in speeds]
+    return [block * max(1, round(_BAR_WIDTH * speed / max(speeds))) if speed else "" for speed in speeds]

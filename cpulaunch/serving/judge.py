@@ -120,11 +120,6 @@ def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:
     return {key for key, verdict in accepting.items() if best and verdict.preference == best}
 
 
-def may_be_unanswered(connection: Connection) -> bool:
-    """Whether its client may have spoken last. Within one tick of the kernel's clock, the order is unknown."""
-    return connection.has_received and (not connection.has_sent or connection.last_received <= connection.last_sent)
-
-
 def is_owed(connection: Connection, cut_off: float, limit: float) -> bool:
     """Whether a drain, which began `cut_off` seconds ago and may take `limit`, must wait for this connection.
 

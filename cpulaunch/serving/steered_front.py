@@ -73,7 +73,7 @@ class SteeredFront:
         if self._base_port:
             ports |= {self._base_port + state.slots[key].rank for key in watched}
         held = self._addresses.connections_of(watched, ports)
-        self._unanswered = {key: count for key in watched if (count := sum(map(judge.may_be_unanswered, held[key])))}
+        self._unanswered = {key: count for key in watched if (count := sum(one.has_received for one in held[key]))}
         limits = {key: state.slots[key].deadline - state.slots[key].since for key in ago}
         return frozenset(key for key in ago if not any(judge.is_owed(one, ago[key], limits[key]) for one in held[key]))
 

@@ -168,7 +168,7 @@ class Changes:
 
 
 def _cut_short(rank: int) -> Note:
-    message = f"the old worker {rank} was killed or ended before it had finished, so requests may be lost"
+    message = f"the old worker {rank} was killed, or ended with connections open, so requests may be lost"
     return Note(
         "cut-short", message, "raise --drain-timeout, or for keep-alive clients use --balance requests", warning=True
     )

@@ -100,7 +100,9 @@ def _exited(turn: Turn, ending: Exit) -> None:
     turn.slots[key] = slot._replace(last_status=ending.status)
     turn.enter(key, Phase.DONE)
     if slot.phase is Phase.STOPPING and ending.unanswered:
-        _cut_short(turn, slot, f"may have left {counted(ending.unanswered, 'request')} unanswered", "unanswered")
+        _cut_short(
+            turn, slot, f"ended on {counted(ending.unanswered, 'open connection')}, maybe in a request", "unanswered"
+        )
     if turn.state.stopping:
         turn.fail_unless_failed(ending.status)
         if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):

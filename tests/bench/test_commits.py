@@ -68,29 +68,56 @@ def test_a_path_into_the_checkout_follows_each_version_in_a_shallow_clone_too(be
     assert_refused(run("bench", "--against-ref", "HEAD~2", "true", cwd=clone), "fetch-depth")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [["--env", "PYTHONPATH=TOP/src", "python", "work.py"], ["sh", "-c", "PYTHONPATH='TOP/src' python $0", "work.py"]],
+)
+def test_and_so_does_one_in_a_variable_or_inside_a_word(bench, project, words):
+    words = [word.replace("TOP", str(project)) for word in words]
+    document, _ = bench(*METRIC, "--against-ref", "HEAD^", *words, status=1, **inside(project))
+    assert rates(document) == {"pinned (old)": 90, "pinned": 60}
+
+
+def test_a_new_module_that_is_not_tracked_yet_stays_out_of_the_old_version(bench, project):
+    (project / "model.py").write_text("RATE = 30")
+    document, _ = bench(*METRIC, "--against-ref", "HEAD", "work.py", status=1, **inside(project, PYTHONPATH="src"))
+    assert rates(document) == {"pinned (old)": 60, "pinned": 30}
+
+
 @pytest.mark.parametrize("ref", ["", "HEAD~2"])
 def test_a_first_night_passes_and_says_so(bench, project, ref):
     _, shown = bench(*METRIC, "--against-ref", ref, "work.py", **inside(project, PYTHONPATH="src"))
     assert "passed: this is the first run" in shown
 
 
-@pytest.mark.parametrize("gate", [["--against", "python work.py"], ["--against-ref", "HEAD"]], ids=str)
-@pytest.mark.parametrize("is_shadowed", [False, True])
-def test_two_versions_that_would_import_one_install_get_a_warning(bench, project, gate, is_shadowed):
-    site = project.parent / "site"
-    for name, text in {"model/__init__.py": "RATE = 9", "model-1.dist-info/METADATA": "Name: model"}.items():
-        (site / name).parent.mkdir(parents=True)
-        (site / name).write_text(text)
+@pytest.mark.parametrize("is_editable", [False, True])
+def test_two_versions_that_would_import_one_install_are_noticed(bench, project, is_editable):
+    site, name = project.parent / "site", "other" if is_editable else "model"
+    (project / "pyproject.toml").write_text(f"[project]\nname = '{name}'\n")
+    files = {"x-1.dist-info/METADATA": f"Name: {name}", "x-1.dist-info/RECORD": "x.pth,,", "x.pth": str(site)}
+    for path, text in (files | {"model/__init__.py": "RATE = 9"}).items():
+        (site / path).parent.mkdir(parents=True, exist_ok=True)
+        (site / path).write_text(text)
+    details = inside(project, PYTHONPATH=str(site))
+    assert "same installed model" in bench(*METRIC, "--against", "python work.py", "python", "work.py", **details)[1]
+    assert_refused(run("bench", "-q", "--against-ref", "HEAD", "python", "work.py", **details), "same installed model")
     (project / "src/work.py").write_text((project / "work.py").read_text())
-    command = "python", "src/work.py" if is_shadowed else "work.py"
-    _, shown = bench(*METRIC, *gate, *command, **inside(project, PYTHONPATH=str(site)))
-    assert ("both versions import the same installed model" in shown) is not is_shadowed
+    assert "same installed" not in bench(*METRIC, "--against-ref", "HEAD", "python", "src/work.py", **details)[1]
 
 
 def test_a_program_of_the_users_own_venv_is_refused(project):
     server = script(project.parent / "server", f"#!{sys.executable}\n")
     result = run("bench", "-q", "--against-ref", "", "--setup", "true", server, timeout=3 * PATIENCE, **inside(project))
     assert_refused(result, "same packages")
+
+
+def test_and_is_not_found_by_a_shell_either(project):
+    (project.parent / "venv/bin").mkdir(parents=True)
+    (project.parent / "venv/pyvenv.cfg").touch()
+    script(project.parent / "venv/bin/server", "#!/bin/sh\n")
+    details = inside(project, PATH=f"{project.parent}/venv/bin:{os.environ['PATH']}")
+    result = run("bench", "--against-ref", "", "--setup", "true", "sh", "-c", "server", timeout=3 * PATIENCE, **details)
+    assert (result.returncode, "server: not found" in result.stderr) == (125, True)
 
 
 def test_a_setup_that_fails_is_shown_and_leaves_nothing(project):
@@ -106,7 +133,7 @@ def test_nor_does_a_signal(launch, project, number):
     until((project / "up").exists)
     running.signal(number)
     running.finish()
-    until(lambda: not any(project.parent.glob("temporary/*/*/tree")), "the work trees to go")
+    until(lambda: not os.listdir(project.parent / "temporary"), "the work trees and the trial's files to go")
 
 
 @pytest.mark.parametrize(

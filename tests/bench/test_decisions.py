@@ -112,6 +112,10 @@ LAYOUTS = space.layouts(machine((64, 64), l3=8), Request())
 LIBRARIES = space.library_choices(["keep", "tcmalloc", "jemalloc"], ["intel"])
 
 
+def test_the_most_workers_are_tried_second():
+    assert [choice.name for choice in LAYOUTS[:2]] == ["1 x 128", "128 x 1"]
+
+
 def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False):
     """Throughput peaks at `best` workers with siblings and jemalloc. Latency grows with the number of workers."""
     dice, trials = random.Random(seed), []
@@ -167,7 +171,7 @@ def test_tune_spends_a_short_budget_on_workers_and_threads_and_on_confirming_the
 
 
 def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
-    results, _ = tune(0, best=128, fails=lambda workers, trials: workers > 32 or trials <= 2)
+    results, _ = tune(0, best=128, fails=lambda workers, trials: workers > 32 or trials == 1)
     assert recommended(results).name.startswith("32 x")
     assert "128 x 1" in results.left_out
     with pytest.raises(TrialError):

@@ -63,6 +63,35 @@ def test_a_latency_is_in_milliseconds_whatever_unit_follows_it(pattern, printed,
     assert read_number("--latency", pattern, f"  99%  {printed}\n", "wrk") == (pytest.approx(latency), "ms")
 
 
+@pytest.mark.parametrize(
+    ("pattern", "printed", "latency"),
+    [
+        (r"p95 ([\d.]+)", "p95 1.2e+03 ms", 1200),
+        (r"p95 ([\d.]+)", "p95 1,200.5 ms", 1200.5),
+        (r"(\d+) ms", "p95 120.5 ms", 120.5),
+        (r"p95 ([\d.]+)", "p95 2 minutes", 120_000),
+        (r"p95 ([\d.]+)", "p95 1.2 second", 1200),
+        (r"([\d.]+)ms", "p95,120ms", 120),
+        (r"^(\d+),", "64,300", 64),
+    ],
+)
+def test_a_number_is_read_whole(pattern, printed, latency):
+    assert read_number("--latency", pattern, printed, "worker 0").value == latency
+
+
+@pytest.mark.parametrize("pattern", [r"p95 ([\d.]+)", r"([\d.]+) ?m?s"])
+@pytest.mark.parametrize("printed", ["p95 1,200 ms", "p95 1m2.5s"])
+def test_or_refused(pattern, printed):
+    with pytest.raises(TrialError, match="not a plain number"):
+        read_number("--latency", pattern, printed, "worker 0")
+
+
+def test_a_latency_with_an_unknown_unit_is_not_set_beside_a_known_one():
+    outputs = [("worker 0", "p95 900 ms"), ("worker 1", "p95 2 fortnights")]
+    with pytest.raises(TrialError, match="now without"):
+        read_outputs(Measure(latency=r"p95 (\d+)"), outputs, time.monotonic() + 30)
+
+
 def test_other_words_are_no_unit():
     assert read_number("--latency", r"p95 (\d+)", "p95 2 samples", "worker 0") == (2, "")
 
@@ -90,10 +119,7 @@ ERRORS = "Status code distribution:\n  [200]\t50 responses\n\nError distribution
     [
         ("  Non-2xx or 3xx responses: 4120", WRK),
         ("  0 requests in 1.00s, 0.00B read", WRK),
-        (
-            f"{WRK}Socket errors: connect 0, read 1200, write 0, timeout 0",
-            f"{WRK}Socket errors: connect 0, read 400, write 0, timeout 0",
-        ),
+        (f"{WRK}Socket errors: connect 0, read 400, write 0, timeout 0", WRK),
         (
             f"{WRK}Socket errors: connect 3, read 0, write 0, timeout 0",
             f"{WRK}Socket errors: connect 0, read 0, write 0, timeout 7",

@@ -1,6 +1,7 @@
 """The built-in client and peers, against real servers. Nothing here depends on how fast this machine is."""
 
 import json
+import re
 import sys
 import threading
 import time
@@ -86,10 +87,44 @@ def test_a_failed_request_is_never_speed(port, path, fault, cause):
 
 
 def test_a_server_that_is_too_slow_even_when_idle_gets_no_command(bench, port):
-    options = "-n", 2, "--request", "GET /", "--max-latency", 5, "--budget", 3
+    options = "-n", 2, "--request", "GET /", "--max-latency", 5, "--budget", 3, "--svg", "/dev/null"
     document, shown = bench(*options, *served_on(port), verb="tune", status=1)
     assert (document["explored"][0]["capacity"], document["launch_command"]) == (0, None)
     assert "over the limit" in shown
+
+
+def test_an_arm_with_no_capacity_has_no_speed(bench, port, tmp_path):
+    options = (
+        "--request",
+        "GET /",
+        "--max-latency",
+        150,
+        "--peer",
+        f"now={SERVER} {port} 0.2",
+        "--svg",
+        tmp_path / "out.svg",
+    )
+    document, shown = bench(*ONCE, *options, *served_on(port), timeout=3 * PATIENCE)
+    assert [(arm["name"], arm["ratio"]["value"]) for arm in document["arms"]] == [("pinned", 1), ("now", None)]
+    assert re.search(r"^now +0 +- +- ", shown, re.MULTILINE)
+
+
+def test_a_slower_server_is_measured_at_the_baselines_percentile_and_fails(bench, port, tmp_path):
+    options = (
+        "--rounds",
+        1,
+        "--timeout",
+        16,
+        "--arms",
+        "pinned",
+        "--request",
+        "GET /",
+        "--baseline",
+        tmp_path / "out.json",
+    )
+    first, _ = bench(*options, *served_on(port, 0.02))
+    second, shown = bench(*options, "--timeout", 60, *served_on(port, 0.08), status=1, timeout=3 * PATIENCE)
+    assert len({document["arms"][0]["samples"][0]["percentile"] for document in (first, second)}) == 1, shown
 
 
 def test_a_peer_runs_once_as_it_is_and_each_workers_own_port_gets_requests(bench, port, tmp_path):

@@ -103,6 +103,18 @@ serve(bound({port}))"""
     assert (load.lost > 0, "--balance requests" in result.stdout) == (True, True)
 
 
+def test_and_when_it_ends_in_a_long_pause_of_an_answer(launch, under_way):
+    port = free_ports()
+    code = f"""
+from tests.support.http_server import *
+Who.do_GET = lambda self: (time.sleep(0.1), self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n"), time.sleep(600))
+serve(bound({port}))"""
+    running = launch("--listen", f"127.0.0.1:{port}", "--drain-timeout", 6, sys.executable, "-c", code, cwd=ROOT)
+    running.expect("the worker serves")
+    under_way(port, "/")
+    assert "requests may be lost" in running.reload().stdout
+
+
 def test_a_connection_that_asks_nothing_holds_nobody_up(service):
     running = service(ports="--listen").wait_until_serving()
     with socket.create_connection(("127.0.0.1", running.port), PATIENCE):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cpulaunch.bench import gate_summary, summary
 from cpulaunch.bench.charts import drawing
 from cpulaunch.bench.charts.drawing import CHARACTER, MARGIN, SMALL_CHARACTER, WIDTH, Panel, line, text
-from cpulaunch.bench.results import Results, mean_value
+from cpulaunch.bench.results import Results
 from cpulaunch.bench.statistics import Ratio
 
 
@@ -27,8 +27,10 @@ def arms(results: Results) -> Panel:
     regressed = {one.arm for one in results.comparisons if one.regressed}
     bars = []
     for name, ratio in ratios.items():
-        bar = _Bar(name, mean_value(results.samples[name]), "", baseline=baselines.get(name))
-        if name != reference:
+        bar = _Bar(name, results.value(results.samples[name]), "", baseline=baselines.get(name))
+        if not ratio.value:
+            bar = bar._replace(remark="over the limit")
+        elif name != reference:
             remark = f"{ratio.value:.2f}x ({summary.interval(ratio)})"
             bar = bar._replace(remark=remark, whisker=_whisker(bar.value, ratio, results.measure.is_rate))
         elif len(ratios) > 1:
@@ -84,7 +86,7 @@ def _panel(bars: Sequence[_Bar], unit: str, captions: Sequence[str], row: int) -
     remarks_left = WIDTH - MARGIN - max(len(bar.remark) for bar in bars) * SMALL_CHARACTER
     values_right = remarks_left - 10
     right = max(left + 100, values_right - max(map(len, values)) * CHARACTER - 10)
-    ticks = drawing.ticks(max(map(_reach, bars)), most=5 if right - left > 280 else 3)
+    ticks = drawing.ticks(max(map(_reach, bars)) or 1.0, most=5 if right - left > 280 else 3)
     bottom = row * len(bars)
     half = min(10, row // 2 - 3)
 

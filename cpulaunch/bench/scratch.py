@@ -1,0 +1,20 @@
+"""A temporary folder that even a KILL does not leave behind."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A shell removes it when its input closes."""
+    top = os.path.realpath(tempfile.mkdtemp(prefix="cpulaunch-"))
+    script = 'PATH=$PATH:/bin; read -r line; chmod -R u+rwX "$0"; rm -rf "$0" || { sleep 10; rm -rf "$0"; }'
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        ["/bin/sh", "-c", script, top], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ):
+        yield Path(top)
