@@ -33,6 +33,12 @@ def test_a_result_that_holds_values_compares_and_passes_none_on(tmp_path):
     assert ("stale-value" in old.read_text(), "stale-value" in new.read_text()) == (True, False)
 
 
+def test_a_capacity_of_schema_2():
+    loaded = result_file.load(str(STORED / "bench-2.json"), Measure(request="GET /", finds_capacity=True))
+    [night] = loaded.nights
+    assert (round(night.arms["pinned"].value), night.client, loaded.percentile) == (394, ["GET /", "", "200 ms"], 99)
+
+
 def test_a_dump_of_a_real_machine():
     report = run_json("doctor", "--json", "--sysroot", STORED / "dump-749c8ce.tar.gz")
     assert (report["topology"]["cores"], report["findings"]) == ([[0], [1]], [])

@@ -40,7 +40,7 @@ class Offer(NamedTuple):
     rate: float
     requests: int
     limit: float = inf
-    is_shown: bool = False
+    percentile: int | None = None  # to show; None for a step that only prepares
 
 
 class Goal(NamedTuple):
@@ -124,7 +124,7 @@ def _throughput(load: Load, goal: Goal, rough: float, idle: float) -> Outcome:
     top = _overload(load, 1.5 * rough, max(2.0, 10 * idle), growth=1.5)
     percent = _percentile(goal, top.served / 2 * goal.seconds / 4)
     count = statistics.requests_for(percent)
-    half = load(Offer(top.served / 2, count, is_shown=True))
+    half = load(Offer(top.served / 2, count, percentile=percent))
     _require_success(half)
     return Outcome(
         top.served, statistics.percentile(half.latencies, percent), percent, count, client_bound=top.client_bound
@@ -139,9 +139,12 @@ def _capacity(load: Load, goal: Goal, limit: float, rate: float, elapsed: Callab
     while len(steps) < _MOST_STEPS:
         seconds = max(requests / rate, min(_LIMITS_IN_A_STEP * limit, goal.seconds / _PRECISE_AFTER))
         has_enough = len(steps) >= _FEWEST_STEPS and (crossings or elapsed() > 2 * goal.seconds)
-        if steps and elapsed() + seconds > (goal.seconds if has_enough else goal.most_seconds):
+        is_unknown = len(steps) < _FEWEST_STEPS and not any(map(curve.holds, steps))
+        if steps and elapsed() + seconds > (goal.seconds if has_enough else goal.most_seconds * (1 + is_unknown)):
+            if is_unknown:
+                raise TrialError("there was no time to find a rate that holds", "raise --timeout, or tune's --budget")
             break
-        steps.append(load(Offer(rate, max(requests, int(rate * seconds)), limit, is_shown=True)))
+        steps.append(load(Offer(rate, max(requests, int(rate * seconds)), limit, curve.percent)))
         crossings += len(steps) > 1 and curve.holds(steps[-1]) != curve.holds(steps[-2])
         bounds = curve.interval(steps) if crossings and len(steps) >= _PRECISE_AFTER else None
         if bounds and bounds[1] / bounds[0] < _PRECISE**2:

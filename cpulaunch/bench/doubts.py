@@ -1,6 +1,7 @@
 """What a run's samples cannot support."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 from statistics import median
 
 from cpulaunch.bench import statistics
@@ -39,7 +40,10 @@ def notes(arms: Sequence[Sequence[Sample]], cpus: int) -> Iterator[Note]:
         message = (
             f"a p99 needs {statistics.requests_for(99)} requests at each rate, so there was time only for p{lower[0]}"
         )
-        yield Note("lower-percentile", message, "raise --timeout, and tune's --budget", warning=True)
+        factor = ceil(statistics.requests_for(99) / statistics.requests_for(lower[0] or 99))
+        yield Note(
+            "lower-percentile", message, f"allow {factor} times the --budget, or in bench the --timeout", warning=True
+        )
     if failed := sum(step["failed"] for sample in samples for step in sample.steps):
         yield Note("overload", f"{counted(failed, 'request')} failed at rates above the capacity")
     if any(sample.socket_errors and sample.over_limit for sample in samples):

@@ -81,7 +81,7 @@ class Client:
 
     def offer(self, offer: Offer) -> Step:
         # Arms in one round get the same arrivals, so that luck in those cancels.
-        dice = random.Random(f"{self._order.seed} {self._shown} {offer.is_shown}")
+        dice = random.Random(f"{self._order.seed} {self._shown} {offer.percentile}")
         timeout = (
             _FIRST_TIMEOUT if offer.requests == 1 else _TIMEOUT + 5 * (self._order.goal.limit or self._slowest_alone)
         )
@@ -111,18 +111,18 @@ class Client:
         served = capacity.served(offer.rate, [one.due for one in exchanges], answers)
         is_bound = cpu > _BUSY or lateness > min(_LATE, offer.limit / 4)
         step = Step(offer.rate, latencies, served, failed.failure, failed.answer, is_bound)
-        if offer.is_shown:
+        if offer.percentile:
             self._shown += 1
-            _print("step", _summary(step))
+            _print("step", _summary(step, offer.percentile))
         return step
 
 
-def _summary(step: Step) -> dict[str, float | None]:
+def _summary(step: Step, wanted: int) -> dict[str, float | None]:
     def milliseconds(percent: int) -> float | None:
         latency = statistics.percentile(step.latencies, percent)
         return None if latency == inf else 1000 * latency
 
-    percent = statistics.supported_percentile(len(step.latencies))
+    percent = min(wanted, statistics.supported_percentile(len(step.latencies)))
     counts = {"rate": step.rate, "requests": len(step.latencies), "failed": step.failed, "percentile": percent}
     return {**counts, "latency": milliseconds(percent), "median": milliseconds(50)}
 

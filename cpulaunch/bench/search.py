@@ -18,7 +18,7 @@ _HOPELESS = 0.75  # of the leader's score
 _CLOSE = 0.95  # of the leader's score
 _FEWEST_ROUNDS = 2
 _FAILURES_BEFORE_GIVING_UP = 3
-_MORE_TIME = "raise --budget, or shorten the command"
+_MORE_TIME = "raise --budget"
 
 
 class _Merit(NamedTuple):
@@ -52,7 +52,7 @@ class Search:
         self._durations: list[float] = []
         self._untried = 0
         self._last_tried = ""
-        self._last_failure = TrialError("no candidate was tried", "raise --budget")
+        self._last_failure = TrialError("no candidate was tried", _MORE_TIME)
 
     def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
         for _ in range(warmup):
@@ -206,8 +206,5 @@ def tied_for_fastest(results: Results) -> list[Arm]:
 
 
 def _ties(ours: Sequence[Sample], fastest: Sequence[Sample], in_same_rounds: bool) -> bool:
-    behind = mean_score(ours) / mean_score(fastest)
-    if not in_same_rounds or min(len(ours), len(fastest)) < _FEWEST_ROUNDS:
-        return behind >= _CLOSE
-    beaten = statistics.beats([sample.score for sample in fastest], [sample.score for sample in ours])
-    return not beaten and behind >= _HOPELESS  # A few noisy rounds prove nothing, however wide the gap.
+    is_beaten = in_same_rounds and statistics.beats([one.score for one in fastest], [one.score for one in ours])
+    return mean_score(ours) >= _CLOSE * mean_score(fastest) and not is_beaten

@@ -13,6 +13,7 @@ from cpulaunch.console import labelled
 from cpulaunch.core.model import counted
 
 _LIMIT_WIDTH = 20
+_WIDE_LEAD = 1.1
 
 Table = list[list[str]]  # the first row is the header
 
@@ -220,6 +221,8 @@ def verdict(results: Results) -> str:
     tied = [name for name in ranked if not statistics.beats(scores[ranked[0]], scores[name])]
     slower = [name for name in ranked if name not in tied]
     text = f"no clear winner: {', '.join(tied[:-1])} and {tied[-1]} are too close to tell apart"
+    if (gap := statistics.paired_ratio(scores[tied[0]], scores[tied[1]]).value) > _WIDE_LEAD:
+        text = f"no clear winner: {tied[0]} leads {tied[1]} by {gap:.2f}x, but it takes more rounds to rule out noise"
     if slower:
         verb = "is" if len(slower) == 1 else "are"
         text += f"; {', '.join(slower)} {verb} slower"

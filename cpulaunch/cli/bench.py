@@ -32,7 +32,7 @@ Examples:
   cpulaunch bench -n 4 --metric '([\\d.]+) items/s' -- python work.py
   cpulaunch bench -n 4 --against-ref v1.2 --setup 'pip install .' -- python work.py
   cpulaunch bench -n 4 --listen 127.0.0.1:8000 --request 'POST /embed' --body one.json --max-latency 200ms \\
-      --peer now='taskset -c 0-3 gunicorn -w 4 app:app' -- python serve.py
+      --peer now='taskset -c 0-3 uvicorn --workers 4 app:app' -- python serve.py
 """
 
 
@@ -51,7 +51,7 @@ def run(values: Values) -> int:
     def work() -> None:
         arms = list(results.arms.values())
         for arm in arms * session.warmup:
-            session.trial(arm)
+            session.trial(arm, " (warm-up)")
         for index in range(rounds * (_MOST_BATCHES if may_go_on else 1)):
             if index and not index % rounds and (results.is_busy or not versions.is_open(results, checks.limit)):
                 break

@@ -144,7 +144,7 @@ class Session:
         """Let no unfinished run replace this file."""
         self._precious = os.path.realpath(path)
 
-    def trial(self, arm: Arm) -> Sample:
+    def trial(self, arm: Arm, remark: str = "") -> Sample:
         setup, results = self._setup, self.results
         if order := setup.order:
             # The arms of a round share their arrivals.
@@ -157,7 +157,7 @@ class Session:
         require_one_unit(one.unit for one in (sample, *results.every_sample))
         require_units_or_none(one.latency_unit for one in (sample, *results.every_sample) if one.latency)
         figure = summary.with_unit(sample.value, sample.unit or self.measure.unit)
-        self._advance(f"{arm.name}: {'over the limit' if sample.over_limit else figure}", 1)
+        self._advance(f"{arm.name}: {'over the limit' if sample.over_limit else figure}{remark}", 1)
         return sample
 
     def say(self, line: str) -> None:

@@ -44,6 +44,11 @@ def test_nor_has_one_that_is_slow_under_any_load(queue):
     assert queue.search(Goal(0.2, 45, 300), 0)[0].latency > 0.2
 
 
+def test_one_step_that_misses_is_no_capacity_of_0():
+    with pytest.raises(TrialError, match="no time"):
+        Queue(0.1, places=50, varies=True).search(Goal(0.2, 1, 1, percentile=99), 0)
+
+
 def test_with_too_little_time_for_459_requests_a_lower_percentile_is_named():
     outcome, seconds = Queue(0.2).search(Goal(2, 25, 75), 0)
     assert (75 < outcome.percentile < 99, seconds <= 80) == (True, True)

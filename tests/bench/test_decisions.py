@@ -5,7 +5,7 @@ from math import exp, log
 
 import pytest
 
-from cpulaunch.bench import baseline, space, statistics
+from cpulaunch.bench import baseline, space, statistics, summary
 from cpulaunch.bench.measure import Measure, Sample, read_number
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.rounds import run_round
@@ -150,6 +150,14 @@ def test_tune_confirms_on_fresh_rounds():
     assert results.winner == recommended(results).name
     assert {len(samples) for samples in results.samples.values()} == {ROUNDS}
     assert set(trials[-ROUNDS * len(results.samples) :]) == results.samples.keys()
+
+
+def test_a_wide_lead_in_noisy_rounds_is_recommended_and_not_called_close():
+    arms = {"plain": Arm("plain", (), {}), "tuned": Arm("tuned", ("--preload",), {})}
+    rates = {"plain": (67, 65, 64, 54), "tuned": (77, 77, 69, 95)}
+    results = Results("tune", ["work"], Measure("x"), FACTS, arms)
+    results.samples = {name: [Sample(rate, rate) for rate in rates[name]] for name in arms}
+    assert (recommended(results).name, "tuned leads plain by 1.27x" in summary.verdict(results)) == ("tuned", True)
 
 
 def test_tune_keeps_to_the_latency_limit():

@@ -31,6 +31,9 @@ def _panel(results: Results, name: str, points: list[rates.Point], top_rate: flo
 
     title = f"{drawing.clipped(name, drawing.LONGEST_NAME)}: {rates.percentile(results)} in ms against requests/s"
     shapes = [text(MARGIN, _TOP - 16, title, "strong")]
+    shapes += [
+        text((_LEFT + _RIGHT) / 2, _BOTTOM + 32, "a dot for each step, and a line for their mean", "quiet", "middle")
+    ]
     for tick in x_ticks:
         shapes += [line(x(tick), _TOP, x(tick), _BOTTOM, "grid")]
         shapes += [text(x(tick), _BOTTOM + 16, summary.figure(tick), "quiet", "middle")]
@@ -46,4 +49,4 @@ def _panel(results: Results, name: str, points: list[rates.Point], top_rate: flo
     for point in points:
         holds = point.latency is not None and point.latency <= limit
         shapes.append(drawing.dot(x(point.rate), y(point.latency), "best" if holds else "bad"))
-    return Panel(shapes, _BOTTOM + 26)
+    return Panel(shapes, _BOTTOM + 52)
