@@ -17,6 +17,8 @@ from cpulaunch.cli.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 
+_PLANNED = 0.95  # of the budget, since the last trial may take longer than any before it
+
 _EPILOG = """\
 Launch options (see cpulaunch --help) apply to every candidate, and what they fix is not searched.
 
@@ -46,7 +48,7 @@ def run(values: Values) -> int:
         return maker.arm(choice.name, maker.common.plus(parse_options(choice.options)))[0]
 
     def work() -> None:
-        left = values["budget"] - (time.monotonic() - began)
+        left = _PLANNED * values["budget"] - (time.monotonic() - began)
         search = Search(results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded)
         search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), session.warmup)
 

@@ -91,7 +91,11 @@ def alive(pid):
 
 
 def thread_masks(pid):
-    return {tuple(sorted(os.sched_getaffinity(thread.id))) for thread in psutil.Process(pid).threads()}
+    masks = set()
+    for thread in psutil.Process(pid).threads():
+        with contextlib.suppress(ProcessLookupError):  # It has ended since.
+            masks.add(tuple(sorted(os.sched_getaffinity(thread.id))))
+    return masks
 
 
 def free_ports(count=1):
