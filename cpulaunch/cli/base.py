@@ -129,7 +129,7 @@ def show(text: str) -> None:
     """Print to stdout, without colour unless it is a terminal. Bytes that are not UTF-8 pass through."""
     if not os.isatty(1) or os.environ.get("NO_COLOR"):
         text = click.unstyle(text)
-    click.echo(os.fsencode(text))
+    click.echo(text.encode(errors="surrogateescape"))
 
 
 def show_json(document: object) -> None:

@@ -50,6 +50,11 @@ def test_each_listed_library_gives_the_same_results_with_several_threads_and_oth
     assert not set(first["chance"]) & set(second["chance"])
 
 
+def test_a_listed_library_that_is_run_as_a_module_is_not_run_twice():
+    result = run("-n", 2, "--preload", "--", "python", "-m", "uvicorn", "--version")
+    assert ("has imported uvicorn" in result.stderr, "RuntimeWarning" in result.stderr) == (True, False)
+
+
 def test_a_seed_for_torch_from_a_named_module_holds(tmp_path):
     (tmp_path / "seeding.py").write_text("import torch\ntorch.manual_seed(7)")
     command = "python", "-c", "import os, seeding; os.write(1, b'%d ' % seeding.torch.initial_seed())"

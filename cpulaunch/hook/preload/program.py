@@ -83,7 +83,9 @@ class Program:
         if brief.kind == "code":
             self._read_text(os.fsencode(textwrap.dedent(brief.target)))  # as Python does from 3.14 on
         elif brief.kind == "module":
-            self._follow(Import(brief.target, ("__main__",)), is_named=True)
+            main = Import(brief.target, ("__main__",))
+            # The module that is to run must not have been imported before.
+            self._follow(Import(main.package) if main.package in SAFE else main, is_named=True)
         else:  # A console script stands for the package that it starts.
             self._read_file(brief.target, names_packages=not brief.target.endswith(".py"))
         for word in brief.apps:
