@@ -72,7 +72,7 @@ def test_the_work_of_ps_grows_no_faster_than_the_workers(launch, monkeypatch):
         return made
 
     calls(2)  # for what is imported and compiled once
-    assert calls(200) <= 5 * calls(40)
+    assert 5 * calls(40) >= calls(200)  # in this order, since the ended ones may linger as zombies
 
 
 @pytest.mark.parametrize(("own", "parents", "is_found"), [(1, 0, True), (0, 1, True), (0, 0, False)])
