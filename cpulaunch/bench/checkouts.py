@@ -101,9 +101,12 @@ class Repository:
         _git("-C", tree, "fetch", "--quiet", "--update-shallow", "origin", commit)
         _git("-C", tree, "update-ref", "--no-deref", "HEAD", commit)
         _git("-C", tree, "reset", "--quiet", "--hard" if is_old else "--mixed")
-        named = set(map(os.path.realpath, command))
-        untracked = [name for name in self._files("--others") if str(self._top / name) in named]
-        for name in untracked if is_old else self._files("--others", "--cached"):
+        if is_old:
+            named = set(map(os.path.realpath, command))
+            copied = [name for name in self._files("--others") if str(self._top / name) in named]
+        else:
+            copied = self._files("--others", "--cached")
+        for name in copied:
             source, target = self._top / name, tree / name
             if os.path.lexists(source) and not os.path.lexists(target):
                 target.parent.mkdir(parents=True, exist_ok=True)

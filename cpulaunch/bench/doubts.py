@@ -46,6 +46,6 @@ def notes(arms: Sequence[Sequence[Sample]], cpus: int) -> Iterator[Note]:
         )
     if failed := sum(step["failed"] for sample in samples for step in sample.steps):
         yield Note("overload", f"{counted(failed, 'request')} failed at rates above the capacity")
-    if any(sample.socket_errors and sample.over_limit for sample in samples):
+    if any(sample.socket_errors for sample in samples):
         message = "the client reports timeouts, which its latencies leave out, so those trials are over the limit"
         yield Note("timeouts", message, "use less load", warning=True)

@@ -63,6 +63,12 @@ def _titles(results: Results) -> tuple[str, str]:
     return _titled(measure.name, value_unit(results)), _titled(latency, latency_unit(results))
 
 
+def _speed_cells(ratio: Ratio, is_reference: bool) -> list[str]:
+    if not ratio.value:
+        return ["-", "-"]
+    return [f"{ratio.value:.2f}x", "reference" if is_reference else interval(ratio)]
+
+
 def _limit_cell(results: Results, samples: list[Sample]) -> str:
     if results.meets_latency(samples):
         return "-"
@@ -123,7 +129,7 @@ def comparison_table(results: Results) -> Table:
             [
                 name,
                 figure(results.value(samples)),
-                *((f"{ratio.value:.2f}x", interval(ratio) if index else "reference") if ratio.value else ("-", "-")),
+                *_speed_cells(ratio, is_reference=index == 0),
                 figure(mean_latency(samples)),
                 _limit_cell(results, samples),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",

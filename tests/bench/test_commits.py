@@ -102,7 +102,8 @@ def test_two_versions_that_would_import_one_install_are_noticed(bench, project, 
     assert "same installed model" in bench(*METRIC, "--against", "python work.py", "python", "work.py", **details)[1]
     assert_refused(run("bench", "-q", "--against-ref", "HEAD", "python", "work.py", **details), "same installed model")
     (project / "src/work.py").write_text((project / "work.py").read_text())
-    assert "same installed" not in bench(*METRIC, "--against-ref", "HEAD", "python", "src/work.py", **details)[1]
+    for gate in ["--against", "python work.py"], ["--against-ref", "HEAD"]:
+        assert "same installed" not in bench(*METRIC, *gate, "python", "src/work.py", **details)[1]
 
 
 def test_a_program_of_the_users_own_venv_is_refused(project):

@@ -182,6 +182,8 @@ def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
     results, _ = tune(0, best=128, fails=lambda workers, trials: workers > 32 or trials == 1)
     assert recommended(results).name.startswith("32 x")
     assert "128 x 1" in results.left_out
+    results, _ = tune(0, fails=lambda _, trials: trials <= 2)
+    assert (list(results.left_out), recommended(results).name.startswith("16 x")) == (["1 x 128"], True)
     with pytest.raises(TrialError):
         tune(0, fails=lambda *_: True)
 

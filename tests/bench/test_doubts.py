@@ -73,7 +73,8 @@ def test_timeouts_put_a_candidate_over_the_limit_and_otherwise_fail_the_trial(be
 def test_no_verdict_rests_on_a_p99_of_60_requests(bench):
     document, shown = bench("--max-latency", 200, "--budget", 2, *wrk(60, "20ms"), verb="tune", status=1)
     assert (document["launch_command"], "459 requests, and a trial had 60, which support p92" in shown) == (None, True)
-    assert "no verdict" in bench("--against", SERVE, "--max-latency", 10, *wrk(60, "20ms"), status=125)[1]
+    for limit in [], ["--max-latency", 10]:
+        assert "no verdict" in bench("--against", SERVE, *limit, *wrk(60, "20ms"), status=125)[1]
 
 
 def test_nor_on_a_busy_machine(bench, launch):
