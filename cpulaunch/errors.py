@@ -40,6 +40,8 @@ class ProgramError(CpulaunchError):
 class TrialError(ProgramError):
     """A benchmark trial gave no measurement."""
 
+    fits: int | None = None  # the most workers that memory may hold, if that was why
+
 
 class NotExecutableError(CpulaunchError):
     """The command exists but cannot be run."""

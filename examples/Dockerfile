@@ -1,6 +1,6 @@
 # From the repository's root:
 #   docker build -f examples/Dockerfile -t cpulaunch-example .
-#   docker run --rm -p 8000:8000 --cpuset-cpus 0-3 -e CPULAUNCH_NINSTANCES=2 cpulaunch-example
+#   docker run --rm -p 8000:8000 --cpuset-cpus 0-3 --memory 1g cpulaunch-example
 ARG BASE_IMAGE=python:3.12-slim
 
 # The library behind --hide-other-cpus needs a C compiler, which stays in this stage.
@@ -24,7 +24,7 @@ COPY examples/serve.py /app/
 WORKDIR /app
 USER 65532:65532
 # Any launch option works as CPULAUNCH_<OPTION>, here or with `docker run -e`.
-ENV CPULAUNCH_NINSTANCES=2 \
+ENV CPULAUNCH_NINSTANCES=auto \
     CPULAUNCH_LISTEN=0.0.0.0:8000 \
     CPULAUNCH_RESTART=on-failure \
     CPULAUNCH_HEALTH=/ \

@@ -19,13 +19,12 @@ spec:
           image: cpulaunch-example
           imagePullPolicy: IfNotPresent
           env:
-            - name: CPULAUNCH_NINSTANCES
-              value: "2"
+            - name: CPULAUNCH_NINSTANCES # as many workers as the CPU and memory limits below allow
+              value: auto
             - name: CPULAUNCH_GRACE
               value: "25"
-            # The memory limit below must hold three, because a successor starts before its predecessor stops.
             - name: CPULAUNCH_MAX_MEMORY
-              value: 300Mi
+              value: 200Mi
             - name: CPULAUNCH_LOG_FORMAT
               value: json
           ports:

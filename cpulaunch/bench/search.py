@@ -52,6 +52,8 @@ class Search:
         self._durations: list[float] = []
         self._untried = 0
         self._last_tried = ""
+        self._failures = 0
+        self._most_workers = inf
         self._last_failure = TrialError("no candidate was tried", _MORE_TIME)
 
     def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
@@ -109,7 +111,9 @@ class Search:
             for choice in racing:
                 if len(explored.get(choice.name, ())) >= laps:
                     continue
-                if may_try(choice.name not in explored):
+                if choice.name not in explored and self._is_too_large(choice):
+                    self._results.left_out[choice.name] = f"at most {self._most_workers} of its workers fit in memory"
+                elif may_try(choice.name not in explored):
                     self._explore(choice)
                 elif choice.name not in explored:
                     self._untried += 1
@@ -124,6 +128,10 @@ class Search:
             survivors = max(2, ceil(len(ranked) * _SURVIVING_FRACTION))
             racing = close[:survivors]
             laps += 1
+
+    def _is_too_large(self, choice: Choice) -> bool:
+        is_open = self._most_workers < inf and choice.name not in self._results.left_out
+        return is_open and self._arm(choice).jobs > self._most_workers
 
     def _merit(self, choice: Choice) -> _Merit:
         samples = self._results.explored[choice.name]
@@ -149,7 +157,10 @@ class Search:
         results.samples.pop(name, None)
         results.left_out[name] = error.message.partition(": ")[2]  # without the arm's name
         results.last_output[name] = error.output.strip().rpartition("\n")[2][:200]
-        if not results.explored and len(results.left_out) >= _FAILURES_BEFORE_GIVING_UP:
+        if error.fits and "--memory-allocator" not in results.arms[name].options:  # That changes a worker's size.
+            self._most_workers = min(self._most_workers, error.fits)
+        self._failures += not error.fits
+        if not results.explored and self._failures >= _FAILURES_BEFORE_GIVING_UP:
             raise error
 
     def _with_simpler_rival(self, finalists: list[Arm]) -> list[Arm]:

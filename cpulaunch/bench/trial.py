@@ -58,7 +58,12 @@ def run_trial(setup: Setup, arm: Arm, launch: Launch) -> Sample:
         try:
             return _Trial(setup, arm, launch, folder).run()
         except TrialError as error:
-            raise TrialError(f"arm {arm.name!r}: {error.message}", error.hint, error.output) from None
+            record, failure = trial_launcher.read_record(folder), error
+            if record.fits is not None:
+                failure = TrialError(*record.errors[0].split("; ", 1))
+            named = TrialError(f"arm {arm.name!r}: {failure.message}", failure.hint, failure.output)
+            named.fits = record.fits
+            raise named from None
 
 
 def _throttled_seconds() -> float:

@@ -22,6 +22,7 @@ class Record(NamedTuple):
     began: float | None = None  # when its first worker started, on the monotonic clock
     errors: tuple[str, ...] = ()
     blamed_ranks: tuple[int, ...] = ()
+    fits: int | None = None
 
 
 def command_for(asked: Asked, folder: Path) -> list[str]:
@@ -49,6 +50,6 @@ def main() -> None:
     else:
         messages = tuple(report.message for report in outcome.errors)
         ranks = tuple(report.rank for report in outcome.errors if report.rank is not None)
-        status, record = outcome.status, Record(outcome.began, messages, ranks)
+        status, record = outcome.status, Record(outcome.began, messages, ranks, outcome.fits)
     (folder / "record.json").write_text(json.dumps(record._asdict()))
     sys.exit(status)

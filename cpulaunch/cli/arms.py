@@ -85,6 +85,7 @@ def _stored_notes(prepared: Prepared) -> Iterator[Note]:
 def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     """Return the plan with the name of each variable, and only the values that the launcher computed."""
     plan = prepared._replace(notes=tuple(_stored_notes(prepared))).document()
+    del plan["memory"]  # It is the moment's, and no part of an arm.
     shown = _COMPUTED - dict(prepared.settings.environment.env).keys()
     for worker in plan["workers"]:
         worker["env"] = {name: value if name in shown else None for name, value in worker["env"].items()}
@@ -103,8 +104,10 @@ def _asked(given: Given, checkout: Checkout | None) -> Asked:
 class ArmMaker:
     """Holds the launch options that were given, and what each arm that it has made launches."""
 
-    def __init__(self, context: click.Context) -> None:
+    def __init__(self, context: click.Context, *, searches_count: bool = False) -> None:
         given = read_given(context)
+        if searches_count and given.values.get("ninstances") == "auto":
+            given = given.without(["ninstances"])
         if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
         self.asked = interpret(given)
@@ -141,7 +144,9 @@ class ArmMaker:
     def arm(self, name: str, given: Given, checkout: Checkout | None = None) -> tuple[Arm, object]:
         """Return an arm, and a value that is equal for arms that would run the same."""
         prepared = self.prepared(given, checkout)
-        self.launches[name] = Launch(_asked(given, checkout), checkout)
+        # A trial must run the count that its result names, so `auto` may not lower it.
+        asked = _asked(given, checkout)._replace(request=prepared.asked._replace(auto=False))
+        self.launches[name] = Launch(asked, checkout)
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
         settings = prepared.settings
         confine = settings.pinning.confine or "watch"

@@ -9,6 +9,7 @@ import click
 from cpulaunch.cli import maps, options, topology
 from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
+from cpulaunch.diagnosis.findings import memory_findings
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables, haproxy, libraries
 from cpulaunch.host.cgroup import Cgroups
@@ -57,6 +58,7 @@ def run(values: Values) -> int:
         *_backend_findings(machine, faults),
         *_variable_findings(environ, plan.workers[0]),
         *_cgroup_findings(Cgroups(root)),
+        *memory_findings(machine.memory),
     ]
     findings += filter(None, (hiding_fault, balancing_fault))
     report: dict[str, Any] = {
@@ -125,6 +127,9 @@ def _cgroup_findings(cgroups: Cgroups) -> Iterator[Note]:
     if path := cgroups.oom_group():
         message = f"{path} is set, so one worker that is killed for memory ends the whole launch"
         yield Note("oom-group", message, "--max-memory replaces a worker before it grows that far", warning=True)
+    if kills := cgroups.oom_kills():
+        message = f"the kernel has killed {kills} of this cgroup's processes for memory"
+        yield Note("oom-kills", message, "raise the limit, or let --ninstances auto choose the count", warning=True)
     counters = cgroups.throttling()
     if counters and counters.throttled_periods:
         message = f"the quota has paused this cgroup in {counters.throttled_periods} of {counters.periods} periods"

@@ -9,7 +9,7 @@ from cpulaunch.console import printable
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Asked, Prepared
 from cpulaunch.jobs.prepare import prepare
-from cpulaunch.planning import variables
+from cpulaunch.planning import auto_count, variables
 
 
 def show_plan(asked: Asked, as_json: bool) -> None:
@@ -36,6 +36,11 @@ def _lines(prepared: Prepared) -> Iterator[str]:
     yield ""
     yield from maps.plan_map(prepared.machine, prepared.plan)
     yield from maps.claim_lines(prepared.claims)
+    if prepared.machine.memory:
+        yield printable(f"memory: {prepared.machine.memory}")
+    if prepared.asked.auto:
+        bound = auto_count.bound(prepared.machine, prepared.request, len(prepared.jobs))
+        yield f"{bound}; a launch takes fewer if memory is short"
     caveat = " (not tried: this is a dump)" if prepared.settings.sysroot else ""
     yield f"backend: {prepared.backend.name}{caveat}"
     if prepared.settings.logging.verbose:

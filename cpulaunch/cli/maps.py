@@ -7,7 +7,7 @@ from itertools import groupby
 import click
 
 from cpulaunch.console import labelled, printable
-from cpulaunch.core.model import Claim, Machine, Note, Plan, counted
+from cpulaunch.core.model import Claim, Machine, Note, Plan, counted, mebibytes
 from cpulaunch.planning.cores import NO_NODE, Core, cores_within
 
 _ROW_WIDTH = 72
@@ -145,7 +145,9 @@ def limit_rows(machine: Machine) -> Iterator[tuple[str, str, str]]:
     yield "allowed", str(machine.allowed), f"{counted(len(machine.allowed), 'CPU')} on {counted(cores, 'core')}"
     yield from machine.limits
     if not machine.limits:
-        yield "limits", "none", "no cpuset, affinity or quota narrows it"
+        yield "limits", "none", "no cpuset, affinity, quota or memory limit narrows it"
+    if memory := machine.memory:
+        yield "free memory", mebibytes(memory.free), str(memory)
     if machine.isolated:
         yield "isolated", str(machine.isolated), "the kernel balances no load on these CPUs"
 

@@ -7,8 +7,10 @@ import click
 
 from cpulaunch.cli import maps, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
+from cpulaunch.console import printable
+from cpulaunch.core.model import mebibytes
 from cpulaunch.diagnosis.discovery import find_subjects, launchers_findings
-from cpulaunch.diagnosis.findings import Usage, diagnose
+from cpulaunch.diagnosis.findings import Usage, diagnose, memory_limits
 from cpulaunch.diagnosis.usage import sample
 from cpulaunch.host.machine import read_machine
 
@@ -29,7 +31,8 @@ def run(values: Values) -> int:
     elif usages:
         header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "PSS", "on node", "command"
         rows = [_row(usage) for usage in usages]
-        show("\n".join(maps.table([header, *rows]) + maps.note_lines(findings)))
+        limits = [printable(f"memory: {memory}") for memory in memory_limits(usages)]
+        show("\n".join(maps.table([header, *rows]) + limits + maps.note_lines(findings)))
     else:
         show("no running launch; give a pid to look at any other process")
     return 1 if values["check"] and findings else 0
@@ -50,6 +53,7 @@ def _document(usage: Usage) -> dict[str, Any]:
         "memory_bytes": usage.memory,
         "pss_bytes": usage.proportional_memory,
         "memory_by_node": usage.memory_by_node,
+        "memory": usage.memory_limit and usage.memory_limit._asdict(),
         "throttled_periods": usage.throttled,
     }
 
@@ -64,8 +68,8 @@ def _row(usage: Usage) -> list[str]:
         str(len(usage.threads)),
         str(usage.busy),
         f"{usage.cpu_percent:.0f}",
-        f"{usage.memory / 2**20:.0f} MiB",
-        "-" if usage.proportional_memory is None else f"{usage.proportional_memory / 2**20:.0f} MiB",
+        mebibytes(usage.memory),
+        "-" if usage.proportional_memory is None else mebibytes(usage.proportional_memory),
         _memory_percentages(usage) or "-",
         usage.command[:_COMMAND_WIDTH] if os.isatty(1) else usage.command,
     ]

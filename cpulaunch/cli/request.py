@@ -89,6 +89,10 @@ def interpret(given: Given) -> Asked:
     sources = [flag_of(name) for name in ("health", "notify", "ready_after") if name in values]
     if len(sources) > 1:
         notes.append(Note("one-source", f"{sources[0]} decides when a worker serves", f"leave out {sources[-1]}"))
+    if values.get("ninstances") == "auto":
+        if values.get("start") == "together":
+            raise UsageError("--ninstances auto conflicts with --start together", "give a number, or leave out --start")
+        values |= {"ninstances": None, "auto": True, "supervise": True}
     values |= {
         "node_ids": values.get("node_id"),
         "command": given.command,

@@ -34,6 +34,7 @@ def document(machine: Machine) -> dict[str, Any]:
         "kinds": groups(machine.kinds),
         "isolated": list(machine.isolated),
         "quota": machine.quota,
+        "memory": machine.memory and machine.memory._asdict(),
         "limits": [limit._asdict() for limit in machine.limits],
         "notes": [note._asdict() for note in machine.notes],
     }

@@ -35,7 +35,7 @@ def run(values: Values) -> int:
     The last line on stdout is the launch command.
     """
     began = time.monotonic()
-    maker = ArmMaker(click.get_current_context())
+    maker = ArmMaker(click.get_current_context(), searches_count=True)
     session = Session("tune", values, maker, values["budget"])
     results = session.results
     if not session.measure.metric and not session.measure.has_client and not session.measure.split_work:

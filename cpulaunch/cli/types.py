@@ -55,6 +55,18 @@ class Whole(click.IntRange):
             self.fail(f"{value[:40]!r} is not a whole number in range; give one from {self.min} to {self.max:,}")
 
 
+class WorkerCount(Whole):
+    """A whole number, or `auto`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value).strip().lower() == "auto":
+            return "auto"
+        try:
+            return super().convert(value, param, ctx)
+        except click.BadParameter as error:
+            self.fail(f"{error.message}, or auto")
+
+
 class Number(click.FloatRange):
     """A number that is not negative."""
 

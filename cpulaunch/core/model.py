@@ -43,6 +43,22 @@ class Limit(NamedTuple):
     source: str
 
 
+class Memory(NamedTuple):
+    """A limit in bytes, and what counts toward it. Page cache does not, since the kernel can reclaim it."""
+
+    limit: int
+    used: int
+    mapped: int  # the page cache that programs have mapped: their libraries, and often their weights
+    source: str
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.used
+
+    def __str__(self) -> str:
+        return f"{mebibytes(self.used)} of {mebibytes(self.limit)} are in use ({self.source})"
+
+
 class Machine(NamedTuple):
     """The host's topology and what this process may use of it. Unknown groups are None."""
 
@@ -61,6 +77,7 @@ class Machine(NamedTuple):
     notes: tuple[Note, ...] = ()
     isolated: CpuSet = CpuSet()  # the kernel moves no thread onto or off these
     distances: Mapping[int, Mapping[int, int]] | None = None  # between the nodes that have CPUs
+    memory: Memory | None = None  # the limit with the least room
 
 
 class Claim(NamedTuple):
@@ -100,6 +117,7 @@ class Request(NamedTuple):
     outer_rank: int = 0
     outer_ranks: int = 1
     redirected: bool = False  # TorchServe starts each worker of each model as a launch of its own
+    auto: bool = False  # the count is the most that the cores allow, and memory may lower it
 
     @property
     def asks_for_every_kind(self) -> bool:
@@ -145,6 +163,10 @@ def refuse_warnings(notes: tuple[Note, ...]) -> None:
     for note in notes:
         if note.warning:
             raise UsageError(f"--strict: {note.message}", note.hint or "drop --strict to run anyway")
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,6 +8,7 @@ from cpulaunch.core.tuples import NamedTuple
 
 RESTART_POLICIES = ("no", "on-failure", "always")
 REPLACEMENTS = ("overlap", "stop-first")
+STARTS = ("together", "in-turn")
 DEFAULT_MAX_RESTARTS = 5
 HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 SETTLE = 0.2  # time for a connection that was just accepted to deliver its request
@@ -47,6 +48,7 @@ class Policy(NamedTuple):
     max_memory: int | None = None
     keep_going: bool = False
     ready_after: float | None = None
+    start: str | None = None
 
     @property
     def time_to_serve(self) -> float:
@@ -71,6 +73,7 @@ class Slot(NamedTuple):
     stale: bool = False  # the present change is to replace it
     on_trial: bool = False  # a change that has not succeeded started it, so its failure does not end the launch
     replaces: SlotId | None = None  # the predecessor that runs on until this one serves
+    starts_again: bool = False  # it is leaving for want of memory, and its first start is to be repeated
 
 
 class Change(NamedTuple):

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.core.model import Machine, Note, counted
+from cpulaunch.core.model import Machine, Memory, Note, counted
 from cpulaunch.planning.cores import cores_within
 
+_NEARLY_FULL = 0.95
 _HIDE = "a native program that counts the host's CPUs needs --hide-other-cpus"
 
 
@@ -44,6 +45,7 @@ class Usage(NamedTuple):
     quota: float | None
     proportional_memory: int | None = None  # None where the kernel does not show it
     pool: int = 0  # the most like children that one of its processes has
+    memory_limit: Memory | None = None
 
     @property
     def busy(self) -> int:
@@ -84,12 +86,25 @@ def diagnose(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     # An idle master has the CPUs of all its workers, and takes nothing from them.
     competing = [usage for usage in usages if usage.subject.with_descendants or usage.busy]
     yield from _overlaps(competing, machine)
+    for memory in memory_limits(usages):
+        yield from memory_findings(memory)
     if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
         message = f"the CPU quota of {throttled[0].quota:g} paused {_listed(throttled)} while being watched"
         hint = "run no more busy threads than the quota, as cpulaunch does by default, or raise it"
         if any(usage.busy > (usage.subject.planned_threads or usage.busy) for usage in throttled):
             hint = f"{hint}; {_HIDE}"
         yield Note("throttled", message, hint, warning=True)
+
+
+def memory_findings(memory: Memory | None) -> Iterator[Note]:
+    if memory and memory.used > _NEARLY_FULL * memory.limit:
+        hint = "raise the limit, run fewer workers, or share libraries with --preload"
+        yield Note("memory-nearly-full", f"memory is nearly full: {memory}", hint, warning=True)
+
+
+def memory_limits(usages: Sequence[Usage]) -> list[Memory]:
+    """List each limit that the workers are under once."""
+    return list({usage.memory_limit.source: usage.memory_limit for usage in usages if usage.memory_limit}.values())
 
 
 def _overlaps(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:

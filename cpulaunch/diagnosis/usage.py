@@ -12,7 +12,7 @@ import psutil
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.diagnosis.discovery import Children
 from cpulaunch.diagnosis.findings import Subject, Thread, Usage
-from cpulaunch.host import processes
+from cpulaunch.host import memory, processes
 from cpulaunch.host.cgroup import Cgroups, read_mounts
 from cpulaunch.host.sysroot import Sysroot
 
@@ -86,6 +86,7 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
                 throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
                 quota=quota[0] if quota else None,
                 proportional_memory=proportional_bytes(members),
+                memory_limit=memory.tightest(Sysroot(), cgroups[subject]),
                 pool=_largest_pool(members, children),
             )
         )

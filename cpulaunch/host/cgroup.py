@@ -194,7 +194,7 @@ class Cgroups:
             return None
         _, quota_file = quota
         folder = quota_file.rpartition("/")[0]
-        stat = self._counters(f"{folder}/cpu.stat")
+        stat = self.counters(f"{folder}/cpu.stat")
         # v2 counts in microseconds, and v1 in nanoseconds under another name.
         seconds = stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9
         return Throttling(stat.get("nr_periods", 0), stat.get("nr_throttled", 0), seconds)
@@ -203,7 +203,7 @@ class Cgroups:
         """Count the cgroup's processes that the kernel has killed for memory, or 0 where it does not tell."""
         for folder in self.folders("memory"):
             for name in "memory.events", "memory.oom_control":
-                counters = self._counters(f"{folder}/{name}")
+                counters = self.counters(f"{folder}/{name}")
                 if "oom_kill" in counters:
                     return counters["oom_kill"]
         return 0
@@ -213,7 +213,7 @@ class Cgroups:
         paths = (f"{folder}/memory.oom.group" for folder in self.folders("memory"))
         return next((path for path in paths if self._root.text(path) == "1"), None)
 
-    def _counters(self, path: str) -> dict[str, int]:
+    def counters(self, path: str) -> dict[str, int]:
         values = fields(self._root.text(path), separator=None)
         return {name: int(value) for name, value in values.items() if value.isdecimal()}
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 
 from cpulaunch.errors import LimitError, UsageError
-from cpulaunch.host import topology
+from cpulaunch.host import memory, topology
 from cpulaunch.host.archive import Archive
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import STATUS, read_affinity
@@ -98,8 +98,8 @@ def _sysfs_paths(root: Sysroot) -> Iterator[str]:
 def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     """Write the files that would hold names anew, with only their limits in them."""
     yield "/proc/cpuinfo", _anonymous_cpuinfo(root)
-    memory = fields(root.text(STATUS)).get("Mems_allowed_list")
-    status = {"Cpus_allowed_list": read_affinity(root), "Mems_allowed_list": memory}
+    nodes = fields(root.text(STATUS)).get("Mems_allowed_list")
+    status = {"Cpus_allowed_list": read_affinity(root), "Mems_allowed_list": nodes}
     yield STATUS, "\n".join(f"{name}:\t{value}" for name, value in status.items() if value)
     yield "/proc/self/cgroup", "0::/"
     yield "/proc/self/mountinfo", "1 0 0:1 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
@@ -114,6 +114,13 @@ def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
         yield "/sys/fs/cgroup/cpu.max", f"{round(cpus * 1_000_000)} 1000000"
     if cgroups.oom_group():
         yield "/sys/fs/cgroup/memory.oom.group", "1"
+    if whole := memory.of_machine(root):
+        sizes = {"MemTotal": whole.limit, "MemAvailable": whole.free, "Mapped": whole.mapped}
+        yield memory.MEMINFO, "\n".join(f"{name}: {size >> 10} kB" for name, size in sizes.items())
+    if limit := min(memory.of_cgroups(root, cgroups), key=lambda one: one.free, default=None):
+        yield f"/sys/fs/cgroup/memory.{'high' if limit.source.endswith('.high') else 'max'}", str(limit.limit)
+        yield "/sys/fs/cgroup/memory.current", str(limit.used)
+        yield "/sys/fs/cgroup/memory.stat", f"file_mapped {limit.mapped}"
 
 
 def _anonymous_cpuinfo(root: Sysroot) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet
-from cpulaunch.core.model import Limit, Machine, Note
+from cpulaunch.core.model import Limit, Machine, Note, mebibytes
 from cpulaunch.errors import CpulaunchError, UsageError
-from cpulaunch.host import numa
+from cpulaunch.host import memory, numa
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot, fields
 from cpulaunch.host.topology import Topology
@@ -45,6 +45,8 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         limits.append(Limit("affinity", str(allowed), "inherited from the parent process"))
     if quota is not None:
         limits.append(Limit("quota", f"{quota:g}", quota_file))
+    if lowest := min(memory.of_cgroups(root, cgroups), default=None):
+        limits.append(Limit("memory", mebibytes(lowest.limit), lowest.source))
 
     cores, described = topology.cores(online)
     if not described and len(online) > 1:
@@ -70,6 +72,7 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         nearest_memory=numa.nearest_memory(root, nodes, memory_nodes) if nodes and memory_nodes else None,
         isolated=online & (topology.isolated() | cgroups.isolated()),
         distances=numa.read_distances(root, nodes) if nodes else None,
+        memory=memory.tightest(root, cgroups),
         limits=tuple(limits),
         notes=(*root.notes(), *notes),
     )

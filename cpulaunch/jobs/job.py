@@ -100,6 +100,7 @@ class Prepared(NamedTuple):
             "idle_reasons": {reason: list(cpus) for reason, cpus in self.plan.idle_reasons.items()},
             "notes": [note._asdict() for note in self.notes],
             "workers": workers,
+            "memory": self.machine.memory and self.machine.memory._asdict(),
         }
         if self.balancer:
             from cpulaunch.jobs import balancing

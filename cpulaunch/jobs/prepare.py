@@ -24,7 +24,7 @@ from cpulaunch.jobs.job import Asked, Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
-from cpulaunch.planning import outer_launcher, sharing, variables
+from cpulaunch.planning import auto_count, outer_launcher, sharing, variables
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.planning.quota import declared_quota_variables
 from cpulaunch.planning.variables import Changes
@@ -46,6 +46,9 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
     settings, inherited = asked.settings, caller_environment()
     environ = inherited | dict(settings.environment.env)
     machine, request = read_own_part(root, asked.request, inherited, settings)
+    if request.auto:
+        request = auto_count.with_most_workers(machine, request)
+        asked = asked._replace(request=asked.request._replace(ninstances=request.ninstances))
     if REDIRECT_PYTHON in inherited:
         request = sharing.redirected(request)
     with claiming.turn(request, settings) if to_start else nullcontext(()) as claim_notes:

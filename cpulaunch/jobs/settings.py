@@ -103,6 +103,12 @@ class Settings(NamedTuple):
         return self.serving.base_port is None and not self.plain
 
     @property
+    def waits_for_loading(self) -> bool:
+        """Whether a worker serves only once it shows that it has loaded, rather than by the clock."""
+        by_the_clock = self.policy.ready_after is not None or not self.policy.ready_timeout
+        return bool(self.serving.health or self.serving.notify or not by_the_clock)
+
+    @property
     def needs_supervisor(self) -> bool:
         """Whether even a single worker needs the launcher to stay."""
         return (

@@ -87,6 +87,16 @@ class Service:
         """Whether a successor can serve on its predecessor's port."""
         return bool(self._settings.serving.listen) or self._addresses.holds_a_port
 
+    @property
+    def shows_who_serves(self) -> bool:
+        """Whether a worker will be seen to serve once it does."""
+        is_probed = self._addresses.shares_a_port or (self._observer.is_asked and self._addresses.holds_a_port)
+        return self._rules.source is not Source.PORT or self._settings.serving.names_a_port or is_probed
+
+    def probe_held_ports(self) -> None:
+        """Do not wait for a second worker to bind. These ports belong to HTTP servers, which bear a probe."""
+        self._observer.is_asked |= self._rules.source is Source.PORT and self._addresses.holds_a_port
+
     def waiting_for(self, key: SlotId) -> int | None:
         seats = self._addresses.seats_of(key)
         return sum(seat.waiting() for seat in seats) if seats else None

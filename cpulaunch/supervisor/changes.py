@@ -15,6 +15,7 @@ from cpulaunch.supervisor.control import Client
 from cpulaunch.supervisor.events import ChangeEnded, ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.output import Output
 from cpulaunch.supervisor.replanning import CurrentPlan
+from cpulaunch.supervisor.room import Room
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
@@ -45,7 +46,9 @@ class Changes:
         output: Output,
         status: Status,
         templates: Templates,
+        room: Room,
     ) -> None:
+        self._room = room
         self._templates = templates
         self._current = current
         self._workers = workers
@@ -112,34 +115,49 @@ class Changes:
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
             hint = f"if they are only loading, `cpulaunch status --wait SECONDS` first; else {advice.UNKNOWN.hint}"
             raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
-        console, running = self._output.console, self._workers.jobs
         self._earlier_plan = None
         if order.kind == "scale":
-            self._adopt_count(order.workers, state)
-            stale = self._current.outdated(running, threads_only=False)
-        elif order.kind == "reload":
-            folder = self._folder.enter_anew()
-            console.say(f"replacing {counted(len(state.wanted), 'worker')} in turn, from {folder!r}", "reloading")
-            self._templates.drop_all()
+            return self._scale(order, state)
+        if order.kind == "reload":
             stale = state.ids(*UP)
         elif order.kind == "refit":
-            stale = self._current.outdated(running, threads_only=True)
-            console.say(f"restarting {counted(len(stale), 'worker')} in turn, for the new thread counts")
+            stale = self._current.outdated(self._workers.jobs, threads_only=True)
         else:
             stale = state.ids(*UP) & {order.slot}
-        replace = state.policy.replace or ("overlap" if self._service.can_overlap else "stop-first")
-        return ChangeRequested(Change(frozenset(self._current.jobs), replace == "overlap"), stale)
+        event = self._fitted(order, state, self._current.prepared, stale)
+        if order.kind == "reload":
+            folder = self._folder.enter_anew()
+            line = f"replacing {counted(len(state.wanted), 'worker')} in turn, from {folder!r}"
+            self._output.console.say(line, "reloading")
+            self._templates.drop_all()
+        elif order.kind == "refit":
+            self._output.console.say(f"restarting {counted(len(stale), 'worker')} in turn, for the new thread counts")
+        return event
 
-    def _adopt_count(self, count: int, state: State) -> None:
-        before, console = self._current.prepared, self._output.console
+    def _scale(self, order: ChangeOrder, state: State) -> ChangeRequested:
+        before, console, count = self._current.prepared, self._output.console, order.workers
         with claiming.turn(before.request._replace(ninstances=count), before.settings, _TURN_PATIENCE) as notes:
             prepared = self._current.scaled(count)
+            stale = self._current.outdated(self._workers.jobs, threads_only=False, plan=prepared)
+            event = self._fitted(order, state, prepared, stale)
             self._workers.make_room(prepared.settings, count)
             self._output.open_logs(prepared.started)
             console.say(f"scaling from {len(state.wanted)} to {counted(count, 'worker')}", "scaling")
             console.notes(notes)
             self._earlier_plan = before
             self._current.adopt(prepared, self._workers.jobs)
+        return event
+
+    def _fitted(self, order: ChangeOrder, state: State, plan: Prepared, stale: frozenset[SlotId]) -> ChangeRequested:
+        """Overlap where that is wanted and has room. Raise if the change has none either way."""
+        overlap = state.policy.replace == "overlap" if state.policy.replace else self._service.can_overlap
+        templates = self._templates.memory_for(plan.started.values(), anew=order.kind == "reload")
+        shortage = self._room.check_change(state, len(plan.started), stale, templates, overlap)
+        if shortage and overlap:
+            self._output.console.warn(shortage, "no-overlap")
+            if order.client:
+                order.client.show_life(shortage)
+        return ChangeRequested(Change(frozenset(plan.started), overlap and not shortage), stale)
 
     def stopped(self, action: ChangeStopped, state: State) -> None:
         if action.blamed is not None:

@@ -13,6 +13,7 @@ class Exit(NamedTuple):
     status: int
     cause: str
     unanswered: int = 0
+    is_for_memory: bool = False
 
 
 class Exited(NamedTuple):
@@ -20,11 +21,20 @@ class Exited(NamedTuple):
 
 
 class StopRequested(NamedTuple):
-    """`informed` holds the workers that got the signal from the terminal already."""
+    """`informed` holds the workers that got the signal from the terminal already. `killed` get no grace."""
 
     signal: int
     informed: frozenset[SlotId] = frozenset()
     status: int = 0
+    killed: frozenset[SlotId] = frozenset()
+
+
+class StartOver(NamedTuple):
+    """In the first start, end these workers. Those of the `wanted` ranks start again, and `killed` get no grace."""
+
+    slots: frozenset[SlotId]
+    wanted: frozenset[int]
+    killed: frozenset[SlotId]
 
 
 class HungUp(NamedTuple):
@@ -55,9 +65,10 @@ class Drained(NamedTuple):
 
 
 class Paused(NamedTuple):
-    """The launch was suspended for this long, which no worker is to blame for."""
+    """The launch, or only these workers, stood still for this long, which no worker is to blame for."""
 
     seconds: float
+    slots: frozenset[SlotId] | None = None
 
 
 class Tick(NamedTuple):
@@ -96,7 +107,7 @@ class ChangeEnded(NamedTuple):
     cut_short: frozenset[int] = frozenset()
 
 
-Event = Exited | StopRequested | HungUp | ChangeRequested | PortKnown | Serving | Drained | Paused | Tick
+Event = Exited | StopRequested | StartOver | HungUp | ChangeRequested | PortKnown | Serving | Drained | Paused | Tick
 Action = Spawn | Send | Report | ChangeStopped | ChangeEnded
 
 

@@ -33,6 +33,7 @@ from cpulaunch.supervisor.events import (
     Send,
     Serving,
     Spawn,
+    StartOver,
     StopRequested,
 )
 from cpulaunch.supervisor.turn import Turn
@@ -69,6 +70,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
             _exited(turn, ending)
     elif isinstance(event, StopRequested):
         _stop_requested(turn, event)
+    elif isinstance(event, StartOver):
+        _start_over(turn, event)
     elif isinstance(event, ChangeRequested):
         rollout.begin(turn, event)
     elif isinstance(event, HungUp):
@@ -80,7 +83,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     elif isinstance(event, Drained):
         _drained(turn, event)
     elif isinstance(event, Paused):
-        _paused(turn, event.seconds)
+        _paused(turn, event)
     else:
         _tick(turn, event.held)
     rollout.advance(turn)
@@ -108,6 +111,11 @@ def _exited(turn: Turn, ending: Exit) -> None:
         if ending.status not in (0, 128 + slot.signal, 128 + SIGPIPE, 128 + SIGHUP):
             turn.actions.append(Report(f"worker {slot.rank} {ending.cause}", "exited", slot.rank, error=True))
         return
+    if slot.starts_again:
+        turn.slots[key] = Slot(slot.rank, deadline=turn.now)
+        if slot.rank not in turn.state.wanted:
+            del turn.slots[key]
+        return
     if slot.phase in LEAVING:
         rollout.refill(turn, key)
         return
@@ -119,7 +127,9 @@ def _exited(turn: Turn, ending: Exit) -> None:
     elif turn.state.hung_up and ending.status == 128 + SIGHUP:
         _fail(turn, ending, "")
         return
-    if turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and ending.status):
+    if ending.is_for_memory and slot.on_trial and slot.phase is Phase.STARTING:
+        _give_up(turn, ending, "")  # It would only run out again.
+    elif turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and ending.status):
         _restart(turn, ending, slot)
     elif ending.status:
         _give_up(turn, ending, "")
@@ -187,6 +197,8 @@ def _stop_requested(turn: Turn, event: StopRequested) -> None:
     again = event.signal == SIGINT and turn.state.interrupted
     turn.state = turn.state._replace(stop_requested=True, interrupted=turn.state.interrupted or event.signal == SIGINT)
     turn.fail_unless_failed(event.status)
+    for key in sorted(event.killed):
+        turn.kill(key)
     if not turn.state.stopping:
         if any(slot.phase is Phase.WAITING and not slot.late for slot in turn.slots.values()):
             turn.fail_unless_failed(128 + event.signal)  # Work that never began must not look like a success.
@@ -221,6 +233,22 @@ def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId]) -> None:
                 turn.retire(key, turn.policy.grace * DRAIN_PART)
 
 
+def _start_over(turn: Turn, event: StartOver) -> None:
+    turn.state = turn.state._replace(wanted=event.wanted, has_served=False)
+    for key in sorted(event.slots):
+        slot = turn.slots[key]
+        if key in event.killed:
+            turn.kill(key)
+        elif slot.phase in UP:
+            turn.retire(key, turn.policy.grace)
+        if slot.phase in _ALIVE:
+            turn.slots[key] = turn.slots[key]._replace(starts_again=True)
+        elif slot.rank in event.wanted:
+            turn.slots[key] = Slot(slot.rank, deadline=turn.now)
+        else:
+            del turn.slots[key]
+
+
 def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
     for key, slot in turn.slots.items():
         if slot.phase is Phase.RUNNING:
@@ -236,11 +264,13 @@ def _drained(turn: Turn, event: Drained) -> None:
             turn.signal(key)
 
 
-def _paused(turn: Turn, seconds: float) -> None:
+def _paused(turn: Turn, event: Paused) -> None:
+    seconds = event.seconds
     if turn.state.stop_deadline is not None:
         turn.state = turn.state._replace(stop_deadline=turn.state.stop_deadline + seconds)
     for key, slot in turn.slots.items():
-        turn.slots[key] = slot._replace(deadline=slot.deadline + seconds, spawned=slot.spawned + seconds)
+        if event.slots is None or key in event.slots:
+            turn.slots[key] = slot._replace(deadline=slot.deadline + seconds, spawned=slot.spawned + seconds)
 
 
 def _cut_short(turn: Turn, slot: Slot, what: str, event: str) -> None:

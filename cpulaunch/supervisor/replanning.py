@@ -19,7 +19,7 @@ class CurrentPlan:
     """Everything in the supervisor reads the plan from here."""
 
     def __init__(self, prepared: Prepared, descendants: Descendants, console: Console) -> None:
-        self.prepared = prepared
+        self.first = self.prepared = prepared
         self.jobs = prepared.started
         self.earlier_jobs: dict[int, Job] = {}  # the last job of each rank that a plan has dropped
         self._descendants = descendants
@@ -52,6 +52,11 @@ class CurrentPlan:
             raise UsageError("that launch starts only some ranks of its plan", "scale the launcher that started it")
         return self._prepared_for(self.prepared.asked._replace(ninstances=count, one_per_node=False))
 
+    def widened(self, count: int) -> Prepared:
+        """Plan for fewer workers than the cores allow, which still divide them all."""
+        asked = self.prepared.asked._replace(ninstances=count, ncores_per_instance=None, strict=False)
+        return self._prepared_for(asked)._replace(asked=asked)
+
     def adopt(self, prepared: Prepared, running: dict[SlotId, Job], *, move_everyone: bool = False) -> None:
         """Switch to a new plan, and move the running workers to their CPUs in it."""
         self._console.notes(note for note in prepared.notes if note not in self.prepared.notes)
@@ -74,13 +79,15 @@ class CurrentPlan:
         self.adopt(earlier._replace(notes=()), running)
         self._limits = None
 
-    def outdated(self, running: dict[SlotId, Job], *, threads_only: bool) -> frozenset[SlotId]:
-        """Name the workers that were started with other threads or CPUs than they now should have."""
+    def outdated(
+        self, running: dict[SlotId, Job], *, threads_only: bool, plan: Prepared | None = None
+    ) -> frozenset[SlotId]:
+        """Name the workers that were started with other threads or CPUs than `plan`, or the present one, gives."""
         if self.prepared.settings.plain:
             return frozenset()
-        keys = set()
+        keys, jobs = set(), plan.started if plan else self.jobs
         for key, job in running.items():
-            old, new = job.worker, self.jobs.get(job.rank, job).worker
+            old, new = job.worker, jobs.get(job.rank, job).worker
             if old.threads != new.threads or (old.cpus != new.cpus and not threads_only):
                 keys.add(key)
         return frozenset(keys)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from cpulaunch.core.supervision import UP, SlotId, State
-from cpulaunch.host import processes
+from cpulaunch.host import memory, processes, sizes
+from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.serving import advice, judge
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Message
@@ -16,7 +17,7 @@ from cpulaunch.supervisor.workers import Workers
 _WORKER_METRICS = (
     ("worker_restarts_total", "counter", "restarts", "Times that the rank was started again after an exit."),
     ("worker_cpu_seconds_total", "counter", "cpu_seconds", "CPU time of the worker's processes."),
-    ("worker_resident_memory_bytes", "gauge", "memory_bytes", "Resident memory of the worker's processes."),
+    ("worker_resident_memory_bytes", "gauge", "pss_bytes", "Memory of the worker, with its share of shared pages."),
     ("worker_waiting_connections", "gauge", "waiting_connections", "Connections that the worker has yet to accept."),
 )
 
@@ -65,7 +66,7 @@ class Status:
         }
 
     def metrics(self, state: State) -> str:
-        workers = self.document(state)["workers"]
+        workers = [one | {"pss_bytes": sizes.proportional(one["processes"])} for one in self.document(state)["workers"]]
         lines = [*_metric("ready", "gauge", "Whether every worker serves.", [("", int(state.all_serve))])]
         states = [
             (f'{{rank="{worker["rank"]}",state="{name}"}}', int(worker["state"] == name))
@@ -82,6 +83,9 @@ class Status:
             lines += _metric("active_requests", "gauge", "Requests that workers have in hand.", active)
             rejected = [("", traffic.rejected)]
             lines += _metric("rejected_requests_total", "counter", "Requests that found the queue full.", rejected)
+        if limit := memory.tightest(Sysroot(), self._current.cgroups()):
+            lines += _metric("memory_limit_bytes", "gauge", "The limit with the least room.", [("", limit.limit)])
+            lines += _metric("memory_used_bytes", "gauge", "Its use, without page cache.", [("", limit.used)])
         throttling = self._current.cgroups().throttling()
         periods, seconds = (throttling.throttled_periods, throttling.seconds) if throttling else (0, 0)
         lines += _metric("throttled_periods_total", "counter", "Periods in which the quota ran out.", [("", periods)])

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import LEAVING, Phase, SlotId
@@ -19,8 +20,10 @@ from cpulaunch.supervisor.changes import ChangeOrder, Changes
 from cpulaunch.supervisor.confinement import Confinement
 from cpulaunch.supervisor.descendants import Descendants
 from cpulaunch.supervisor.events import Action, Event, Exit, Report
+from cpulaunch.supervisor.loading import Loading
 from cpulaunch.supervisor.output import Output
 from cpulaunch.supervisor.replanning import CurrentPlan
+from cpulaunch.supervisor.room import Room
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.systemd import Notifier
 from cpulaunch.supervisor.templates import Templates
@@ -38,6 +41,7 @@ class Outcome(NamedTuple):
     status: int
     began: float  # when its first worker started, on the monotonic clock
     errors: tuple[Report, ...]
+    fits: int | None = None  # the most workers that memory may hold, if it was too small
 
 
 class Supervisor:
@@ -70,8 +74,10 @@ class Supervisor:
         except CpulaunchError:
             self._descendants.close(all_ended=True)
             raise
+        room = Room(self._current, self._workers, self._descendants)
+        self._loading = Loading(self._current, self._workers, self._service, room, self.console)
         self._changes = Changes(
-            self._current, self._workers, self._service, self._output, self._status, self._templates
+            self._current, self._workers, self._service, self._output, self._status, self._templates, room
         )
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self.console)
@@ -111,7 +117,7 @@ class Supervisor:
             sweep.deliver_output(self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
-        return Outcome(self._state.status, began, tuple(self._errors))
+        return Outcome(self._state.status, began, tuple(self._errors), self._loading.fits)
 
     def _supervise(self) -> None:
         next_patrol = time.monotonic() + PATROL_INTERVAL
@@ -124,14 +130,17 @@ class Supervisor:
                 next_patrol = time.monotonic() + PATROL_INTERVAL
             self._workers.pass_on_stops()
             self._look_at_workers()
-            if change := self._changes.next_event(self._state):
+            may_change = self._state.stopping or not self._loading.is_rearranging(self._state)
+            if may_change and (change := self._changes.next_event(self._state)):
                 self._dispatch(change)
             self._tick()
         self._templates.drop_all()
         self._changes.next_event(self._state)  # Turns away whoever still waits.
 
     def _tick(self) -> None:
+        self._follow(self._loading.look(self._state))
         self._held = self._templates.tend(self._state, self._workers.links_for_template)
+        self._held |= self._loading.held(self._state)
         if self._current.prepared.asked.strict:
             self._refuse_unforked()
         self._dispatch(events.Tick(self._held))
@@ -153,6 +162,7 @@ class Supervisor:
     def _wait(self, at_latest: float) -> None:
         now = time.monotonic()
         due = lifecycle.next_wake(self._state, now, self._held)
+        due = min(due, self._loading.next_look(self._state))
         wake = max(now, min(due, self._service.next_look(self._state, now), self._workers.next_look(now), at_latest))
         self._loop.wait(wake - now)
         self._output.resume()
@@ -172,6 +182,13 @@ class Supervisor:
             self._notifier.follow(self._state)
             for action in actions:
                 self._carry_out(action)
+
+    def _follow(self, steps: Iterable[Event | Report]) -> None:
+        for step in steps:
+            if isinstance(step, Report):
+                self._carry_out(step)
+            else:
+                self._dispatch(step)
 
     def _carry_out(self, action: Action) -> None:
         if isinstance(action, events.Spawn):
@@ -194,7 +211,7 @@ class Supervisor:
         for key in [key for key, verdict in verdicts.items() if verdict.is_hung]:
             timeout = self._current.prepared.settings.serving.health_timeout
             evidence = f"{self._service.why_not_serving(key, self._state)} for {timeout:g} s"
-            self._events.extend(self._workers.kill_as_hung(key, evidence))
+            self._events.extend(self._workers.kill_for(key, f"was killed as hung ({evidence}; see --health-timeout)"))
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
@@ -261,6 +278,7 @@ class Supervisor:
         exits = self._workers.reap(self._state.ids(Phase.STOPPING))
         if not exits:
             return
+        self._follow(self._loading.exited(self._state, exits))
         for ending in exits:
             if advice := self._service.ended(ending.slot, ending.status, self._state):
                 self._changes.evidence.append(advice)

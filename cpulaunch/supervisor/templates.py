@@ -4,7 +4,7 @@ A template that is lost is replaced when it is next needed. One that never got r
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from math import inf
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from cpulaunch.console import Console
 from cpulaunch.core.model import Note
 from cpulaunch.core.supervision import Phase, State
+from cpulaunch.host import sizes
 from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.spawn import Start, spawn
 from cpulaunch.linux.loop import Loop
@@ -71,6 +72,11 @@ class Templates:
         if note not in self._said:
             self._said.add(note)
             self._console.notes([note])
+
+    def memory_for(self, jobs: Iterable[Job], *, anew: bool) -> int:
+        """Return what the templates that these jobs lack will take. The old ones' pages live on in their workers."""
+        each = max((sizes.resident([one.pid]).unreclaimable for one in self._templates.values() if one.pid), default=0)
+        return each * len({job.template for job in jobs if anew or job.template not in self._templates})
 
     def warning_for(self, rank: int) -> Note | None:
         """Return why this worker will not be forked."""

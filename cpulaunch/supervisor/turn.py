@@ -1,6 +1,7 @@
 """A scratch copy of the state, which one step of the lifecycle edits, and the moves that all its rules use."""
 
 from math import inf
+from signal import SIGKILL
 
 from cpulaunch.core.supervision import Phase, Slot, SlotId, State
 from cpulaunch.supervisor.events import Action, Send
@@ -41,6 +42,11 @@ class Turn:
             deadline = max(self.slots[key].deadline, self.now + self.policy.grace)
         self.enter(key, Phase.STOPPING, deadline)
         self.actions.append(Send(key, self.slots[key].signal))
+
+    def kill(self, key: SlotId) -> None:
+        self.slots[key] = self.slots[key]._replace(signal=SIGKILL)
+        self.enter(key, Phase.STOPPING)
+        self.actions.append(Send(key, SIGKILL))
 
     def fail_unless_failed(self, status: int) -> None:
         """The first failure gives the launch its status."""

@@ -42,7 +42,9 @@ class _Child:
         self.stop: Stop | None = None
         self.group_signal: int | None = None
         self.killed = False
-        self.hung: str | None = None  # the evidence
+        self.cause: str | None = None  # of a kill by the launcher
+        self.lacks_memory = False
+        self.is_paused = False
         self.ending: Exit | None = None  # of its own process, while its descendants finish
 
 
@@ -139,11 +141,25 @@ class Workers:
             for descriptor in descriptors.values():
                 os.close(descriptor)
 
-    def kill_as_hung(self, key: SlotId, evidence: str) -> list[Exited]:
-        if self._children[key].hung:
+    def kill_for(self, key: SlotId, cause: str, *, is_for_memory: bool = False) -> list[Exited]:
+        """Kill a worker, whose end then counts as a failure."""
+        child = self._children[key]
+        if child.cause:
             return []
-        self._children[key].hung = evidence
+        child.cause, child.lacks_memory = cause, is_for_memory
         return self.stop(key, signal.SIGKILL, inf)
+
+    def pause_only(self, keys: AbstractSet[SlotId]) -> None:
+        """Stop these workers where they are, and let any others go on."""
+        for key, child in self._children.items():
+            if key in keys or child.is_paused:
+                self._set_paused(key, key in keys)
+
+    def _set_paused(self, key: SlotId, is_paused: bool) -> None:
+        child = self._children[key]
+        child.is_paused = is_paused
+        for target in (*([] if child.on_terminal else [-child.pid]), *self._descendants.pids_of(key)):
+            signals.send(target, signal.SIGSTOP if is_paused else signal.SIGCONT)
 
     def stop(self, key: SlotId, number: int, deadline: float) -> list[Exited]:
         """Signal a worker that has until `deadline`. One that cannot even be killed is returned as ended."""
@@ -156,6 +172,8 @@ class Workers:
             self._signal_own_process(child, number)
         else:
             self._ask_to_stop(key, child, number, deadline)
+            if child.is_paused:
+                self._set_paused(key, False)
         if child.ending or not signals.is_out_of_reach(child.pid):
             return []
         if number != signal.SIGKILL:
@@ -242,16 +260,20 @@ class Workers:
         return exits
 
     def _exit(self, key: SlotId, wait_status: int) -> Exit:
-        code, hung = os.waitstatus_to_exitcode(wait_status), self._children[key].hung
-        cause = _plain_cause(code)
-        if code >= 0:
-            return Exit(key, code, cause)
-        if hung:
-            cause = f"was killed as hung ({hung}; see --health-timeout)"
-        elif -code == signal.SIGKILL and self._current.cgroups().oom_kills() > self._oom_kills:
+        code, child = os.waitstatus_to_exitcode(wait_status), self._children[key]
+        status = code if code >= 0 else 128 - code
+        if child.cause and code < 0:
+            return Exit(key, status, child.cause, is_for_memory=child.lacks_memory)
+        # A shell reports the kill of its command as a status.
+        if (
+            status == 128 + signal.SIGKILL
+            and not child.killed
+            and self._current.cgroups().oom_kills() > self._oom_kills
+        ):
             self._oom_kills += 1
             cause = "ran out of memory and was killed (raise the limit, or run fewer workers)"
-        return Exit(key, 128 - code, cause)
+            return Exit(key, status, cause, is_for_memory=True)
+        return Exit(key, status, _plain_cause(code))
 
     def _lives_on(self, key: SlotId) -> bool:
         """Pass the stop on to what a worker has left, and tell whether any of that is still in its session."""

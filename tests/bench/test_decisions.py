@@ -1,7 +1,7 @@
 """The statistics and the search, on seeded simulations."""
 
 import random
-from math import exp, log
+from math import exp, inf, log
 
 import pytest
 
@@ -116,7 +116,7 @@ def test_the_most_workers_are_tried_second():
     assert [choice.name for choice in LAYOUTS[:2]] == ["1 x 128", "128 x 1"]
 
 
-def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False):
+def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False, fit=inf):
     """Throughput peaks at `best` workers with siblings and jemalloc. Latency grows with the number of workers."""
     dice, trials = random.Random(seed), []
 
@@ -125,13 +125,21 @@ def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, tria
         count = int(arm.name.split()[0])
         if fails(count, len(trials)):
             raise TrialError("arm 'x': out of memory")
+        if count > fit:
+            error = TrialError("arm 'x': they do not fit")
+            error.fits = fit
+            raise error
         gains = {"--use-logical-cores": 1.1, "jemalloc": 1.1, "intel": 0.92, "--ncores-per-instance": 0.5}
         speed = sum(log(gain) for word, gain in gains.items() if word in arm.options) - 0.15 * abs(log(count / best))
         value = exp(speed + dice.gauss(0, 0.02))
         return Sample(value, value, latency=count)
 
     results = Results("tune", ["work"], Measure("x", latency="y"), FACTS, max_latency=max_latency)
-    search = Search(results, lambda choice: Arm(*choice, {}), trial, lambda: len(trials), budget, ROUNDS)
+
+    def arm(choice):
+        return Arm(*choice, {"workers": [{"start": True}] * int(choice.name.split()[0])})
+
+    search = Search(results, arm, trial, lambda: len(trials), budget, ROUNDS)
     search.run(LAYOUTS, LIBRARIES, warmup=1)
     return results, trials
 
@@ -186,6 +194,13 @@ def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
     assert (list(results.left_out), recommended(results).name.startswith("16 x")) == (["1 x 128"], True)
     with pytest.raises(TrialError):
         tune(0, fails=lambda *_: True)
+
+
+def test_tune_tries_no_count_that_a_trial_has_shown_not_to_fit():
+    results, trials = tune(0, best=128, fit=8, fails=lambda _, trials: trials == 2)
+    assert [name for name in trials if int(name.split()[0]) > 8] == ["128 x 1"]
+    assert recommended(results).name.startswith("8 x")
+    assert "at most 8" in results.left_out["16 x 8"]
 
 
 def test_tune_survives_a_finalist_that_fails():

@@ -25,6 +25,11 @@ class Cgroup:
     def write(self, name, value):
         (self.folders[name.partition(".")[0]] / name).write_text(str(value))
 
+    @property
+    def oom_kills(self):
+        counters = (self.folders["memory"] / ("memory.events" if self.v2 else "memory.oom_control")).read_text().split()
+        return int(counters[counters.index("oom_kill") + 1])
+
     def set_quota(self, cpus):
         self.write("cpu.max" if self.v2 else "cpu.cfs_quota_us", round(cpus * 100000))
 

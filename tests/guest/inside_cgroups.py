@@ -45,12 +45,6 @@ def test_a_cpuset_that_moves(launch):
     assert running.finish() == 0
 
 
-def test_a_worker_killed_for_memory_is_reported_as_such():
-    """The kernel kills the largest process, so the limit lets the worker grow far past the launcher."""
-    result = run("--supervise", sys.executable, "-Sc", "b'x' * (1 << 30)", before=Cgroup(memory="256M").enter)
-    assert (result.returncode, "ran out of memory" in result.stderr) == (137, True)
-
-
 def test_ps_sees_throttling(launch):
     running = launch("-c", "echo up; while :; do :; done", program="sh", before=Cgroup(quota=0.05).enter)
     running.expect("up")

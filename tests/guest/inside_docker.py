@@ -65,9 +65,10 @@ def image(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def container(*options):
+def container(*options, count="2"):
     """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
     loopback = "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", "--env=CPULAUNCH_METRICS=127.0.0.1:9100"
+    options += (f"--env=CPULAUNCH_NINSTANCES={count}",) if count else ()
     name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example")
     try:
         with contextlib.closing(Launch(("logs", "--follow", name), program="docker", env=ENV)) as logs:
@@ -89,8 +90,12 @@ def placed(workers):
     return [(*thread_masks(one.pid), one.environ()["OMP_NUM_THREADS"], policy(one)) for one in workers]
 
 
-def test_a_cpuset_without_sys_nice_and_then_docker_update():
-    with container("--cpuset-cpus=2-5,10-13", "--no-healthcheck") as (name, workers):
+def test_the_count_that_memory_allows_a_cpuset_without_sys_nice_and_then_docker_update():
+    options = "--cpuset-cpus=2-5,10-13", "--memory=125m", "--no-healthcheck"
+    with container(*options, count=None) as (name, workers):
+        assert "auto: 2 workers, bounded by memory" in docker("logs", name)
+        cgroup = Path(f"/proc/{workers[0].pid}/cgroup").read_text().strip().partition("::")[2]
+        assert "oom_kill 0" in Path(f"/sys/fs/cgroup{cgroup}/memory.events").read_text().splitlines()
         assert placed(workers) == [((2, 3), "2", "default"), ((4, 5), "2", "default")]
         assert "--cap-add SYS_NICE" in docker("logs", name)
         docker("update", "--cpuset-cpus=0-3", name)

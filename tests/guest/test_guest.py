@@ -48,7 +48,7 @@ def in_guest(*tests, options=(), **env):
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_cgroups(version):
-    in_guest("inside_cgroups.py", options=["--cgroup", version])
+    in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", version])
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"] if os.environ.get("THOROUGH") else ["v2"])

@@ -65,6 +65,7 @@ def test_a_second_ctrl_c_kills(terminal, count):
     terminal.launch("-n", count, "--supervise", "--grace", 600, *WORKER, "stubborn")
     launcher = psutil.Process(terminal.events("ready", count)[0]["pid"]).parent()
     terminal.type(CTRL_C)
+    terminal.events("signal", count)  # The key discards output that is still unread.
     launcher.send_signal(signal.SIGUSR1)
     terminal.events("signal", 2 * count)
     terminal.type(CTRL_C)

@@ -1,0 +1,49 @@
+"""How many workers fit in memory, and the words for when too few do."""
+
+from cpulaunch.core.model import Memory, mebibytes
+from cpulaunch.core.tuples import NamedTuple
+
+_HEADROOM = 1.1  # for what a worker allocates once requests come
+_LEAST_MARGIN, _MOST_MARGIN = 8 << 20, 128 << 20
+
+
+class Size(NamedTuple):
+    """What one more worker takes: once it has loaded, and at most while it loads."""
+
+    settled: int
+    peak: int
+
+    def __str__(self) -> str:
+        peak = f", and {mebibytes(self.peak)} while it loads" if self.peak > self.settled * 1.02 else ""
+        return f"a worker takes {mebibytes(self.settled)}{peak}"
+
+
+def margin(memory: Memory) -> int:
+    """Return how close to the limit counts as reaching it, since a worker grows between two looks."""
+    return max(_LEAST_MARGIN, min(memory.limit // 32, _MOST_MARGIN))
+
+
+def how_many(room: int, size: Size) -> int:
+    """Count the workers that `room` holds if they load one after another."""
+    return max(0, (room - max(size)) // max(1, size.settled) + 1)
+
+
+def with_headroom(room: int, memory: Memory, size: Size) -> int:
+    """Also leave room for requests, and for mapped weights, which would else be read from disk again and again."""
+    return max(1, how_many(room - memory.mapped - margin(memory), size._replace(settled=int(size.settled * _HEADROOM))))
+
+
+def limit_of(memory: Memory) -> str:
+    return f"the limit is {mebibytes(memory.limit)} ({memory.source})"
+
+
+def shortage(count: int, fits: int, size: object, memory: Memory, could_preload: bool) -> tuple[str, str]:
+    """Return the cause and the remedy."""
+    figures = f"{size}, and {limit_of(memory)}"
+    if not fits:
+        return f"not even one worker fits in memory: {figures}", "raise the limit"
+    if fits >= count:
+        return f"{count} workers cannot load at once: {figures}", "--start in-turn loads one at a time"
+    preload = ", add --preload to share libraries and weights" if could_preload else ""
+    remedy = f"{fits} would fit, so ask for that many{preload}, or raise the limit"
+    return f"{count} workers do not fit in memory: {figures}", remedy

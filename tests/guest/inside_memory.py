@@ -1,0 +1,140 @@
+"""Real memory limits. The kernel must never have had to kill."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from cpulaunch.errors import CpulaunchError
+from cpulaunch.supervisor import control
+from tests.guest.cgroups import TOP, Cgroup
+from tests.support.load import get
+from tests.support.running import PATIENCE, ROOT, alive, free_ports, run, run_json
+
+HEAVY = sys.executable, "-S", str(ROOT / "tests" / "support" / "heavy.py")
+
+
+@pytest.fixture
+def limited(launch, tmp_path):
+    """Launch heavy.py under a limit in MiB. A worker takes about 3 more than its model, and the launcher 13."""
+    groups = []
+
+    def start(limit, model, *options, port="--listen", cpus="0-15", env=None):
+        groups.append(Cgroup(cpus, memory=f"{limit}M"))
+        (tmp_path / "model").write_text(model)
+        number, command = free_ports(), [*HEAVY, tmp_path / "model"]
+        if port == "--listen":
+            options += port, f"127.0.0.1:{number}"
+        elif port == "its own":
+            command = [word for word in (*command, number) if word != "-S"]
+        env = {"CPULAUNCH_BACKEND": "syscall", **(env or {})}
+        running = launch(*options, "--", *command, before=groups[-1].enter, env=env)
+        running.port, running.model = number, tmp_path / "model"
+        return running
+
+    yield start
+    assert [group.oom_kills for group in groups] == [0] * len(groups)
+
+
+def ask(running, **request):
+    return control.ask(running.pid, request, PATIENCE)
+
+
+def pids(running):
+    return [worker["pid"] for worker in ask(running, ask="status")["workers"]]
+
+
+def test_the_limit_of_an_ancestor_is_read_without_the_page_cache():
+    group = Cgroup(memory="350M")
+    outer = group.folders["memory"]
+    (outer / "inner").mkdir()
+    # The guest's own writes stay in memory for good, so the cache must come from the host's files.
+    fill = f'echo $$ >{outer}/inner/cgroup.procs; cat /usr/bin/qemu-system-x86_64 >/dev/null; exec "$@"'
+    memory = run_json("topology", "--json", before=("sh", "-ec", fill, "sh"))["memory"]
+    cache = int((outer / ("memory.current" if group.v2 else "memory.usage_in_bytes")).read_text())
+    assert (memory["limit"], Path(memory["source"]).parent) == (350 << 20, outer)
+    assert 5 << 20 < memory["used"] < 20 << 20
+    assert cache > 15 << 20
+
+
+def test_a_count_that_cannot_fit_fails_once_with_the_figures(limited):
+    running = limited(150, "50 50", "-n", 3, "--restart", "always")
+    assert running.finish() == 125
+    (line,) = re.findall(".*do not fit.*", running.text)
+    assert re.search(r"takes 5\d MiB.*limit is 150 MiB.*; 2 would fit.*--preload", line)
+    assert running.text.count('"began"') == 3
+
+
+def test_workers_that_fit_once_loaded_take_turns_and_changes_find_room_or_refuse(limited):
+    metrics = free_ports(2) + 1
+    options = "-n", 2, "--restart", "on-failure", "--max-memory", "45M", "--metrics", f"127.0.0.1:{metrics}"
+    running = limited(140, "70 30", *options)
+    running.expect("all 2 workers serve")
+    first = pids(running)
+    assert f"cpulaunch_memory_limit_bytes {140 << 20}\n" in get(metrics, "/metrics").decode()
+    with pytest.raises(CpulaunchError, match="2 would fit"):
+        ask(running, scale=3)
+    assert pids(running) == first
+    second = [worker["pid"] for worker in ask(running, ask="reload")["workers"]]
+    assert [alive(pid) for pid in first + second] == [False, False, True, True]
+    grown = json.loads(get(running.port, "/grow/20"))["pid"]
+    running.events("ready", 5)
+    assert [alive(pid) for pid in second] == [pid != grown for pid in second]
+    assert (running.text.count("no room to overlap"), "restarting" in running.text) == (2, False)
+
+
+def test_a_larger_model_costs_no_worker_that_serves(limited):
+    running = limited(80, "20 20")
+    running.expect("the worker serves")
+    (before,) = pids(running)
+    running.model.write_text("300 300")
+    for refusal in "ran out of memory", "no other worker serves":
+        with pytest.raises(CpulaunchError, match=refusal):
+            ask(running, ask="reload")
+    assert json.loads(get(running.port))["pid"] == before
+
+
+def test_auto_gives_every_core_to_the_workers_that_fit(limited):
+    running = limited(135, "40 40", "-n", "auto", cpus="0-3")
+    running.expect("(?s)auto: 2 workers, bounded by memory.*all 2 workers serve")
+    workers = [one for one in running.events("ready", 2) if one["pid"] in pids(running)]
+    assert sorted((one["count"], one["threads"], one["cpus"]) for one in workers) == [(2, 2, [0, 1]), (2, 2, [2, 3])]
+    assert running.text.count("--ninstances auto") == 1
+
+
+class TestOnV2:
+    __test__ = (TOP / "cgroup.controllers").exists()  # The guest is slow, and these do not depend on the version.
+
+    def test_workers_that_wait_for_each_other_still_start(self, limited, tmp_path_factory):
+        running = limited(130, "45 45", "-n", 2, env={"MEETING": str(tmp_path_factory.mktemp("meeting"))})
+        running.expect("all 2 workers serve")
+        assert ("take turns" in running.text, running.text.count('"began"')) == (True, 2)
+
+    def test_a_peak_that_needs_all_the_room_postpones_the_others_with_no_flag(self, limited):
+        running = limited(130, "90 1", "-n", 2, port="its own")
+        running.expect("all 2 workers serve")
+        assert "to make room" in running.text
+
+    def test_a_stop_reaches_workers_that_are_paused(self, limited):
+        running = limited(100, "70 1", "-n", 2, "--grace", 1000, port=None, env={"WORK_A_MIB": "300000"})
+        running.expect("take turns")
+        running.signal(signal.SIGTERM)
+        assert running.finish() == 128 + signal.SIGTERM
+
+    def test_a_kill_by_the_kernel_ends_a_start_once(self, tmp_path):
+        group = Cgroup(memory="60M")
+        (tmp_path / "model").write_text("300 300")
+        result = run("--start", "together", "--restart", "always", *HEAVY, tmp_path / "model", before=group.enter)
+        assert (result.returncode, "not even one worker fits" in result.stderr, group.oom_kills) == (125, True, 1)
+
+    def test_a_later_kill_by_the_kernel_is_named(self, launch, tmp_path):
+        group, port = Cgroup(memory="60M"), free_ports()
+        (tmp_path / "model").write_text("1 1")
+        running = launch("--listen", f"127.0.0.1:{port}", *HEAVY, tmp_path / "model", before=group.enter)
+        running.expect("the worker serves")
+        with pytest.raises(ConnectionError):
+            get(port, "/grow/300")
+        assert (running.finish(), "ran out of memory" in running.text) == (137, True)

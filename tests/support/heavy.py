@@ -1,0 +1,53 @@
+"""A worker whose model takes memory. The file in its first argument gives the MiB at the peak and once loaded.
+
+It then serves on the socket of --listen, or the port in its second argument, and `/grow/MIB` takes more. With MEETING
+set, it first waits until every worker has left a file in that folder. It imports little, for the guest's sake.
+"""
+
+import _socket
+import os
+import sys
+import time
+
+with open(sys.argv[1]) as file:
+    PEAK, SETTLED = map(int, file.read().split())
+FACTS = {"pid": os.getpid(), "cpus": sorted(os.sched_getaffinity(0))}
+FACTS |= {name: int(os.environ[f"CPULAUNCH_WORKER_{name.upper()}"]) for name in ("rank", "count", "threads")}
+model = []
+
+
+def as_json(**more):
+    return repr(more | FACTS).replace("'", '"').encode() + b"\n"
+
+
+def grow(mebibytes):
+    for _ in range(mebibytes):
+        model.append(b"x" * (1 << 20))
+        sum(range(int(os.environ.get("WORK_A_MIB", "100000"))))  # A sleep would not slow down with the launcher.
+
+
+def answer(connection):
+    if request := connection.recv(1 << 16).split():
+        grow(int(request[1].partition(b"/grow/")[2] or 0))
+        connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + as_json())
+
+
+os.write(1, as_json(event="began"))
+grow(PEAK)
+if meeting := os.environ.get("MEETING"):
+    open(f"{meeting}/{FACTS['rank']}", "w").close()
+    while len(os.listdir(meeting)) < FACTS["count"]:
+        time.sleep(0.1)
+del model[SETTLED:]
+os.write(1, as_json(event="ready"))
+if len(sys.argv) > 2:
+    from http.server import HTTPServer
+
+    HTTPServer(("127.0.0.1", int(sys.argv[2])), lambda connection, *_: answer(connection)).serve_forever()
+if "LISTEN_FDS" not in os.environ:
+    time.sleep(3600)
+listener = _socket.socket(fileno=3)
+while True:
+    client = _socket.socket(fileno=listener._accept()[0])
+    answer(client)
+    client.close()
