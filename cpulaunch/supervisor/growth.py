@@ -23,7 +23,11 @@ class Growth:
     def look(self, pids: list[int], now: float, *, is_paused: bool = False, exactly: bool = False) -> None:
         seen, before = sizes.resident(pids), self.loader
         if exactly or pids != self._pids:
-            self._pids, self._shared = pids, max(0, seen.unreclaimable - sizes.own(pids, self._is_forked))
+            may_share = exactly or self._is_forked or len(pids) > 1
+            shared = max(0, seen.unreclaimable - sizes.own(pids, self._is_forked)) if may_share else 0
+            if pids == self._pids:  # The peak so far has counted these pages too.
+                before = before._replace(peak=before.peak - max(0, shared - self._shared))
+            self._pids, self._shared = pids, shared
         self._most_files = max(self._most_files, seen.files)
         size = max(0, seen.unreclaimable - self._shared)
         peak = max(before.peak, size, seen.highest - self._most_files - self._shared)

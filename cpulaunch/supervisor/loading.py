@@ -89,10 +89,10 @@ class Loading:
         self._due = time.monotonic() + self._interval(memory, time.thread_time() - began) if loaders else inf
 
     def _interval(self, memory: Memory, cost: float) -> float:
-        """Look again before the room can be gone, but leave the workers most of a CPU that they may share."""
+        """Look again before the room can be gone."""
         at_once = min(len(self._admitted), len(self._current.prepared.machine.allowed))
         safe = memory.free / _FASTEST_GROWTH / max(1, at_once)
-        return max(_SHORTEST_INTERVAL, 2 * cost, min(safe, max(_USUAL_INTERVAL, _REST * cost)))
+        return max(_SHORTEST_INTERVAL, min(safe, max(_USUAL_INTERVAL, _REST * cost)))
 
     def _has_loaded(self, key: SlotId, state: State) -> bool:
         growth = self._room.loading[key]

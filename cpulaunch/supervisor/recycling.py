@@ -14,6 +14,7 @@ from cpulaunch.supervisor.descendants import Descendants
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 600.0
 _CALM = 60.0  # a rank that needs no replacement for this long past its pause starts afresh
 _REST = 50  # times as long as the last measuring took
+_LONGEST_REST = 5.0
 
 
 class Recycling:
@@ -57,7 +58,7 @@ class Recycling:
             return None
         began = time.thread_time()
         measured = {key: self._size(key) for key in verdicts}
-        self._next_look = now + _REST * (time.thread_time() - began)
+        self._next_look = now + min(_REST * (time.thread_time() - began), _LONGEST_REST)
         if not all(verdict.can_be_replaced for verdict in verdicts.values()):
             if not self._has_refused and max(measured.values()) > self._limit:
                 self._has_refused = True

@@ -30,7 +30,8 @@ def limited(launch, tmp_path):
             options += port, f"127.0.0.1:{number}"
         elif port == "its own":
             command = [word for word in (*command, number) if word != "-S"]
-        env = {"CPULAUNCH_BACKEND": "syscall", **(env or {})}
+        # The emulated launcher needs a tenth of a second for a look, so the workers grow slowly too.
+        env = {"SECONDS_A_MIB": "0.06", "CPULAUNCH_BACKEND": "syscall", **(env or {})}
         running = launch(*options, "--", *command, before=groups[-1].enter, env=env)
         running.port, running.model = number, tmp_path / "model"
         return running
@@ -119,7 +120,7 @@ class TestOnV2:
         assert "to make room" in running.text
 
     def test_a_stop_reaches_workers_that_are_paused(self, limited):
-        running = limited(100, "70 1", "-n", 2, "--grace", 1000, port=None, env={"WORK_A_MIB": "300000"})
+        running = limited(100, "70 1", "-n", 2, "--grace", 1000, port=None)
         running.expect("take turns")
         running.signal(signal.SIGTERM)
         assert running.finish() == 128 + signal.SIGTERM
@@ -135,6 +136,5 @@ class TestOnV2:
         (tmp_path / "model").write_text("1 1")
         running = launch("--listen", f"127.0.0.1:{port}", *HEAVY, tmp_path / "model", before=group.enter)
         running.expect("the worker serves")
-        with pytest.raises(ConnectionError):
-            get(port, "/grow/300")
+        get(port, "/grow/300")
         assert (running.finish(), "ran out of memory" in running.text) == (137, True)

@@ -23,13 +23,14 @@ def as_json(**more):
 def grow(mebibytes):
     for _ in range(mebibytes):
         model.append(b"x" * (1 << 20))
-        sum(range(int(os.environ.get("WORK_A_MIB", "100000"))))  # A sleep would not slow down with the launcher.
+        time.sleep(float(os.environ.get("SECONDS_A_MIB", "0.002")))
 
 
 def answer(connection):
     if request := connection.recv(1 << 16).split():
-        grow(int(request[1].partition(b"/grow/")[2] or 0))
         connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + as_json())
+        connection.shutdown(_socket.SHUT_WR)
+        grow(int(request[1].partition(b"/grow/")[2] or 0))
 
 
 os.write(1, as_json(event="began"))
