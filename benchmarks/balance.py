@@ -1,4 +1,4 @@
-"""`--balance requests` beside `--balance connections`, `uvicorn --workers` and gunicorn, under bounded loopback load.
+"""Both kinds of `--balance` beside a random choice, `uvicorn --workers` and gunicorn, under bounded loopback load.
 
 All arms of a work stay up, and take turns in shuffled order. Within a round, each gets the same requests.
 """
@@ -12,6 +12,7 @@ import random
 import re
 import shlex
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -30,13 +31,15 @@ from tests.support.running import UNPRIVILEGED, Launch, free_ports
 CLIENTS = 8
 LAUNCHER = "cpulaunch -q -n {workers} --listen 127.0.0.1:{port}"
 UVICORN = "uvicorn --log-level critical --lifespan off {uvicorn}"
-CONNECTIONS, REQUESTS = "--balance connections", "--balance requests"
+GUNICORN = "gunicorn --log-level critical --bind 127.0.0.1:{port} --workers {workers} {gunicorn}"
+CONNECTIONS, REQUESTS, RANDOM = "default", "--balance requests", "at random"
 ARMS = {
     CONNECTIONS: f"{LAUNCHER} {{options}} -- {UVICORN}",
+    "default, Flask": "cpulaunch -q -n {workers} -- python balance_apps.py {port}",
+    RANDOM: f"python at_random.py {LAUNCHER.partition(' ')[2]} -- {UVICORN}",
     REQUESTS: f"{LAUNCHER} {{options}} {REQUESTS} -- {UVICORN}",
-    f"{REQUESTS} --concurrency 2": f"{LAUNCHER} {{options}} {REQUESTS} --concurrency 2 -- {UVICORN}",
     "uvicorn --workers": f"{UVICORN} --port {{port}} --workers {{workers}} --timeout-worker-healthcheck 120",
-    "gunicorn": "gunicorn --log-level critical --bind 127.0.0.1:{port} --workers {workers} {gunicorn}",
+    "gunicorn": GUNICORN,
 }
 SLEEP = {"uvicorn": "balance_apps:asgi", "gunicorn": "balance_apps:wsgi"}
 MINILM = {"uvicorn": "--factory balance_apps:minilm", "gunicorn": "-k asgi 'balance_apps:minilm()'"}
@@ -83,32 +86,45 @@ def texts(seed: int) -> Iterator[str]:
         yield "/" + "-".join(["core"] * (chance.randint(50, 120) if index % 5 == 0 else chance.randint(3, 15)))
 
 
-def keep_alive(paths: Callable[[int], Iterator[str]], clients: int, requests: int, pause: float = 0) -> Work:
+def keep_alive(
+    paths: Callable[[int], Iterator[str]], clients: int, requests: int, pause: float = 0, apart: float = 0
+) -> Work:
+    """With clients that connect `apart`, the clock starts when the last one has."""
+
     async def work(port: int, seed: int) -> tuple[list[float], float]:
         wanted, taken, began = itertools.islice(paths(seed), requests), [], time.perf_counter()
 
-        async def ask() -> None:
+        async def ask(delay: float) -> None:
+            nonlocal began
+            if apart:
+                await asyncio.sleep(delay)
+                began = time.perf_counter()
+                taken.clear()
             with contextlib.closing(Client(port)) as client:
                 for path in wanted:
                     taken.append(await client.timed(path))
                     await asyncio.sleep(pause)
 
-        await asyncio.gather(*(ask() for _ in range(clients)))
+        await asyncio.gather(*(ask(index * apart) for index in range(clients)))
         return taken, time.perf_counter() - began
 
     return work
 
 
-def random_arrivals(rate: float, requests: int) -> Work:
+def random_arrivals(rate: float, requests: int, varies: bool = False, bursts: int = 1) -> Work:
+    """Service times that vary are exponential. With `bursts`, one arrival in 20 is of so many connections at once."""
+
     async def work(port: int, seed: int) -> tuple[list[float], float]:
-        async def ask(delay: float) -> float:
+        async def ask(delay: float, path: str) -> float:
             await asyncio.sleep(delay)
             with contextlib.closing(Client(port)) as client:
-                return await client.timed("/")
+                return await client.timed(path)
 
         chance, began = random.Random(seed), time.perf_counter()
-        delays = itertools.accumulate(chance.expovariate(rate) for _ in range(requests))
-        return list(await asyncio.gather(*map(ask, delays))), time.perf_counter() - began
+        moments = itertools.accumulate(chance.expovariate(rate * 20 / (19 + bursts)) for _ in range(requests))
+        delays = [at for index, at in enumerate(moments) for _ in range(1 if index % 20 else bursts)][:requests]
+        paths = [f"/sleep/{chance.expovariate(1 / WORK)}" if varies else "/" for _ in delays]
+        return list(await asyncio.gather(*map(ask, delays, paths))), time.perf_counter() - began
 
     return work
 
@@ -117,7 +133,7 @@ def random_arrivals(rate: float, requests: int) -> Work:
 def serving(arm: str, workers: int, apps: dict[str, str], options: str = "") -> Iterator[tuple[Launch, int]]:
     port = free_ports()
     program, *arguments = shlex.split(ARMS[arm].format(port=port, workers=workers, options=options, **apps))
-    env = {} if program == "cpulaunch" else dict.fromkeys(THREAD_VARIABLES, "1")
+    env = dict.fromkeys(THREAD_VARIABLES, "1")
     server = Launch(arguments, env=env, before=UNPRIVILEGED, program=program, cwd=Path(__file__).parent)
     with contextlib.closing(server):
         get(port, "/ready")
@@ -135,20 +151,52 @@ def compare(title: str, ports: dict[str, int], work: Work, rounds: int) -> None:
     rates = {arm: [len(taken) / seconds for taken, seconds in runs] for arm, runs in results.items()}
     for arm, runs in results.items():
         cuts = statistics.quantiles([one * 1000 for taken, _ in runs for one in taken], n=100)
-        low, ratio, high = statistics.quantiles(map(float.__truediv__, rates[arm], rates[CONNECTIONS]), n=4)
+        low, ratio, high = statistics.quantiles(map(float.__truediv__, rates[arm], rates[RANDOM]), n=4)
         speed = f"{statistics.median(rates[arm]):.1f} requests/s, {ratio:.2f} ({low:.2f}-{high:.2f})"
         print(f"  {arm}: {speed}; p50 {cuts[49]:.2f} ms, p99 {cuts[98]:.1f} ms", flush=True)
 
 
 def all_arms(stack: contextlib.ExitStack, workers: int, apps: dict[str, str]) -> dict[str, int]:
-    return {arm: stack.enter_context(serving(arm, workers, apps))[1] for arm in ARMS}
+    return {
+        arm: stack.enter_context(serving(arm, workers, apps))[1] for arm in ARMS if apps is SLEEP or "Flask" not in arm
+    }
 
 
 def sleeping() -> None:
     with contextlib.ExitStack() as stack:
         ports = all_arms(stack, 8, SLEEP)
         compare("8 workers that sleep 40 ms, 8 keep-alive clients", ports, keep_alive(sleeps, CLIENTS, 320), 5)
-        compare("the same, random arrivals at 70% load", ports, random_arrivals(0.7 * 8 / WORK, 700), 4)
+        compare("the same, connecting 50 ms apart", ports, keep_alive(sleeps, CLIENTS, 320, apart=0.05), 5)
+        rate = 0.7 * 8 / WORK
+        compare("random arrivals at 70% load", ports, random_arrivals(rate, 700), 4)
+        compare("the same, service times that vary", ports, random_arrivals(rate, 700, varies=True), 4)
+        compare("the same, with bursts of 16", ports, random_arrivals(rate, 700, bursts=16), 2)
+
+
+def trivial() -> None:
+    with contextlib.ExitStack() as stack:
+        servers = {arm: stack.enter_context(serving(arm, 2, SLEEP)) for arm in (CONNECTIONS, RANDOM)}
+        for title, options in ("a connection each", ()), ("keep-alive", ("-H", "X: y")):
+            ratios = []
+            for _ in range(24):
+                rates = {arm: wrk(servers[arm][1], options) for arm in random.sample(list(servers), 2)}
+                ratios.append(rates[CONNECTIONS] / rates[RANDOM])
+            print("empty requests, {0}: {2:.2f} ({1:.2f}-{3:.2f})".format(title, *statistics.quantiles(ratios, n=4)))
+        time.sleep(3)
+        trees = {arm: [server.pid] for arm, (server, _) in servers.items()}
+        before = {arm: sum(map(nanoseconds_run, pids)) for arm, pids in trees.items()}
+        time.sleep(20)
+        for arm, pids in trees.items():
+            print(f"  {arm}, idle afterwards: {(sum(map(nanoseconds_run, pids)) - before[arm]) / 20e9:.2%} of a CPU")
+
+
+def nanoseconds_run(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0])
+
+
+def wrk(port: int, options: tuple[str, ...]) -> float:
+    command = "wrk", "-t1", "-c16", "-d2s", *(options or ("-H", "Connection: close")), f"http://127.0.0.1:{port}/ready"
+    return float(re.search(r"Requests/sec: *([\d.]+)", subprocess.check_output(command, text=True))[1])
 
 
 def idle() -> None:
@@ -190,7 +238,7 @@ def changes() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sleeping, idle, minilm, changes)}
+    parts = {part.__name__: part for part in (sleeping, trivial, idle, minilm, changes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

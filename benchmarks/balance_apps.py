@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 
@@ -12,6 +14,8 @@ leaked = []
 def answer(path: str) -> bytes:
     if path == "/":
         time.sleep(WORK)
+    elif path.startswith("/sleep/"):
+        time.sleep(float(path.removeprefix("/sleep/")))
     elif path == "/leak":
         leaked.append(b"x" * (150 << 20))
     return json.dumps({"pid": os.getpid()}).encode()
@@ -27,6 +31,23 @@ def wsgi(environ: dict, start_response: Callable) -> Iterable[bytes]:
     body = answer(environ["PATH_INFO"])
     start_response("200 OK", [("Content-Length", str(len(body)))])
     return [body]
+
+
+def serve_flask(port: int) -> None:
+    """Flask's own server has a thread for each request, and they take turns at the one model."""
+    import logging
+
+    from flask import Flask, request
+
+    app, model = Flask(__name__), threading.Lock()
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+
+    @app.before_request
+    def infer() -> bytes:
+        with model:
+            return answer(request.path)
+
+    app.run(port=port)
 
 
 def minilm() -> object:
@@ -51,3 +72,7 @@ def minilm() -> object:
         return {"pid": os.getpid(), "norm": float(np.linalg.norm(states[0].mean(axis=0)))}
 
     return app
+
+
+if __name__ == "__main__":
+    serve_flask(int(sys.argv[1]))

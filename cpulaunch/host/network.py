@@ -48,6 +48,10 @@ def _sockets_of(pid: int) -> Iterator[int]:
         descriptors = os.listdir(f"/proc/{pid}/fd")
     except (FileNotFoundError, ProcessLookupError):
         return
+    yield from _sockets_among(pid, descriptors)
+
+
+def _sockets_among(pid: int, descriptors: list[str]) -> Iterator[int]:
     for descriptor in descriptors:
         try:
             target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
@@ -57,11 +61,20 @@ def _sockets_of(pid: int) -> Iterator[int]:
             yield int(target.removeprefix("socket:[").removesuffix("]"))
 
 
-def visible_sockets(pid: int) -> set[int]:
+def sockets_and_descriptors(pid: int) -> tuple[set[int], int]:
+    """Return a process's sockets, and how many descriptors it had at that same moment."""
     try:
-        return set(_sockets_of(pid))
-    except PermissionError:
-        return set()
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+        return set(_sockets_among(pid, descriptors)), len(descriptors)
+    except OSError:
+        return set(), 0
+
+
+def count_descriptors(pid: int) -> int:
+    try:
+        return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))  # Linux 6.2 has the size.
+    except OSError:
+        return 0
 
 
 def may_hold(pids: Collection[int], inode: int) -> bool:

@@ -56,7 +56,7 @@ def of_others(online: CpuSet) -> tuple[Claim, ...]:
     if _PREFIX not in table:
         return ()
     names = re.findall(_NAME, table, re.MULTILINE)[:_MOST_NAMES]
-    here, ours = processes.pid_namespace(), network.visible_sockets(os.getpid())
+    here, ours = processes.pid_namespace(), network.sockets_and_descriptors(os.getpid())[0]
     held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
     for inode, namespace, pid, serial, cpus in names:
         if int(inode) not in ours:

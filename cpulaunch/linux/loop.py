@@ -1,6 +1,7 @@
 """The supervisor's one place to sleep."""
 
 import selectors
+import time
 from collections.abc import Callable
 from selectors import EVENT_READ, EVENT_WRITE
 
@@ -8,23 +9,43 @@ __all__ = ["EVENT_READ", "EVENT_WRITE", "Loop", "is_ready"]
 
 
 class Loop:
-    """Calls a function when its descriptor is ready."""
+    """Calls a function when its descriptor is ready, or its time has come."""
 
     def __init__(self) -> None:
         self._selector = selectors.PollSelector()  # epoll refuses a regular file, which stdout may be
+        self._timers: dict[Callable[[], None], float] = {}
 
-    def watch(self, descriptor: int, callback: Callable[[], None], events: int = EVENT_READ) -> None:
+    def watch(
+        self, descriptor: int, callback: Callable[[], None], events: int = EVENT_READ, *, wakes: bool = True
+    ) -> None:
+        """A callback that `wakes` ends the wait, which costs the supervisor a whole turn."""
         self.forget(descriptor)
-        self._selector.register(descriptor, events, callback)
+        self._selector.register(descriptor, events, (callback, wakes))
 
     def forget(self, descriptor: int) -> None:
         if descriptor in self._selector.get_map():
             self._selector.unregister(descriptor)
 
+    def call_at(self, moment: float, callback: Callable[[], None]) -> None:
+        """Call it once, in place of any call that it is still due. That does not end the wait."""
+        self._timers[callback] = moment
+
+    def cancel(self, callback: Callable[[], None]) -> None:
+        self._timers.pop(callback, None)
+
     def wait(self, seconds: float) -> None:
-        for key, _ in self._selector.select(seconds):
-            if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
-                key.data()
+        deadline, is_over = time.monotonic() + seconds, False
+        while not is_over:
+            for key, _ in self._selector.select(min([deadline, *self._timers.values()]) - time.monotonic()):
+                if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
+                    callback, wakes = key.data
+                    callback()
+                    is_over |= wakes
+            now = time.monotonic()
+            for callback in [callback for callback, moment in self._timers.items() if moment <= now]:
+                if self._timers.pop(callback, None) is not None:
+                    callback()
+            is_over |= now >= deadline
 
 
 def is_ready(descriptor: int, events: int, seconds: float = 0.0) -> bool:

@@ -40,7 +40,7 @@ class Addresses:
 
     def __init__(self, console: Console, descendants: WorkerProcesses) -> None:
         self._console = console
-        self._descendants = descendants
+        self.descendants = descendants
         self.listeners: dict[Endpoint, Listener] = {}
         self.anyone_accepted = False
         self._sees_connections = True
@@ -66,7 +66,7 @@ class Addresses:
         sockets_at = Counter((one.host, one.port) for one in others.values())
         found: dict[SlotId, list[OwnPort]] = {}
         if others:
-            self._descendants.refresh()
+            self.descendants.refresh()
             for key in keys:
                 for host, port, waiting in sorted(others[number] for number in self.sockets_of(key) & others.keys()):
                     own = OwnPort(endpoint_at(host, port), waiting, sockets_at[host, port])
@@ -86,11 +86,11 @@ class Addresses:
                 message = f"cannot see which requests are under way here ({error.strerror})"
                 self._console.warn(f"{message}, so a server must finish its own after TERM")
         if found:
-            self._descendants.refresh()
+            self.descendants.refresh()
         return {key: [found[number] for number in self.sockets_of(key) & found.keys()] for key in keys}
 
     def sockets_of(self, key: SlotId) -> set[int]:
-        return set().union(*map(network.visible_sockets, self._descendants.pids_of(key)))
+        return set().union(*(network.sockets_and_descriptors(pid)[0] for pid in self.descendants.pids_of(key)))
 
     def share(self, key: SlotId, offered: socket.socket, endpoint: Endpoint, is_for_metrics: bool) -> "Seat | None":
         """The first worker to bind an address keeps its own socket. With a second, each gets one of the launcher's."""
@@ -143,10 +143,10 @@ class Addresses:
                 seat.abandoned += 1
 
     def _holds(self, key: SlotId, seat: "Seat") -> bool:
-        if network.may_hold(self._descendants.pids_of(key), seat.inode):
+        if network.may_hold(self.descendants.pids_of(key), seat.inode):
             return True
-        self._descendants.refresh()  # It may be in a process that has only just started.
-        return network.may_hold(self._descendants.pids_of(key), seat.inode)
+        self.descendants.refresh()  # It may be in a process that has only just started.
+        return network.may_hold(self.descendants.pids_of(key), seat.inode)
 
     def close_empty(self, kept: Iterable[Endpoint] = ()) -> None:
         """Refuse connections where no worker is left or expected."""

@@ -14,6 +14,7 @@ from collections.abc import Set as AbstractSet
 from cpulaunch.core.supervision import SlotId
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux import arrivals
 from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_at, free_endpoints
 from cpulaunch.linux.libc import Instruction
 from cpulaunch.linux.loop import EVENT_READ, is_ready
@@ -52,6 +53,7 @@ class Seat:
         self.own_waiting = 0  # the launcher's own connections that the last worker has left in the queue
         self.abandoned = 0  # for how many patrols its worker has lived on without it
         self.busy_at = 0.0  # when a connection was last seen waiting, while it drains
+        self.announces = False  # its new connections signal the launcher
 
     @property
     def listens(self) -> bool:
@@ -64,13 +66,22 @@ class Seat:
         except (OSError, struct.error):
             return 0, 0  # A sandbox may not tell.
 
+    @property
+    def queued(self) -> int:
+        return self._queue()[0]
+
     def waiting(self) -> int:
-        return self._queue()[0] or int(self.listens and is_ready(self.socket.fileno(), EVENT_READ))
+        return self.queued or int(self.listens and is_ready(self.socket.fileno(), EVENT_READ))
 
     @property
     def is_full(self) -> bool:
         length, limit = self._queue()
         return length > limit
+
+    def announce(self, wanted: bool) -> None:
+        if wanted != self.announces:
+            arrivals.announce(self.socket, wanted)
+        self.announces = wanted
 
     def take(self) -> socket.socket:
         self.taken, self.abandoned = True, 0
@@ -96,6 +107,7 @@ class Listener:
         self._group: list[socket.socket] = []  # in the kernel's order
         self._gate: socket.socket | None = None
         self._targets: AbstractSet[SlotId] = frozenset()
+        self._preferred: AbstractSet[SlotId] = frozenset()
         self._attached: list[Instruction] = []
         self._can_steer = True
         self.is_claim = False  # one worker alone has bound it, and the launcher keeps a copy in case a second does
@@ -223,16 +235,40 @@ class Listener:
         self._targets = keys
         if not (self._can_steer and self._group):
             return
-        chosen = {self.seats[key].socket for key in keys if key in self.seats}
-        if not chosen and self._gate:
-            chosen = {self._gate}
-        program = steering.among({position for position, member in enumerate(self._group) if member in chosen})
+        program = self._program(keys & self._preferred & self.seats.keys() or keys)
         if program != self._attached:
             try:
                 steering.attach(self._group[0], program)
                 self._attached = program
             except OSError as error:
                 self._give_up_steering(error.strerror or str(error))
+
+    def _program(self, keys: AbstractSet[SlotId]) -> list[Instruction]:
+        chosen: set[object] = {self.seats[key].socket for key in keys if key in self.seats} or {self._gate}
+        return steering.among({position for position, member in enumerate(self._group) if member in chosen})
+
+    def target_seats(self) -> dict[SlotId, Seat]:
+        """Return the seats that there is a choice among, which takes steering."""
+        return {key: self.seats[key] for key in self._targets if key in self.seats and self._gate}
+
+    def prefer(self, keys: AbstractSet[SlotId]) -> None:
+        """Narrow the targets to these. With none, all get an even share."""
+        if keys != self._preferred:
+            self._preferred = keys
+            self.steer(self._targets)
+
+    def even_spread(self) -> tuple[socket.socket, list[Instruction]]:
+        """Return a member of the group, and the program that prefers no target."""
+        return self._gate or self._group[0], self._program(self._targets)
+
+    def steer_anew(self) -> None:
+        """Another process has replaced the program."""
+        self._attached = []
+        self.steer(self._targets)
+
+    def announce_arrivals(self, wanted: bool) -> None:
+        for seat in self.seats.values():
+            seat.announce(wanted)
 
     def _connect_to(self, member: socket.socket) -> socket.socket:
         """Connect to one socket of the group."""
@@ -261,7 +297,12 @@ class Listener:
         """Return a connection to one seat's worker, or where a group cannot be steered, to any."""
         if seat.is_full:
             raise BlockingIOError(errno.EAGAIN, "the queue is full")
-        return self._connect_to(seat.socket) if self._can_steer else probe.connect(self.endpoint)
+        announced = seat.announces
+        seat.announce(False)  # A health check is no load.
+        try:
+            return self._connect_to(seat.socket) if self._can_steer else probe.connect(self.endpoint)
+        finally:
+            seat.announce(announced)
 
 
 def open_named(prepared: Prepared, warn: Callable[[str], None]) -> list[Listener]:

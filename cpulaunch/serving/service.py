@@ -23,7 +23,7 @@ _NATIVE_BIND_INTERVAL = 0.25
 
 def _open_front(prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> Front:
     if not prepared.balancer:
-        return SteeredFront(prepared, addresses, console)
+        return SteeredFront(prepared, addresses, loop, console)
     from cpulaunch.serving.haproxy_front import HaproxyFront  # Other launches start sooner without it.
 
     return HaproxyFront(prepared, addresses, loop, console)

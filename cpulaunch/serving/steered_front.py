@@ -9,17 +9,21 @@ from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.linux.loop import Loop
 from cpulaunch.serving import judge
 from cpulaunch.serving.addresses import Addresses
 
 if TYPE_CHECKING:
     from cpulaunch.serving.listener import Listener, Seat
+    from cpulaunch.serving.load_steering import LoadSteering
 
 
 class SteeredFront:
     """Serves the port of `--listen`, or those that the workers turn out to have in common."""
 
-    def __init__(self, prepared: Prepared, addresses: Addresses, console: Console) -> None:
+    def __init__(self, prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> None:
+        self._loop = loop
+        self._by_load: LoadSteering | None = None
         self._addresses = addresses
         self._console = console
         self._base_port = prepared.settings.serving.base_port
@@ -57,6 +61,19 @@ class SteeredFront:
                 seats[key].proven = True
             listener.steer(chosen or {key for key, seat in seats.items() if seat.proven and not seat.abandoned})
         self._addresses.close_empty(kept=() if state.stopping else [one.endpoint for one in self._named])
+        self._steer_by_load()
+
+    def _steer_by_load(self) -> None:
+        shared = [one for one in self._addresses.listeners.values() if len(one.target_seats()) > 1]
+        shared = [one for one in shared if not one.is_for_metrics]
+        if shared and not self._by_load:
+            from cpulaunch.serving.load_steering import (
+                LoadSteering,
+            )  # A launch with no server starts sooner without it.
+
+            self._by_load = LoadSteering(self._loop, self._console, self._addresses.descendants)
+        if self._by_load:
+            self._by_load.follow(shared)
 
     def drain(self, state: State, now: float) -> frozenset[SlotId]:
         """A worker has drained when its queue is empty, and it has answered the requests that it had by then."""
@@ -87,6 +104,7 @@ class SteeredFront:
                 message = f"a worker has ended, and so {counted(lost, 'connection')} that waited for it failed"
                 self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
             listener.discard(key)
+        self._steer_by_load()
 
     def load(self) -> None:
         """The kernel sees connections, not requests."""
@@ -105,6 +123,8 @@ class SteeredFront:
         """The kernel needs no looking after."""
 
     def close(self) -> None:
+        if self._by_load:
+            self._by_load.close()
         for listener in self._addresses.listeners.values():
             listener.close()
         self._addresses.listeners.clear()

@@ -55,7 +55,7 @@ class Supervisor:
         self._events: deque[Event] = deque()
         self._errors: deque[Report] = deque(maxlen=16)
         self._loop = Loop()
-        self._signals = libc.signalfd(signals.HANDLED)
+        self._signals = libc.signalfd(signals.HANDLED - {signal.SIGIO})  # That one tells of new connections.
         self._loop.watch(self._signals, self._on_signals)
         self._output = Output(self._loop, prepared.settings.logging)
         self.console = self._output.console

@@ -1,0 +1,52 @@
+"""Count what one worker has to do, from the kernel's figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from cpulaunch.core.supervision import Connection
+from cpulaunch.host import network
+from cpulaunch.serving import least_busy
+from cpulaunch.serving.listener import Seat
+
+
+class Workload:
+    """A survey of connections is too slow for each arrival. In between, every new descriptor counts as a request."""
+
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        self.seats = seats
+        self._pids: list[int] = []
+        self._sockets: set[int] = set()
+        self._idle_descriptors = self._in_use = 0
+        self.unanswered = 0
+
+    @property
+    def load(self) -> float:
+        return least_busy.load(self.unanswered, self._in_use)
+
+    def list_sockets(self, pids: Iterable[int]) -> None:
+        """Begin a survey. Only the processes that hold a seat can accept connections."""
+        self._pids, self._sockets, self._idle_descriptors = [], set(), 0
+        for pid in pids:
+            sockets, descriptors = network.sockets_and_descriptors(pid)
+            if any(seat.inode in sockets for seat in self.seats):
+                self._pids.append(pid)
+                self._sockets |= sockets
+                self._idle_descriptors += descriptors
+
+    @property
+    def is_visible(self) -> bool:
+        """The descriptors of another user's process are hidden."""
+        return bool(self._pids)
+
+    def survey(self, connections: Mapping[int, Connection]) -> None:
+        own = [connections[inode] for inode in self._sockets & connections.keys()]
+        self._idle_descriptors -= sum(map(least_busy.is_unanswered, own))
+        self._in_use = sum(map(least_busy.is_in_use, own))
+
+    def count(self) -> int:
+        """Return by how many requests the load has risen."""
+        before, waiting = self.unanswered, sum(seat.queued for seat in self.seats)
+        descriptors = sum(map(network.count_descriptors, self._pids))
+        self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
+        self._idle_descriptors = min(self._idle_descriptors, descriptors)
+        self.unanswered = waiting + descriptors - self._idle_descriptors
+        return max(0, self.unanswered - before)
