@@ -69,7 +69,7 @@ def container(*options, count="2"):
     """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
     loopback = "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", "--env=CPULAUNCH_METRICS=127.0.0.1:9100"
     options += (f"--env=CPULAUNCH_NINSTANCES={count}",) if count else ()
-    name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example")
+    name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example").split()[0]
     try:
         with contextlib.closing(Launch(("logs", "--follow", name), program="docker", env=ENV)) as logs:
             logs.expect("all 2 workers serve")
