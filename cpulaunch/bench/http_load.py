@@ -8,6 +8,7 @@ import json
 import pickle
 import random
 import resource
+import socket
 import sys
 import threading
 import time
@@ -56,6 +57,19 @@ class _Exchange(NamedTuple):
         return inf if self.failure else self.ended - self.due
 
 
+class _UnixConnection(http.client.HTTPConnection):
+    """For an address that is a path, with port 0."""
+
+    def __init__(self, path: str, _: int, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._path)
+
+
 class Client:
     def __init__(self, order: Order) -> None:
         self._order = order
@@ -65,7 +79,7 @@ class Client:
 
     def _exchange(self, address: tuple[str, int], due: float, timeout: float) -> _Exchange:
         sent, failure, answer, request = time.monotonic(), "", b"", self._order.request
-        connection = http.client.HTTPConnection(*address, timeout=timeout)
+        connection = (http.client.HTTPConnection if address[1] else _UnixConnection)(*address, timeout=timeout)
         try:
             connection.request(request.method, request.path, request.body, request.headers)
             with connection.getresponse() as response:

@@ -10,7 +10,7 @@ from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, STARTS, Policy
-from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, Serving
+from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, PROTOCOLS, Serving
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
 Row = tuple[str, Any, str]
@@ -77,13 +77,15 @@ _TABLE: dict[str, list[Row]] = {
     "Ports and output": [
         ("--expand", None, "Replace {rank} {ninstances} {threads} {cpus} {port}."),
         ("--base-port", types.Whole("p", 1, MAX_PORT), "Set PORT to P plus the rank. Implies --expand."),
-        ("--listen", types.ADDRESS, "Hold this port, and give each worker a socket on it."),
-        ("--balance", BALANCES, "What --listen spreads. requests needs HAProxy."),
+        ("--listen", types.LISTEN_ADDRESS, "Serve all workers on HOST:PORT or unix:PATH."),
+        ("--balance", BALANCES, "What is spread over the workers. requests needs HAProxy."),
+        ("--protocol", PROTOCOLS, "What the workers speak behind HAProxy. Default: http."),
         ("--concurrency", types.Whole("k", 1, 4096), "With requests, how many a worker gets at once. Default: 1."),
         ("--prefix", None, "Tag each line of output with the rank."),
         ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
         ("--log-format", LOG_FORMATS, "The form of the launcher's own lines. Default: text."),
         ("--metrics", types.ADDRESS, "Serve /metrics and /ready here."),
+        ("--worker-metrics", types.URL_PATH, "Add what each worker answers on this path to --metrics."),
     ],
     "Command": [
         ("-m --module", None, "COMMAND is a Python module."),

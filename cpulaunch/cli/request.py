@@ -12,8 +12,10 @@ from cpulaunch.core.model import Note, Request
 from cpulaunch.core.supervision import Policy
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
+from cpulaunch.jobs import placeholders
 from cpulaunch.jobs.job import Asked
 from cpulaunch.jobs.settings import Environment, Logging, Pinning, Program, Serving, Settings
+from cpulaunch.linux import endpoints
 
 _EXCLUSIVE = (
     ("quiet", "verbose"),
@@ -82,8 +84,7 @@ def interpret(given: Given) -> Asked:
         notes.append(Note("no-restarts", "--max-restarts has no effect without --restart", "add --restart on-failure"))
     if values.get("keep_memory") and values.get("memory_allocator") != "jemalloc":
         notes.append(Note("no-jemalloc", "--benchmark affects jemalloc only", "add --memory-allocator jemalloc"))
-    if values.get("balance") == "requests" and "listen" not in values:
-        raise UsageError("--balance requests has no port to serve", "add --listen HOST:PORT")
+    notes += _settle_address(values, given.command)
     if "concurrency" in values and values.get("balance") != "requests":
         notes.append(Note("no-queue", "--concurrency has no effect on connections", "add --balance requests"))
     sources = [flag_of(name) for name in ("health", "notify", "ready_after") if name in values]
@@ -97,7 +98,7 @@ def interpret(given: Given) -> Asked:
         "node_ids": values.get("node_id"),
         "command": given.command,
         "python": values.get("python", invocation().python),
-        "expand": "expand" in values or "base_port" in values,
+        "expand": "expand" in values or "base_port" in values or values["has_private_ports"],
         "preload": "preload" in values or "preload_module" in values,
         "option_variables": given.option_variables,
     }
@@ -115,6 +116,26 @@ def interpret(given: Given) -> Asked:
         **among(["plain", "sysroot"]),
     )
     return Asked(Request(**among(Request._fields)), settings, (*given.notes, *notes))
+
+
+def _settle_address(values: Values, command: tuple[str, ...]) -> list[Note]:
+    """Fill in what follows from where clients come, and refuse what cannot be served there."""
+    passed_in, notes = endpoints.passed_in(os.environ)
+    if passed_in:
+        if "listen" in values:
+            notes.append(Note("passed-in", f"the socket that was passed in, {passed_in}, takes the place of --listen"))
+        values["listen"] = passed_in
+    listen, texts = values.get("listen"), [*command, *dict(values.get("env", ())).values()]
+    values["has_private_ports"] = bool(listen) and "base_port" not in values and placeholders.names_a_port(texts)
+    if values.get("balance") == "requests" and not listen:
+        raise UsageError("--balance requests has no port to serve", "add --listen HOST:PORT")
+    if values.get("protocol", "http") != "http" and not (listen or "health" in values):
+        notes.append(Note("no-front", "--protocol has no effect here", "add --listen HOST:PORT"))
+    if "worker_metrics" in values and "metrics" not in values:
+        raise UsageError("--worker-metrics has no page to add to", "add --metrics HOST:PORT")
+    if values.get("balance") == "clients" and ("base_port" in values or (listen and listen.path)):
+        raise UsageError("--balance clients needs one TCP port for all workers", "use --listen HOST:PORT")
+    return notes
 
 
 def _without_conflicts(given: Given) -> Given:

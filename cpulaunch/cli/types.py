@@ -1,5 +1,6 @@
 """Read the values of options. Each complaint says what would be right."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from math import isnan
@@ -109,6 +110,14 @@ def _address(text: str) -> Address:
     return Address(match[1] or match[2] or "0.0.0.0", int(match[3]))
 
 
+def _listen_address(text: str) -> Address:
+    if not text.strip().startswith("unix:"):
+        return _address(text)
+    if not (path := text.strip().removeprefix("unix:")):
+        raise ParseError("unix: names no socket", "write it like unix:/run/app.sock")
+    return Address("", 0, path=os.path.normpath(os.path.expanduser(path)))
+
+
 def _size(text: str) -> int:
     """Read a size as Docker does (512M, 2G) or as Kubernetes does (2Gi). Both are powers of 1,024 here."""
     match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?(?:([kmgt])i?)?b?", text.strip().lower())
@@ -138,6 +147,7 @@ def _module(text: str) -> str:
 
 ASSIGNMENT = Parsed("name=value", _assignment)
 ADDRESS = Parsed("host:port", _address)
+LISTEN_ADDRESS = Parsed("address", _listen_address)
 FILE_NAME = Parsed("name", _file_name)
 MODULE = Parsed("name", _module)
 SIZE = Parsed("size", _size)

@@ -26,12 +26,20 @@ class Note(NamedTuple):
 
 
 class Address(NamedTuple):
-    """A host and a port, which print as `--listen` takes them."""
+    """A host and a port, or the path of a Unix socket, which print as `--listen` takes them."""
 
     host: str
     port: int
+    path: str = ""
+    is_passed_in: bool = False  # the launcher has it as descriptor 3, as from systemd
+
+    @property
+    def has_one_queue(self) -> bool:
+        return bool(self.path or self.is_passed_in)
 
     def __str__(self) -> str:
+        if self.path:
+            return "unix:" + self.path.replace("\0", "@")
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 

@@ -46,11 +46,35 @@ def _speaks_http(server: Any) -> bool:
 
 
 def _is_to_be_shared(sock: Any, port: int, callers: list[str]) -> bool:
-    if worker.settings.listen_port:
-        return port == worker.settings.listen_port
-    shares_by_itself = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT)
-    is_first_python = os.getpid() == worker.settings.first_python
-    return port != 0 and not shares_by_itself and is_first_python and any(one in SERVERS for one in callers[:1])
+    if worker.settings.has_named_address and not any(one in METRICS_SERVERS for one in callers):
+        return port == worker.settings.listen_port != 0
+    return port != 0 and not sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT) and _is_listed(callers)
+
+
+def _is_listed(callers: list[str]) -> bool:
+    return os.getpid() == worker.settings.first_python and any(one in SERVERS for one in callers[:1])
+
+
+def _shared_path(name: Any, frame: FrameType) -> str | None:
+    """Return the absolute path, if a Unix socket of that name is shared."""
+    settings = worker.settings
+    if not settings.launcher or (settings.has_named_address and not settings.listen_path):
+        return None
+    if not isinstance(name, (str, bytes, os.PathLike)) or os.fsdecode(name)[:1] in ("", "\0"):
+        return None
+    if not (settings.listen_path or _is_listed([next(_callers(frame), "")])):
+        return None
+    path = os.path.abspath(os.fsdecode(name))
+    return path if settings.listen_path in ("", path) else None
+
+
+def _is_mergeable(frame: FrameType | None) -> bool:
+    """The launcher speaks no TLS. In multiprocess mode, each worker reports for all of them already."""
+    while frame:
+        if frame.f_globals.get("__name__") == "prometheus_client.exposition" and frame.f_locals.get("certfile"):
+            return False
+        frame = frame.f_back
+    return not os.environ.get("PROMETHEUS_MULTIPROC_DIR")
 
 
 def _ask(message: protocol.Record, offered: int | None = None) -> int | None:
@@ -83,6 +107,7 @@ def _borrow(sock: Any, address: tuple[Any, ...], is_for_metrics: bool) -> bool:
     blocking = os.get_blocking(descriptor)
     resolved = [*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])]
     request = protocol.Bind(secret=worker.settings.secret, address=resolved, is_for_metrics=is_for_metrics)
+    request = request.replace(is_mergeable=is_for_metrics and _is_mergeable(sys._getframe()))
     lent = _ask(request, descriptor)
     if lent is None:
         return False
@@ -117,6 +142,13 @@ def _patch(socket_class: Any) -> None:
             _ask(protocol.Closed(secret=worker.settings.secret))
 
     def bind(self: Any, address: Any, /) -> None:
+        is_unix = self.family == _socket.AF_UNIX and self.type == _socket.SOCK_STREAM
+        path = _shared_path(address, sys._getframe(1)) if is_unix else None
+        if path:
+            from . import unix_sockets
+
+            unix_sockets.bind(self, path, lambda: real_bind(self, address), _ask)
+            return
         port = _tcp_port(self, address)
         if port is None or not worker.settings.launcher:
             real_bind(self, address)
@@ -137,4 +169,28 @@ def _patch(socket_class: Any) -> None:
     socket_class.bind = bind
 
 
-PATCHES = {"socket": lambda module: _patch(module.socket), "gevent._socket3": lambda module: _patch(module._wrefsocket)}
+def _spare_live_sockets(name: str) -> None:
+    real_remove = getattr(os, name)
+
+    def remove(path: Any, *, dir_fd: int | None = None) -> None:
+        shared = _shared_path(path, sys._getframe(1)) if dir_fd is None else None
+        if shared:
+            from . import unix_sockets
+
+            unix_sockets.remove_unless_live(shared, lambda: real_remove(path))
+        else:
+            real_remove(path, dir_fd=dir_fd)
+
+    remove.__name__ = remove.__qualname__ = name
+    remove.__module__, remove.__doc__ = "os", real_remove.__doc__  # pickle finds it by these names.
+    os.supports_dir_fd.add(remove)
+    setattr(os, name, remove)
+
+
+def _patch_socket(module: Any) -> None:
+    _patch(module.socket)
+    _spare_live_sockets("remove")
+    _spare_live_sockets("unlink")
+
+
+PATCHES = {"socket": _patch_socket, "gevent._socket3": lambda module: _patch(module._wrefsocket)}

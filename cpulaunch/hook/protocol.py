@@ -60,6 +60,8 @@ class Settings(Record):
     launcher: str = ""  # the abstract socket that takes Bind and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
     listen_port: int = 0
+    listen_path: str = ""
+    has_named_address: bool = False  # by --listen or --base-port, so no other is shared, except for metrics
     private_port: int = 0  # the loopback port on which HAProxy reaches this worker
     first_python: int = 0  # the pid of the outermost Python in the worker, once there is one
     template_channel: int = 0  # in a template of --preload, the descriptor on which it hears from the launcher
@@ -70,8 +72,9 @@ class Bind(Record):
     """A server is about to bind the socket that comes with this. The answer brings one to use in its place, or none."""
 
     secret: str
-    address: "list[Any]"
+    address: "list[Any]"  # for a Unix socket, its absolute path alone
     is_for_metrics: bool
+    is_mergeable: bool = False  # plain HTTP, with this worker's own figures
 
 
 class Closed(Record):

@@ -159,7 +159,7 @@ def start() -> None:
         _arrange(_KEEP_ALIVE, ["uvicorn"])
     if settings.private_port or settings.template_channel:
         _arrange(_CLIENTS, ["socket", "gevent._socket3"])
-    if settings.listen_port and "LISTEN_FDS" in os.environ:
+    if (settings.listen_port or settings.listen_path) and "LISTEN_FDS" in os.environ:
         _correct_listen_variables()
     _arrange(_CHILDREN, ["subprocess"])
     _watch_exec("execv")

@@ -17,17 +17,17 @@ _INSTALL = (
 _VERSION_TIMEOUT = 60
 
 
-def find(environ: Mapping[str, str]) -> str:
+def find(environ: Mapping[str, str], wanted_for: str = "--balance requests") -> str:
     """Return its path. Distributions put it in an sbin, which is on the PATH of root alone."""
     folders = environ.get("PATH", os.defpath).split(":")
     beside = [os.path.join(folder.removesuffix("/")[:-3], "sbin") for folder in folders if _is_bin(folder)]
     path = executables.which("haproxy", {"PATH": ":".join(folders + beside)})
     if path is None:
-        raise UsageError("--balance requests needs haproxy, which is not on PATH", _INSTALL)
+        raise UsageError(f"{wanted_for} needs haproxy, which is not on PATH", _INSTALL)
     version = _version(path, environ)
     if version is None:
-        raise UsageError(f"--balance requests needs HAProxy, and `{path} -v` tells no version", _INSTALL)
-    refusal = f"--balance requests cannot use {path}, which is version {'.'.join(map(str, version))}"
+        raise UsageError(f"{wanted_for} needs HAProxy, and `{path} -v` tells no version", _INSTALL)
+    refusal = f"{wanted_for} cannot use {path}, which is version {'.'.join(map(str, version))}"
     if version < _OLDEST:
         raise UsageError(refusal, _INSTALL)
     if version in _FAULTY:

@@ -4,8 +4,10 @@ import os
 import socket
 import struct
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from cpulaunch.core.tuples import NamedTuple
+from cpulaunch.host import processes
 
 _LISTENING = "0A"
 
@@ -33,6 +35,17 @@ def listening_sockets() -> dict[int, Listening]:
         except (OSError, StopIteration):
             continue  # A kernel without IPv6, or no /proc.
     return sockets
+
+
+def connections_to(name: Any) -> set[int]:
+    """Return the inodes of the sockets whose own name is that of a listening socket, as `getsockname` gives it."""
+    if isinstance(name, tuple):
+        rows = [
+            row.split() for table in ("tcp", "tcp6") for row in processes.read(os.getpid(), f"net/{table}").split(b"\n")
+        ]
+        return {int(row[9]) for row in rows if len(row) > 9 and row[1].endswith(b":%04X" % name[1])}
+    rows = [row.split(None, 7) for row in processes.read(os.getpid(), "net/unix").split(b"\n")[1:]]
+    return {int(row[6]) for row in rows if row[7:] == [os.fsencode(name).replace(b"\0", b"@")]}
 
 
 def _host(digits: str) -> str:

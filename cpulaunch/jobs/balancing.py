@@ -1,4 +1,4 @@
-"""`--balance requests`: HAProxy's configuration and CPUs.
+"""HAProxy's configuration and CPUs.
 
 The configuration names descriptors and no address, and the workers are added at run time. So no user's text is in it.
 """
@@ -11,13 +11,15 @@ from cpulaunch.core.model import Plan
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.hook.protocol import CLIENT_HEADER
 from cpulaunch.host import haproxy
-from cpulaunch.jobs.settings import Settings
+from cpulaunch.jobs.settings import Serving, Settings
 
 CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
 WAITING_PER_PLACE = 64
+RANKS_MAP = "/dev/null"  # It starts empty, and is filled at run time.
 _MOST_CONNECTIONS = 20000
 _SPARE_DESCRIPTORS = 64
 
+# A line that begins with `name?` is only for launches of that kind.
 _CONFIGURATION = """\
 global
     nbthread 1
@@ -28,50 +30,55 @@ global
     set-var proc.room int({room})
 
 defaults
-    mode http
-    option http-no-delay
+parsed?    mode http
+parsed?    option http-no-delay
     # A request whose client has left keeps its place, since its worker is still busy with it.
     no option abortonclose
-    # A new connection for each request, so that no worker closes one just as it is reused.
-    option http-server-close
+http?    # A new connection for each request, so that no worker closes one just as it is reused.
+http?    option http-server-close
+grpc?    http-reuse always
     balance leastconn
     option allbackups  # keeps what waits in the one queue
     timeout connect 10s
-    timeout client 5m
-    timeout http-request 1m
-    timeout http-keep-alive 620s
+    timeout client {client_timeout}
+parsed?    timeout http-request 1m
+http?    timeout http-keep-alive 620s
     timeout queue 10m
     timeout server 24d
     timeout tunnel 24d
 
 frontend clients
-    bind fd@{listener}
+    bind fd@{listener}{proto}
     maxconn {clients}  # The rest is for what the launcher hands back.
     option clitcpka
-    # The worker hook makes this the connection's peer, so the server itself decides whose headers it believes.
-    http-request set-header {client_header} "%[src] %[src_port]"
-    http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
-    http-after-response set-header Connection close if {{ var(proc.stopping) -m found }} !{{ status 101 }}
-    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
+tcp?    tcp-request content reject if {{ queue(requests),sub(proc.room) ge 0 }}
+parsed?    # The worker hook makes this the connection's peer, so the server itself decides whose headers it believes.
+parsed?    http-request set-header {client_header} "%[src] %[src_port]"
+parsed?    http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
+http?    http-after-response set-header Connection close if {{ var(proc.stopping) -m found }} !{{ status 101 }}
+http?    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
 # The launcher hands back the connections that no worker has accepted.
 frontend returns
-    bind sockpair@{returns}
-    http-request deny deny_status 503 if {{ var(proc.closed) -m found }}
-    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
+    bind sockpair@{returns}{proto}
+tcp?    tcp-request content reject if {{ var(proc.closed) -m found }}
+parsed?    http-request deny deny_status 503 if {{ var(proc.closed) -m found }}
+http?    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
     default_backend requests
 
 backend requests
+clients?    use-server %[{client},crc32(1),mod(proc.ranks),map_int({ranks})] if TRUE
     retries 1
-    retry-on conn-failure empty-response
     option redispatch 1
-    http-request disable-l7-retry if !{{ method GET HEAD OPTIONS PUT DELETE }} || {{ fe_name returns }}
+http?    retry-on conn-failure empty-response
+http?    http-request disable-l7-retry if !{{ method GET HEAD OPTIONS PUT DELETE }} || {{ fe_name returns }}
     # With no server at all, HAProxy would refuse requests instead of queueing them.
-    server parking sockpair@{parking} backup maxconn 1
+    server parking sockpair@{parking} backup maxconn 1{proto}{single_use}
 
 # An open WebSocket is mostly idle, so it takes no place.
 backend websockets
+clients?    use-server %[{client},crc32(1),mod(proc.ranks),map_int({ranks})] if TRUE
     server parking sockpair@{parking} backup maxconn 1
 """
 
@@ -88,25 +95,38 @@ class Balancer(NamedTuple):
 
 
 def balancer(settings: Settings, workers: int, inherited: Mapping[str, str]) -> Balancer:
-    program = "haproxy" if settings.sysroot else haproxy.find(inherited)
-    return Balancer(program, configuration(workers, settings.serving.concurrency))
+    program = "haproxy" if settings.sysroot else haproxy.find(inherited, settings.serving.haproxy_is_for or "")
+    return Balancer(program, configuration(workers, settings.serving))
 
 
-def room(workers: int, concurrency: int) -> int:
-    """Return how many requests may wait."""
-    return WAITING_PER_PLACE * workers * concurrency
+def room(workers: int, serving: Serving) -> int:
+    """Return how many requests may wait. Without --balance requests they do so only while no worker serves."""
+    return WAITING_PER_PLACE * workers * serving.concurrency if serving.balances_requests else _MOST_CONNECTIONS
 
 
-def configuration(workers: int, concurrency: int) -> str:
+def server_options(serving: Serving) -> str:
+    places = f" minconn {serving.concurrency} maxconn {serving.concurrency}" if serving.balances_requests else ""
+    return places + (" proto h2" if serving.protocol == "grpc" else "")
+
+
+def configuration(workers: int, serving: Serving) -> str:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     connections = _MOST_CONNECTIONS
     if limit != resource.RLIM_INFINITY:
         connections = max(4, min(connections, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
-    return _CONFIGURATION.format(
+    is_grpc, is_parsed = serving.protocol == "grpc", serving.protocol != "tcp"
+    kinds = {"", serving.protocol, serving.balance, "parsed" if is_parsed else ""}
+    lines = (line.rpartition("?") for line in _CONFIGURATION.splitlines(keepends=True))
+    return "".join(line for kind, _, line in lines if kind in kinds).format(
         connections=connections,
         clients=connections * 3 // 4,
-        room=room(workers, concurrency),
+        room=room(workers, serving),
         client_header=CLIENT_HEADER,
+        client=f"req.fhdr({CLIENT_HEADER}),regsub(.[0-9]+$,)" if is_parsed else "src",  # without the port
+        client_timeout="5m" if serving.protocol == "http" else "24d",
+        proto=" proto h2" if is_grpc else "",
+        single_use=" max-reuse 0" if is_grpc else "",
+        ranks=RANKS_MAP,
         listener=CLIENTS_FD,
         commands=COMMANDS_FD,
         parking=PARKING_FD,

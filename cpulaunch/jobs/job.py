@@ -1,6 +1,6 @@
 """What `prepare` decides: each worker's job, and the launch that they make up."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
@@ -17,7 +17,7 @@ PLAN_SCHEMA = 1
 
 
 class Job(NamedTuple):
-    """All that it takes to start one worker. Nothing changes or derives any of it later."""
+    """All that it takes to start one worker. Only a private port is filled in later."""
 
     rank: int  # counted across an outer launcher's ranks, unlike `worker.rank`, which is its place in this plan
     worker: Worker
@@ -40,6 +40,19 @@ class Job(NamedTuple):
     @property
     def pinned(self) -> bool:
         return self.backend != "none"
+
+    def on_port(self, port: int) -> "Job":
+        def filled(texts: Iterable[str]) -> tuple[str, ...]:
+            return tuple(text.replace("{port}", str(port)) for text in texts)
+
+        assign = dict(zip(self.changes.assign, filled(self.changes.assign.values()), strict=True))
+        return self._replace(
+            port=port,
+            command=filled(self.command),
+            argv=filled(self.argv),
+            changes=self.changes._replace(assign=assign),
+            python=self.python and self.python._replace(arguments=filled(self.python.arguments)),
+        )
 
 
 class Asked(NamedTuple):

@@ -35,6 +35,8 @@ def obstacle(job: Job) -> Note | None:
     if job.python is None:
         cause = f"{job.command[0]!r} is neither Python with a program, nor a script for Python"
         hint = "start Python itself, with --env for what a wrapper would set"
+    elif job.python.kind == "code" and "{port}" in job.python.target and job.port:
+        cause, hint = "their code differs in its {port}", "pass that as an argument"
     elif bindings:
         cause, hint = f"{bindings[0]} would bind them all to the same CPUs", "unset it"
     elif not processes.can_be_listed():

@@ -58,7 +58,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
             claim_notes += claiming.hold(machine, request, plan, settings)
     settings = settings._replace(program=settings.program._replace(command=_under_python(settings, environ)))
     listen = settings.serving.listen
-    if to_start and listen and listen.port == 0:
+    if to_start and listen and listen.port == 0 and not listen.path:
         listen = listen._replace(port=endpoints.free_endpoints(listen, "--listen")[0].port)
         settings = settings._replace(serving=settings.serving._replace(listen=listen))
 
@@ -87,7 +87,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
     if not settings.program.expand:
         notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
     balancer = None
-    if settings.serving.balances_requests:
+    if settings.serving.haproxy_is_for:
         from cpulaunch.jobs import balancing
 
         balancer = balancing.balancer(settings, len(started), inherited)
@@ -158,14 +158,15 @@ def _rank(worker: Worker, plan: Plan, request: Request) -> int:
 def _port(rank: int, settings: Settings) -> int | None:
     if settings.serving.base_port is not None:
         return settings.serving.base_port + rank
-    return settings.serving.listen.port if settings.serving.listen else None
+    return settings.serving.listen.port or None if settings.serving.listen else None
 
 
 def _filled(texts: Sequence[str], worker: Worker, plan: Plan, request: Request, settings: Settings) -> tuple[str, ...]:
     if not settings.program.expand:
         return tuple(texts)
     rank, count = _rank(worker, plan, request), request.outer_ranks * len(plan.workers)
-    return tuple(placeholders.expand(text, worker._replace(rank=rank), count, _port(rank, settings)) for text in texts)
+    port = "{port}" if settings.serving.has_private_ports else _port(rank, settings)  # Each start gets a new one.
+    return tuple(placeholders.expand(text, worker._replace(rank=rank), count, port) for text in texts)
 
 
 def _command(worker: Worker, plan: Plan, request: Request, settings: Settings) -> tuple[str, ...]:
@@ -212,10 +213,10 @@ def _own_variables(
     else:
         changes = variables.changes_for(worker, count, inherited, settings.environment.keep_env, given)
         assign, remove = changes.assign, list(changes.remove)
-    if settings.serving.listen:
+    if settings.serving.lent_address:
         assign |= {"LISTEN_FDS": "1", "UVICORN_FD": str(LISTEN_FD)}
-        if "LISTEN_FDNAMES" in inherited:
-            remove.append("LISTEN_FDNAMES")
+    if settings.serving.listen:
+        remove += [name for name in ("LISTEN_FDS", "LISTEN_FDNAMES") if name in inherited]
     if settings.serving.base_port is not None:
         assign["PORT"] = str(_port(worker.rank, settings))
     return Changes(assign, tuple(remove))

@@ -7,7 +7,8 @@ from cpulaunch.core.tuples import NamedTuple
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
 ALLOCATORS = ("auto", "default", "keep", "tcmalloc", "jemalloc")
-BALANCES = ("connections", "requests")
+BALANCES = ("connections", "requests", "clients")
+PROTOCOLS = ("http", "grpc", "tcp")
 OMP_RUNTIMES = ("auto", "default", "intel")
 
 
@@ -56,10 +57,27 @@ class Serving(NamedTuple):
     metrics: Address | None = None
     balance: str = "connections"
     concurrency: int = 1
+    protocol: str = "http"
+    worker_metrics: str | None = None
+    has_private_ports: bool = False  # `{port}` under --listen: each worker binds one by itself
 
     @property
     def balances_requests(self) -> bool:
         return self.balance == "requests"
+
+    @property
+    def haproxy_is_for(self) -> str | None:
+        """Name what needs HAProxy, if anything does."""
+        if self.has_private_ports:
+            return "{port} under --listen"
+        if self.listen and self.protocol != "http":
+            return f"--protocol {self.protocol}"
+        return "--balance requests" if self.balances_requests else None
+
+    @property
+    def lent_address(self) -> Address | None:
+        """That of --listen, if each worker is given a socket for it."""
+        return None if self.has_private_ports else self.listen
 
     @property
     def names_a_port(self) -> bool:
@@ -96,11 +114,7 @@ class Settings(NamedTuple):
     @property
     def lends_sockets(self) -> bool:
         """Whether the worker hook asks the launcher for the port that a server binds."""
-        if self.environment.no_python_hook:
-            return False
-        if self.serving.listen:
-            return True
-        return self.serving.base_port is None and not self.plain
+        return not self.environment.no_python_hook and bool(self.serving.listen or not self.plain)
 
     @property
     def waits_for_loading(self) -> bool:

@@ -1,12 +1,15 @@
 """The addresses that sockets bind."""
 
 import errno
+import os
 import socket
+from collections.abc import Mapping
 from typing import Any
 
-from cpulaunch.core.model import Address
+from cpulaunch.core.model import Address, Note
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
+from cpulaunch.hook.protocol import LISTEN_FD
 
 FREE_PORT_HINT = "choose a free port on an address of this machine"
 
@@ -15,11 +18,12 @@ class Endpoint(NamedTuple):
     """All that decides whether two listening sockets can form one group."""
 
     family: int
-    address: tuple[Any, ...]  # as `bind` takes it
+    address: tuple[Any, ...]  # as `bind` takes it; for a Unix socket, its path and 0
     v6_only: bool
 
     def __str__(self) -> str:
-        return str(Address(*self.address[:2]))
+        host = self.address[0]
+        return str(Address("", 0, path=host) if self.family == socket.AF_UNIX else Address(host, self.port))
 
     @property
     def port(self) -> int:
@@ -45,6 +49,22 @@ def endpoint_at(host: str, port: int) -> Endpoint:
 def endpoint_of(unbound: socket.socket, address: tuple[Any, ...]) -> Endpoint:
     v6_only = unbound.family == socket.AF_INET6 and unbound.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY)
     return Endpoint(unbound.family, address, bool(v6_only))
+
+
+def passed_in(environ: Mapping[str, str]) -> tuple[Address | None, list[Note]]:
+    """Return the address of the listening socket that a service manager has opened for this process, if any."""
+    if environ.get("LISTEN_PID") != str(os.getpid()) or environ.get("LISTEN_FDS", "0") == "0":
+        return None, []
+    if environ["LISTEN_FDS"] != "1":
+        message = "several sockets were passed in, so the launcher serves none of them"
+        return None, [Note("passed-in", message, "give the socket unit a single ListenStream", warning=True)]
+    try:
+        with socket.socket(fileno=os.dup(LISTEN_FD)) as copy:
+            name, listens = copy.getsockname(), copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+    except OSError:
+        return None, []
+    address = Address(*name[:2]) if isinstance(name, tuple) else Address("", 0, path=os.fsdecode(name))
+    return address._replace(is_passed_in=True) if listens else None, []
 
 
 def free_endpoints(wanted: Address, flag: str, hint: str = FREE_PORT_HINT) -> list[Endpoint]:

@@ -16,8 +16,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 # Classic BPF, as seccomp and sockets take it: (operation, jump if true, jump if false, operand).
 Instruction = tuple[int, int, int, int]
-LOAD_WORD, LOAD_HALF_WORD = 0x20, 0x28
-ADD, AND, MODULO = 0x04, 0x54, 0x94
+LOAD_WORD, LOAD_HALF_WORD, LOAD_BYTE = 0x20, 0x28, 0x30
+ADD, AND, MODULO, MULTIPLY, SHIFT_RIGHT = 0x04, 0x54, 0x94, 0x24, 0x74
+KEEP, ADD_KEPT, SKIP = 0x07, 0x0C, 0x05
 IF_EQUAL, IF_AT_LEAST = 0x15, 0x35
 RETURN, RETURN_RESULT = 0x06, 0x16
 

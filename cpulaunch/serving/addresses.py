@@ -2,7 +2,7 @@
 
 import socket
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 from cpulaunch.console import Console
@@ -43,6 +43,7 @@ class Addresses:
         self.descendants = descendants
         self.listeners: dict[Endpoint, Listener] = {}
         self.anyone_accepted = False
+        self.not_for_clients: set[int] = set()  # the inodes on which the launcher scrapes workers
         self._sees_connections = True
 
     @property
@@ -61,7 +62,7 @@ class Addresses:
         return [seat for listener, seat in self.places_of(key) if not listener.is_claim]
 
     def own_ports(self, keys: Iterable[SlotId]) -> dict[SlotId, list[OwnPort]]:
-        ours = {number for listener in self.listeners.values() for number in listener.inodes}
+        ours = {number for listener in self.listeners.values() for number in listener.inodes} | self.not_for_clients
         others = {number: one for number, one in network.listening_sockets().items() if number not in ours}
         sockets_at = Counter((one.host, one.port) for one in others.values())
         found: dict[SlotId, list[OwnPort]] = {}
@@ -73,10 +74,10 @@ class Addresses:
                     found.setdefault(key, []).append(own)
         return found
 
-    def connections_of(self, keys: Collection[SlotId], ports: Container[int]) -> dict[SlotId, list[Connection]]:
+    def connections_of(self, keys: Collection[SlotId], ports: Collection[int]) -> dict[SlotId, list[Connection]]:
         """Return the connections that these workers have accepted on those ports."""
         found: dict[int, Connection] = {}
-        if keys and self._sees_connections:
+        if keys and ports and self._sees_connections:
             from cpulaunch.linux.connections import established  # A launch with no server never needs it.
 
             try:
@@ -115,6 +116,18 @@ class Addresses:
         seat = listener.seat_for(key, offered)
         self._console.say(f"listening on {endpoint}, which the workers share", "listening")
         return seat
+
+    def share_unix(self, key: SlotId, offered: socket.socket, path: str) -> "Seat | None":
+        """Lend the socket at `path`. The first worker finds none, and then offers the one that it has bound."""
+        from cpulaunch.serving.listener import BACKLOG, copy_of  # A launch with no server starts sooner without them.
+        from cpulaunch.serving.one_queue import OneQueue
+
+        endpoint = Endpoint(socket.AF_UNIX, (path, 0), v6_only=False)
+        if endpoint not in self.listeners and offered.getsockname():
+            offered.listen(BACKLOG)
+            self.listeners[endpoint] = OneQueue(copy_of(offered), self._console.warn, path)
+            self._console.say(f"listening on {endpoint}, which the workers share", "listening")
+        return self.listeners[endpoint].seat_for(key) if endpoint in self.listeners else None
 
     def vacate(self, key: SlotId) -> None:
         """A worker has ended. Its seats stay for a successor, and what it held alone closes with it."""

@@ -28,7 +28,7 @@ def what_is_missing(source: Source, seen: Observation, key: SlotId, settings: Se
         return "it has not sent READY=1 to its NOTIFY_SOCKET"
     if 0 < seen.accepting < seen.earlier_ports:
         return f"it accepts connections on {seen.accepting} of the {seen.earlier_ports} ports that its predecessor had"
-    listen, own = settings.serving.listen, addresses.own_ports([key]).get(key)
+    listen, own = settings.serving.lent_address, addresses.own_ports([key]).get(key)
     instead = f" (it listens on {own[0].endpoint})" if own else ""
     if listen:
         return f"it accepts no connection on {listen}{instead}, which it must bind from Python or take as fd 3"
@@ -37,7 +37,7 @@ def what_is_missing(source: Source, seen: Observation, key: SlotId, settings: Se
 
 def failure(key: SlotId, status: int, state: State, settings: Settings, addresses: Addresses) -> str | None:
     """Return the remedy for a worker that has failed, if a port may be why."""
-    slot, seats, listen = state.slots[key], addresses.seats_of(key), settings.serving.listen
+    slot, seats, listen = state.slots[key], addresses.seats_of(key), settings.serving.lent_address
     if state.stopping or slot.phase in LEAVING or status in _NOT_ABOUT_A_PORT:
         return None
     if any(seat.probe.connection and (seat.probe.accepted or not seat.waiting()) for seat in seats):
@@ -51,7 +51,12 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
     if slot.replaces in own:
         holder = f"the old worker {slot.rank} holds port {own[slot.replaces].port}"
         return f"{holder}; if the new one needs that, use --replace stop-first"
-    if slot.replaces is not None or settings.serving.base_port or (slot.late and len(state.wanted) > 1):
+    if (
+        slot.replaces is not None
+        or settings.serving.base_port
+        or settings.serving.has_private_ports
+        or (slot.late and len(state.wanted) > 1)
+    ):
         return None  # Workers of this program have run side by side already.
     own |= _claims(addresses, key)
     if own:
@@ -63,7 +68,7 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
         remedy = "a server that the Python hook cannot reach must take fd 3"
     else:
         return None
-    return f"{cause}; {remedy}, and --base-port gives each worker a port of its own"
+    return f"{cause}; {remedy}; for any other, write {{port}} in its command and add --listen or --base-port"
 
 
 def _claims(addresses: Addresses, but: SlotId) -> dict[SlotId, Endpoint]:

@@ -20,6 +20,12 @@ class Front(Protocol):
     def add(self, key: SlotId, wanted: Endpoint | None = None) -> "Seat | None":
         """Return a worker's socket for `--listen`: as it starts, or as it binds the `wanted` address."""
 
+    def private_port(self, key: SlotId) -> int:
+        """Choose the port that a worker is to bind by itself, for `{port}`."""
+
+    def ended(self, key: SlotId) -> None:
+        """A slot's worker has ended. Another may come."""
+
     def steer(self, state: State, verdicts: Mapping[SlotId, Verdict]) -> None:
         """Send new clients to the workers that the verdicts prefer."""
 

@@ -5,10 +5,11 @@ import csv
 import itertools
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from cpulaunch.console import Console
+from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SlotId, Traffic, in_a_row
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
@@ -39,11 +40,13 @@ class Haproxy:
         self._process: HaproxyProcess | None = None
         self._is_up = self._is_stopping = self._is_closed = False
         self._started, self._deaths, self._patrols_unheard = 0.0, 0, 0
-        self._ports: Mapping[SlotId, int] = {}  # of the workers that should get requests
+        self._ports: Mapping[SlotId, Address] = {}  # of the workers that should get requests
+        self._by_rank: Sequence[SlotId] = ()  # under --balance clients
         # Each worker has a server of its own name, so that what its predecessor left takes none of its places.
         self._names = (f"worker{number}" for number in itertools.count())
         self._servers: dict[SlotId, str] = {}
         self._enabled: set[SlotId] = set()
+        self._mapped: set[int] = set()
         self._retired: set[str] = set()
         self._rejected_earlier = 0
         self._steered_at = self.counted_at = 0.0
@@ -89,7 +92,7 @@ class Haproxy:
             return
         self._deaths = in_a_row(self._deaths, time.monotonic() - self._started) + 1
         if self._deaths >= DEFAULT_MAX_RESTARTS:
-            self.fault = f"HAProxy {cause}, {self._deaths} times in a row; reinstall it, or use --balance connections"
+            self.fault = f"HAProxy {cause}, {self._deaths} times in a row; reinstall it, or use --base-port"
             return
         self._console.warn(f"HAProxy {cause}, and its connections are lost; restarting it", "balancer")
         self.start()
@@ -100,7 +103,7 @@ class Haproxy:
             self._loop.forget(self._process.parking.fileno())
             self._process.close(has_ended=has_ended)
         self._process, self._is_up = None, False
-        self._servers, self._enabled, self._retired = {}, set(), set()
+        self._servers, self._enabled, self._mapped, self._retired = {}, set(), set(), set()
         self._rejected_earlier = self.traffic.rejected
         self.traffic = Traffic(rejected=self._rejected_earlier)
 
@@ -124,10 +127,10 @@ class Haproxy:
 
         self._ask(command, check)
 
-    def steer(self, ports: Mapping[SlotId, int]) -> None:
+    def steer(self, ports: Mapping[SlotId, Address], by_rank: Sequence[SlotId] = ()) -> None:
         """Send requests to these workers. With none, requests wait."""
-        if ports != self._ports:
-            self._ports = ports
+        if (ports, by_rank) != (self._ports, self._by_rank):
+            self._ports, self._by_rank = ports, by_rank
             if self._process:
                 self._update_servers()
 
@@ -135,6 +138,13 @@ class Haproxy:
         assert self._process
         for key in sorted(self._ports.keys() - self._enabled):
             self._enable(key)
+        for rank, key in enumerate(self._by_rank):
+            if key in self._ports:
+                is_known = rank in self._mapped
+                self._order(f"{'set' if is_known else 'add'} map {balancing.RANKS_MAP} {rank} {self._servers[key]}")
+                self._mapped.add(rank)
+        if self._by_rank:
+            self._order(f"set var proc.ranks int({len(self._by_rank)})")
         for key in self._enabled - self._ports.keys():
             for backend in _BACKENDS:
                 self._order(f"disable server {backend}/{self._servers[key]}")
@@ -148,11 +158,11 @@ class Haproxy:
             self._loop.watch(self._process.parking.fileno(), self._release_parked)
 
     def _enable(self, key: SlotId) -> None:
-        places = self._prepared.settings.serving.concurrency
+        serving, address = self._prepared.settings.serving, self._ports[key]
         if key not in self._servers:
             self._servers[key] = next(self._names)
-            server = f"{self._servers[key]} 127.0.0.1:{self._ports[key]} source {self._source}"
-            self._order(f"add server requests/{server} minconn {places} maxconn {places}", "New server registered.")
+            server = f"{self._servers[key]} {address}" + ("" if ":" in address.host else f" source {self._source}")
+            self._order(f"add server requests/{server}{balancing.server_options(serving)}", "New server registered.")
             self._order(f"add server websockets/{server}", "New server registered.")
         name = self._servers[key]
         self._order(f"enable server websockets/{name}")
@@ -160,7 +170,7 @@ class Haproxy:
         self._order(f"set weight requests/{name} 0")
         self._order(f"enable server requests/{name}")
         self._order(f"set weight requests/{name} 1")
-        self._order(f"set maxconn server requests/{name} {places}")
+        self._order(f"set maxconn server requests/{name} {serving.concurrency if serving.balances_requests else 0}")
 
     def _release_parked(self) -> None:
         with self._surviving():
@@ -169,7 +179,7 @@ class Haproxy:
 
     def retire(self, key: SlotId) -> None:
         """A worker has ended, or lost its socket."""
-        self.steer({other: port for other, port in self._ports.items() if other != key})
+        self.steer({other: port for other, port in self._ports.items() if other != key}, self._by_rank)
         if key in self._servers:
             name = self._servers.pop(key)
             self._retired |= {f"{backend}/{name}" for backend in _BACKENDS}
@@ -204,7 +214,7 @@ class Haproxy:
         self._set_room()
 
     def _set_room(self) -> None:
-        room = balancing.room(len(self._prepared.started), self._prepared.settings.serving.concurrency)
+        room = balancing.room(len(self._prepared.started), self._prepared.settings.serving)
         self._order(f"set var proc.room int({room})")
 
     def patrol(self) -> None:

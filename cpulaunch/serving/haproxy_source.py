@@ -12,7 +12,11 @@ _LAST_RESORT = "127.0.0.2"  # loopback, but not the address that uvicorn and gun
 
 def choose(listener: socket.socket) -> str:
     """Return a loopback address only if all clients are local, or if the machine has no other that works."""
-    if listener.getsockname()[0].startswith("127.") or listener.getsockname()[0] == "::1":
+    if (
+        listener.family == socket.AF_UNIX
+        or listener.getsockname()[0].startswith("127.")
+        or listener.getsockname()[0] == "::1"
+    ):
         return "127.0.0.1"
     try:
         own = [one.address for group in psutil.net_if_addrs().values() for one in group if one.family == socket.AF_INET]

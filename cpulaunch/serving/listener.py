@@ -8,23 +8,22 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from collections.abc import Set as AbstractSet
+from functools import partial
 
 from cpulaunch.core.supervision import SlotId
-from cpulaunch.errors import UsageError
-from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import arrivals
-from cpulaunch.linux.endpoints import FREE_PORT_HINT, Endpoint, endpoint_at, free_endpoints
+from cpulaunch.linux.endpoints import Endpoint, endpoint_at
 from cpulaunch.linux.libc import Instruction
 from cpulaunch.linux.loop import EVENT_READ, is_ready
 from cpulaunch.serving import probe, steering
 
 _QUEUE = struct.Struct("24xII")  # on a listener, tcp_info has the accept queue's length and limit here
-_BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
+BACKLOG = 65535  # the kernel caps it at net.core.somaxconn
 
 
-def _copy_of(original: socket.socket) -> socket.socket:
+def copy_of(original: socket.socket) -> socket.socket:
     """Unlike `dup`, leave alone whether the socket blocks, which all its copies have in common."""
     return socket.socket(fileno=os.dup(original.fileno()))
 
@@ -108,16 +107,17 @@ class Listener:
         self._gate: socket.socket | None = None
         self._targets: AbstractSet[SlotId] = frozenset()
         self._preferred: AbstractSet[SlotId] = frozenset()
+        self._by_rank: Sequence[SlotId] = ()  # under --balance clients
         self._attached: list[Instruction] = []
         self._can_steer = True
         self.is_claim = False  # one worker alone has bound it, and the launcher keeps a copy in case a second does
-        self.is_for_metrics = False
+        self.is_for_metrics = self.has_one_queue = False
 
     @classmethod
     def around(cls, key: SlotId, bound: socket.socket, endpoint: Endpoint, warn: Callable[[str], None]) -> "Listener":
         """Hold a copy of one slot's socket. There is nothing to steer, and no gate."""
         listener = cls(endpoint, warn)
-        listener.seats[key] = seat = Seat(_copy_of(bound))
+        listener.seats[key] = seat = Seat(copy_of(bound))
         listener._group.append(seat.socket)
         listener._can_steer = False
         return listener
@@ -125,7 +125,7 @@ class Listener:
     @classmethod
     def private(cls, key: SlotId, warn: Callable[[str], None]) -> "Listener":
         """Open a free loopback port for one slot."""
-        with socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG) as bound:
+        with socket.create_server(("127.0.0.1", 0), backlog=BACKLOG) as bound:
             bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return cls.around(key, bound, endpoint_at(*bound.getsockname()), warn)
 
@@ -138,7 +138,7 @@ class Listener:
         (seat,) = self.seats.values()
         seat.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         if not seat.listens:
-            seat.socket.listen(_BACKLOG)
+            seat.socket.listen(BACKLOG)
         self.is_claim, self._can_steer = False, True
 
     def seat_for(self, key: SlotId, offered: socket.socket | None = None) -> Seat:
@@ -146,7 +146,7 @@ class Listener:
         if key in self.seats and not self.seats[key].listens:
             self.discard(key)
         if key not in self.seats:
-            self.seats[key] = Seat(self._join(_copy_of(offered) if offered else self._new_socket(), _BACKLOG))
+            self.seats[key] = Seat(self._join(copy_of(offered) if offered else self._new_socket(), BACKLOG))
             if self._gate:
                 self.steer(self._targets)
             else:
@@ -230,6 +230,21 @@ class Listener:
         for key in list(self.seats):
             self.discard(key)
 
+    def steer_clients(self, by_rank: Sequence[SlotId]) -> None:
+        """From the next `steer` on, send each client address to one of these, as long as all are targets."""
+        self._by_rank = by_rank
+
+    def turn_clients_away(self) -> bool:
+        """Keep new clients at the gate, and return whether some are still queued."""
+        self.steer(set())
+        return any(seat.waiting() for seat in self.seats.values())
+
+    def probe_seats(self, sockets_of: Callable[[SlotId], set[int]], now: float) -> None:
+        """See which workers have begun to accept."""
+        for seat in self.seats.values():
+            if seat.taken and not seat.probe.accepted:
+                seat.probe.look(seat.waiting(), partial(self._connect_for_probe, seat), now)
+
     def steer(self, keys: AbstractSet[SlotId]) -> None:
         """Send new connections to these slots, or with none, to the gate."""
         self._targets = keys
@@ -244,6 +259,8 @@ class Listener:
                 self._give_up_steering(error.strerror or str(error))
 
     def _program(self, keys: AbstractSet[SlotId]) -> list[Instruction]:
+        if self._by_rank and set(self._by_rank) <= keys & self.seats.keys():
+            return steering.by_client([self._group.index(self.seats[key].socket) for key in self._by_rank])
         chosen: set[object] = {self.seats[key].socket for key in keys if key in self.seats} or {self._gate}
         return steering.among({position for position, member in enumerate(self._group) if member in chosen})
 
@@ -286,7 +303,7 @@ class Listener:
             steering.attach(member, self._attached)
         return client
 
-    def connect_for_probe(self, seat: Seat) -> socket.socket:
+    def _connect_for_probe(self, seat: Seat) -> socket.socket:
         return (
             self.connect(seat)
             if self._can_steer
@@ -303,17 +320,3 @@ class Listener:
             return self._connect_to(seat.socket) if self._can_steer else probe.connect(self.endpoint)
         finally:
             seat.announce(announced)
-
-
-def open_named(prepared: Prepared, warn: Callable[[str], None]) -> list[Listener]:
-    """Return a listener for each address of `--listen`. The first is open, with a seat for slot 0."""
-    listen, hint = prepared.settings.serving.listen, FREE_PORT_HINT
-    assert listen
-    if prepared.has_outer_launcher:
-        hint = "only one rank of an outer launcher can hold a port, so give each worker its own with --base-port"
-    listeners = [Listener(endpoint, warn) for endpoint in free_endpoints(listen, "--listen", hint)]
-    try:
-        listeners[0].seat_for(0)
-    except OSError as error:
-        raise UsageError(f"--listen: cannot use {listen}: {error.strerror}", hint) from None
-    return listeners

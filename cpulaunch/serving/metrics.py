@@ -1,4 +1,4 @@
-"""`--metrics`: a read-only HTTP endpoint on the supervisor's loop, which no client can hold up."""
+"""A read-only HTTP endpoint on the supervisor's loop, which no client can hold up."""
 
 import socket
 import time
@@ -12,97 +12,121 @@ from cpulaunch.linux.loop import EVENT_WRITE, Loop
 
 _MAX_CLIENTS = 32
 _REQUEST_LIMIT = 8192
-_CLIENT_PATIENCE = 5.0
+_CLIENT_PATIENCE = 10.0
 _REUSE_FACTOR = 20  # a page is served again for this many times as long as it took to make
 _PLAIN_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
+Reply = Callable[[str, bytes], None]  # takes the status and the body
+Route = Callable[[bytes, Reply], None]  # takes a path, and replies now or later
+
 
 class _Client:
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+    def __init__(self) -> None:
         self.request = b""
-        self.answer = b""
+        self.answer = memoryview(b"")
 
 
-class MetricsServer:
-    """Serves `/ready` and `/metrics`, one request a connection."""
+class PageServer:
+    """Serves one request a connection."""
 
-    def __init__(self, address: Address, loop: Loop, is_ready: Callable[[], bool], render: Callable[[], str]) -> None:
+    def __init__(self, listening: socket.socket, loop: Loop, route: Route) -> None:
         self._loop = loop
-        self._is_ready = is_ready
-        self._render = render
-        self._clients: dict[socket.socket, _Client] = {}
-        self._page, self._page_expires = "", 0.0
-        endpoint = free_endpoints(address, "--metrics")[0]
-        try:
-            self._socket = socket.create_server(
-                endpoint.address, family=endpoint.family, dualstack_ipv6=endpoint.family == socket.AF_INET6
-            )
-        except (OSError, ValueError) as error:
-            raise UsageError(f"--metrics: cannot use {address}: {error}", "choose a free port") from None
-        self._socket.setblocking(False)
-        self.address = Address(address.host, endpoint.port)
-        loop.watch(self._socket.fileno(), self._accept)
-
-    def drop_slow_clients(self, now: float) -> None:
-        for connection in [connection for connection, client in self._clients.items() if now >= client.deadline]:
-            self._drop(connection)
+        self._route = route
+        self._clients: dict[socket.socket, tuple[_Client, Callable[[], None]]] = {}
+        self.socket = listening
+        listening.setblocking(False)
+        loop.watch(listening.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
-            connection, _ = self._socket.accept()
+            connection, _ = self.socket.accept()
         except OSError:
             return  # The client has gone already.
         if len(self._clients) >= _MAX_CLIENTS:
             self._drop(next(iter(self._clients)))
         connection.setblocking(False)
-        self._clients[connection] = _Client(time.monotonic() + _CLIENT_PATIENCE)
+        self._clients[connection] = _Client(), partial(self._drop, connection)
+        self._loop.call_at(time.monotonic() + _CLIENT_PATIENCE, self._clients[connection][1])
         self._loop.watch(connection.fileno(), partial(self._receive, connection))
 
     def _drop(self, connection: socket.socket) -> None:
         self._loop.forget(connection.fileno())
-        del self._clients[connection]
+        self._loop.cancel(self._clients.pop(connection)[1])
         connection.close()
 
     def _receive(self, connection: socket.socket) -> None:
-        client = self._clients[connection]
+        client = self._clients[connection][0]
         try:
             data = connection.recv(_REQUEST_LIMIT + 1)
         except OSError:
             data = b""
         client.request += data
+        method, _, rest = client.request.partition(b" ")
+        reply = partial(self._reply, connection)
         if not data:
             self._drop(connection)
-        elif len(client.request) > _REQUEST_LIMIT or b"\n\n" in client.request.replace(b"\r", b""):
-            client.answer = self._answer(client.request)
+        elif len(client.request) > _REQUEST_LIMIT:
+            reply("431 Request Header Fields Too Large", b"the request is too large\n")
+        elif b"\n\n" not in client.request.replace(b"\r", b""):
+            return
+        elif method not in (b"GET", b"HEAD"):
+            reply("405 Method Not Allowed", b"only GET works here\n")
+        else:
+            self._loop.forget(connection.fileno())
+            self._route(rest.partition(b" ")[0].partition(b"?")[0], reply)
+
+    def _reply(self, connection: socket.socket, status: str, body: bytes) -> None:
+        if connection in self._clients:
+            client = self._clients[connection][0]
+            head = f"HTTP/1.1 {status}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
+            answer = f"{head}Connection: close\r\n\r\n".encode() + (b"" if client.request.startswith(b"HEAD") else body)
+            client.answer = memoryview(answer)
             self._loop.watch(connection.fileno(), partial(self._send, connection), EVENT_WRITE)
 
     def _send(self, connection: socket.socket) -> None:
-        client = self._clients[connection]
+        client = self._clients[connection][0]
         try:
             client.answer = client.answer[connection.send(client.answer) :]
         except OSError:
-            client.answer = b""
+            client.answer = memoryview(b"")
         if not client.answer:
             self._drop(connection)
 
-    def _answer(self, request: bytes) -> bytes:
-        method, _, rest = request.partition(b" ")
-        path = rest.partition(b" ")[0].partition(b"?")[0]
-        if len(request) > _REQUEST_LIMIT:
-            status, body = "431 Request Header Fields Too Large", "the request is too large\n"
-        elif method not in (b"GET", b"HEAD"):
-            status, body = "405 Method Not Allowed", "only GET works here\n"
-        elif path == b"/metrics":
-            status, body = "200 OK", self._metrics()
+
+class MetricsServer:
+    """`--metrics`: serves `/ready` and `/metrics`. `add_workers` gets the launcher's own page, and may add to it."""
+
+    def __init__(
+        self,
+        address: Address,
+        loop: Loop,
+        is_ready: Callable[[], bool],
+        render: Callable[[], str],
+        add_workers: Callable[[bytes, Reply], None],
+    ) -> None:
+        self._is_ready = is_ready
+        self._render = render
+        self._add_workers = add_workers
+        self._page, self._page_expires = "", 0.0
+        endpoint = free_endpoints(address, "--metrics")[0]
+        try:
+            listening = socket.create_server(
+                endpoint.address, family=endpoint.family, dualstack_ipv6=endpoint.family == socket.AF_INET6
+            )
+        except (OSError, ValueError) as error:
+            raise UsageError(f"--metrics: cannot use {address}: {error}", "choose a free port") from None
+        self.address = Address(address.host, endpoint.port)
+        PageServer(listening, loop, self._route)
+
+    def _route(self, path: bytes, reply: Reply) -> None:
+        if path == b"/metrics":
+            self._add_workers(self._metrics().encode(), reply)
         elif path != b"/ready":
-            status, body = "404 Not Found", "try /ready or /metrics\n"
+            reply("404 Not Found", b"try /ready or /metrics\n")
         elif self._is_ready():
-            status, body = "200 OK", "ready\n"
+            reply("200 OK", b"ready\n")
         else:
-            status, body = "503 Service Unavailable", "not ready\n"
-        head = f"HTTP/1.1 {status}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
-        return f"{head}Connection: close\r\n\r\n{'' if method == b'HEAD' else body}".encode()
+            reply("503 Service Unavailable", b"not ready\n")
 
     def _metrics(self) -> str:
         began = time.monotonic()

@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
@@ -77,11 +77,30 @@ class Observer:
         if serving.health:
             from cpulaunch.serving.health import Health  # Other launches start sooner without it.
 
-            watched.health = Health(self._loop, serving.health, serving.health_timeout)
+            watched.health = Health(self._loop, serving, partial(self._is_in_worker, key))
         if not serving.notify:
             return {}
-        watched.notify = notify.NotifySocket(self._loop, lambda pid: self._descendants.refresh().get(pid) == key)
+        watched.notify = notify.NotifySocket(self._loop, partial(self._is_in_worker, key))
         return {notify.VARIABLE: watched.notify.address}
+
+    def _is_in_worker(self, key: SlotId, pid: int) -> bool:
+        return self._descendants.refresh().get(pid) == key
+
+    def ways_to_workers(self) -> dict[SlotId, Callable[[], socket.socket]]:
+        """Return how to connect to each worker that can be reached alone, on the port that shows it to serve."""
+        self._find_own_ports(set(self._watched))
+        ways = {}
+        for key, watched in self._watched.items():
+            ports = [port for port in self._ports(key) if port.probe.accepted or not port.is_steered]
+            ports = [port for port in ports if port.sockets == 1 and not self._has_one_queue(port.endpoint)]
+            if ports:
+                healthy = watched.health and watched.health.endpoint
+                ways[key] = min(ports, key=lambda port: (port.endpoint != healthy, port.endpoint)).connect
+        return ways
+
+    def _has_one_queue(self, endpoint: Endpoint | None) -> bool:
+        listener = self._addresses.listeners.get(endpoint) if endpoint else None
+        return bool(listener and listener.has_one_queue)
 
     def forget(self, key: SlotId) -> None:
         if watched := self._watched.pop(key, None):
@@ -110,13 +129,16 @@ class Observer:
         if slot.late and not earlier:
             earlier = min(self._ports_by_rank.values(), default=0)
         is_to_come = bool(earlier or self._settings.serving.names_a_port or self._addresses.shares_a_port)
+        is_asked_alone = health and not (
+            health.endpoint in self._shared_by_workers or self._has_one_queue(health.endpoint)
+        )
         return Observation(
             ports=max(len(ports) if self._addresses.holds_a_port else accepting, is_to_come),
             accepting=accepting,
             earlier_ports=earlier,
             notified=bool(watched.notify and watched.notify.is_ready),
             healthy=bool(health and health.is_healthy),
-            healthy_at=health.healthy_at if health and health.endpoint not in self._shared_by_workers else None,
+            healthy_at=health.healthy_at if health and is_asked_alone else None,
             advanced_at=watched.advanced_at,
             stuck_since=watched.stuck_since,
         )
@@ -139,7 +161,7 @@ class Observer:
             self._next_search = now + _SEARCH_INTERVAL
             probed |= {key for key in up if key not in state.serving or self._awaits_a_probe(key, now)}
         self._find_own_ports(probed | checks.keys())
-        self._probe_steered_ports(up.keys(), now)
+        self._probe_steered_ports(now)
         for key in probed | checks.keys():
             for port in self._ports(key):
                 if port.sockets > 1 and not port.probe.accepted:
@@ -152,15 +174,18 @@ class Observer:
             ]
             health.ask({port.endpoint: port.connect for port in ports}, now)
 
-    def _probe_steered_ports(self, up: Iterable[SlotId], now: float) -> None:
-        for key in up:
-            for listener, seat in self._addresses.places_of(key):
-                if seat.taken and not (seat.probe.accepted or listener.is_claim):
-                    if self._settings.policy.ready_timeout:
-                        seat.probe.look(seat.waiting(), partial(listener.connect_for_probe, seat), now)
-                        self._addresses.anyone_accepted |= seat.probe.accepted
-                    else:
-                        seat.probe.accepted = True
+    def _probe_steered_ports(self, now: float) -> None:
+        for listener in [one for one in self._addresses.listeners.values() if not one.is_claim]:
+            if self._settings.policy.ready_timeout:
+                listener.probe_seats(self._sockets_now, now)
+                self._addresses.anyone_accepted |= any(seat.probe.accepted for seat in listener.seats.values())
+            else:
+                for seat in listener.seats.values():
+                    seat.probe.accepted = seat.taken
+
+    def _sockets_now(self, key: SlotId) -> set[int]:
+        self._descendants.refresh()
+        return self._addresses.sockets_of(key)
 
     def _find_own_ports(self, keys: set[SlotId]) -> None:
         if not keys or self._addresses.holds_a_port:

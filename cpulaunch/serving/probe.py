@@ -1,6 +1,7 @@
 """See whether a port accepts connections. Listening is not enough: gunicorn listens first, and loads afterwards."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable
 from math import inf
@@ -8,11 +9,26 @@ from math import inf
 from cpulaunch.linux.endpoints import Endpoint
 
 CONNECT_TIMEOUT = 0.05
+_LONGEST_UNIX_PATH = 107
 _TRIES_FOR_EACH_SOCKET, _MOST_TRIES = 8, 256
 
 
 def connect(endpoint: Endpoint) -> socket.socket:
-    return socket.create_connection(endpoint.nearby[1][:2], CONNECT_TIMEOUT)
+    if endpoint.family != socket.AF_UNIX:
+        return socket.create_connection(endpoint.nearby[1][:2], CONNECT_TIMEOUT)
+    path = endpoint.address[0]
+    with contextlib.ExitStack() as failed:
+        client = failed.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        if len(os.fsencode(path)) > _LONGEST_UNIX_PATH:  # It was bound by a shorter, relative one.
+            file = os.open(path, os.O_PATH)
+            try:
+                client.connect(f"/proc/self/fd/{file}")
+            finally:
+                os.close(file)
+        else:
+            client.connect(path)
+        failed.pop_all()
+    return client
 
 
 def connect_to_each(endpoint: Endpoint, sockets: int, is_reached: Callable[[], object] = bool) -> socket.socket:

@@ -1,8 +1,12 @@
 """The supervisor's one view of the workers as servers: observe them, have them judged, and tell the front."""
 
+import os
 import socket
 import time
+from collections.abc import Callable
+from functools import cached_property
 from math import inf
+from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import LEAVING, POLL, UP, Phase, SlotId, State
@@ -18,6 +22,9 @@ from cpulaunch.serving.judge import Source, Verdict
 from cpulaunch.serving.observe import Observer
 from cpulaunch.serving.steered_front import SteeredFront
 
+if TYPE_CHECKING:
+    from cpulaunch.serving.worker_metrics import WorkerMetrics
+
 _NATIVE_BIND_INTERVAL = 0.25
 
 
@@ -32,7 +39,11 @@ def _open_front(prepared: Prepared, addresses: Addresses, loop: Loop, console: C
 class Service:
     """`--listen`, `--base-port`, or whatever the workers bind or tell."""
 
-    def __init__(self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses) -> None:
+    def __init__(
+        self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses, state: Callable[[], State]
+    ) -> None:
+        self._loop = loop
+        self._state = state
         self._settings = settings = prepared.settings
         serving, policy = settings.serving, settings.policy
         self._console = console
@@ -50,7 +61,7 @@ class Service:
         self._is_watched = bool(serving.metrics or policy.max_memory or notify.VARIABLE in prepared.inherited)
         self._observer.is_asked = self._rules.source is Source.PORT and (self._is_watched or serving.names_a_port)
         self._said: set[object] = set()
-        self._next_search = 0.0 if serving.listen else inf
+        self._next_search = 0.0 if serving.listen and serving.listen.port else inf
         self._fault: str | None = None
         self._handoff: Handoff | None = None
         if settings.lends_sockets:
@@ -121,31 +132,64 @@ class Service:
         seen = self._observer.observation(key, state.slots[key])
         return advice.what_is_missing(self._rules.source, seen, key, self._settings, self._addresses)
 
-    def admit(self, key: SlotId, job: Job) -> tuple[socket.socket | None, dict[str, str]]:
-        """Return the socket of `--listen` and the variables for a worker that is about to start."""
-        variables, listen = self._observer.admit(key, job.port), self._settings.serving.listen
+    def admit(self, key: SlotId, job: Job) -> tuple[Job, socket.socket | None, dict[str, str]]:
+        """Return the job with its port, the socket of `--listen` and the variables for a worker that is to start."""
+        serving = self._settings.serving
+        if serving.has_private_ports:
+            job = job.on_port(self.front.private_port(key))
+        variables, listen = self._observer.admit(key, job.port), serving.lent_address
         seat = self.front.add(key) if listen else None
         if self._handoff:
-            hook = protocol.settings_in(job.environ).replace(listen_port=listen.port if listen else 0)
-            if seat and self._settings.serving.balances_requests:
-                hook = hook.replace(private_port=seat.socket.getsockname()[1])
+            hook = protocol.settings_in(job.environ).replace(
+                listen_port=listen.port if listen else 0,
+                listen_path=os.path.abspath(listen.path) if listen and listen.path.partition("\0")[0] else "",
+                has_named_address=serving.names_a_port,
+            )
+            if serving.haproxy_is_for and serving.protocol == "http":
+                hook = hook.replace(private_port=seat.socket.getsockname()[1] if seat else job.port)
             variables[protocol.VARIABLE] = self._handoff.admit(key, hook).encode()
         if not listen:
-            return None, variables
+            return job, None, variables
         # Workers that bind the port themselves still have variables that name a socket.
-        return seat.take().dup() if seat else socket.socket(), variables
+        return job, seat.take().dup() if seat else socket.socket(), variables
 
     def _lend(self, key: SlotId, offered: socket.socket, request: protocol.Bind) -> socket.socket | None:
-        endpoint = endpoint_of(offered, tuple(request.address))
+        is_unix = offered.family == socket.AF_UNIX
+        endpoint = endpoint_of(offered, (request.address[0], 0) if is_unix else tuple(request.address))
         try:
-            if self._settings.serving.listen:
+            if request.is_mergeable:
+                lent = self._worker_metrics.lend(key, offered, endpoint)
+                self._addresses.not_for_clients = {
+                    os.fstat(one.fileno()).st_ino for one in self._worker_metrics.sockets
+                }
+                return lent
+            if self._settings.serving.lent_address and not request.is_for_metrics:
                 seat = self.front.add(key, endpoint)
+            elif is_unix:
+                seat = self._addresses.share_unix(key, offered, request.address[0])
             else:
                 seat = self._addresses.share(key, offered, endpoint, request.is_for_metrics)
         except OSError as error:
             self._console.warn(f"cannot give a worker a socket on {endpoint} ({error.strerror}); try --base-port")
             return None
         return seat.take() if seat else None
+
+    @cached_property
+    def _worker_metrics(self) -> "WorkerMetrics":
+        from cpulaunch.serving.worker_metrics import WorkerMetrics  # Other launches start sooner without it.
+
+        return WorkerMetrics(self._loop, self._console, self._state)
+
+    def add_worker_metrics(self, own_page: bytes, reply: Callable[[str, bytes], None]) -> None:
+        """Answer a scrape of `--metrics`."""
+        path = self._settings.serving.worker_metrics
+        if not path:
+            reply("200 OK", own_page)
+            return
+        ways = self._observer.ways_to_workers()
+        if self._state().serving - ways.keys():
+            self._worker_metrics.complain("--worker-metrics cannot reach a worker alone, which takes a port of its own")
+        self._worker_metrics.scrape(ways, path, own_page, reply)
 
     def ended(self, key: SlotId, status: int, state: State) -> str | None:
         """Note a worker's end. If a port may have caused it, return the remedy: once, and for each change."""
@@ -157,6 +201,9 @@ class Service:
         self._observer.remember_ports(state)
         self._observer.forget(key)
         self._addresses.vacate(key)
+        self.front.ended(key)
+        if self._addresses.not_for_clients:
+            self._worker_metrics.forget(key)
         if self._handoff:
             self._handoff.forget(key)
         return remedy
@@ -166,7 +213,7 @@ class Service:
 
     def follow(self, state: State) -> None:
         """Steer new connections to the workers that serve, and close the sockets that no worker will need."""
-        if not self._addresses.listeners:
+        if not (self._addresses.listeners or self.front.endpoint):
             return
         self.front.steer(state, self.verdicts(state))
         seated = {key for listener in self._addresses.listeners.values() for key in listener.seats}
@@ -175,7 +222,7 @@ class Service:
 
     def look(self, state: State, now: float) -> dict[SlotId, Verdict]:
         self._observer.look(state, now)
-        if now >= self._next_search and not self._addresses.anyone_accepted:
+        if now >= self._next_search and not (self._addresses.anyone_accepted or state.has_served):
             self._look_for_a_native_bind(state, now)
         return self.verdicts(state)
 

@@ -10,7 +10,7 @@ from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving import judge
+from cpulaunch.serving import affinity, judge
 from cpulaunch.serving.addresses import Addresses
 
 if TYPE_CHECKING:
@@ -26,13 +26,14 @@ class SteeredFront:
         self._by_load: LoadSteering | None = None
         self._addresses = addresses
         self._console = console
+        self._keeps_clients = prepared.settings.serving.balance == "clients"
         self._base_port = prepared.settings.serving.base_port
         self._named: list[Listener] = []  # one for each address that the host of --listen has
         self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
         self._unanswered: dict[SlotId, int] = {}
         self.endpoint: Endpoint | None = None
         if prepared.settings.serving.listen:
-            from cpulaunch.serving.listener import open_named  # A launch with no server starts sooner without it.
+            from cpulaunch.serving.named import open_named  # A launch with no server starts sooner without it.
 
             self._named = open_named(prepared, console.warn)
             self.endpoint = self._named[0].endpoint
@@ -51,12 +52,23 @@ class SteeredFront:
         self._addresses.listeners[listener.endpoint] = listener
         return listener.seat_for(key)
 
+    def private_port(self, key: SlotId) -> int:
+        raise NotImplementedError("the kernel cannot forward to another port")
+
+    def ended(self, key: SlotId) -> None:
+        """Its seats show that."""
+
     def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
         """With nobody serving, connections wait where a worker has served before, or else at the gate."""
         coming = state.ids(Phase.WAITING, *UP)
         for listener in self._addresses.listeners.values():
             seats = {key: seat for key, seat in listener.seats.items() if key in coming}
-            chosen = judge.receivers({key: verdicts[key] for key, seat in seats.items() if seat.probe.accepted})
+            accepting = {key: verdicts[key] for key, seat in seats.items() if seat.probe.accepted}
+            chosen = judge.receivers(accepting)
+            if self._keeps_clients:
+                by_rank = affinity.worker_of_each_rank(state, accepting)
+                listener.steer_clients(by_rank)
+                chosen = set(by_rank)
             for key in chosen:
                 seats[key].proven = True
             listener.steer(chosen or {key for key, seat in seats.items() if seat.proven and not seat.abandoned})
@@ -65,7 +77,7 @@ class SteeredFront:
 
     def _steer_by_load(self) -> None:
         shared = [one for one in self._addresses.listeners.values() if len(one.target_seats()) > 1]
-        shared = [one for one in shared if not one.is_for_metrics]
+        shared = [one for one in shared if not (one.is_for_metrics or self._keeps_clients)]
         if shared and not self._by_load:
             from cpulaunch.serving.load_steering import (
                 LoadSteering,
@@ -78,15 +90,19 @@ class SteeredFront:
     def drain(self, state: State, now: float) -> frozenset[SlotId]:
         """A worker has drained when its queue is empty, and it has answered the requests that it had by then."""
         emptied = {}
+        queues = [one for one in self._addresses.listeners.values() if one.has_one_queue and state.stopping]
+        is_queued = [one.turn_clients_away() for one in queues]
         for key in state.ids(Phase.DRAINING):
             seats = self._addresses.seats_of(key)
             for seat in seats:
-                if seat.waiting() > (0 if seat.probe.accepted else 1):  # That one is the launcher's own.
+                if any(is_queued) or seat.waiting() > (
+                    0 if seat.probe.accepted else 1
+                ):  # That one is the launcher's own.
                     seat.busy_at = now
             emptied[key] = max([state.slots[key].since, *(seat.busy_at for seat in seats)]) + SETTLE
         ago = {key: now - moment for key, moment in emptied.items() if now >= moment}
         watched = emptied.keys() | state.ids(Phase.STOPPING) & self._unanswered.keys()
-        ports = {endpoint.port for endpoint, one in self._addresses.listeners.items() if not one.is_for_metrics}
+        ports = {endpoint.port for endpoint, one in self._addresses.listeners.items() if not one.is_for_metrics} - {0}
         if self._base_port:
             ports |= {self._base_port + state.slots[key].rank for key in watched}
         held = self._addresses.connections_of(watched, ports)

@@ -89,14 +89,18 @@ class Supervisor:
 
     def _open(self, prepared: Prepared) -> None:
         self._workers.make_room(prepared.settings, len(prepared.started))
-        self._service = Service(prepared, self._loop, self.console, self._descendants)
+        self._service = Service(prepared, self._loop, self.console, self._descendants, lambda: self._state)
         self._status = Status(self._current, self._workers, self._descendants, self._service)
         self._metrics = None
         if address := prepared.settings.serving.metrics:
             from cpulaunch.serving.metrics import MetricsServer  # Other launches start sooner without it.
 
             self._metrics = MetricsServer(
-                address, self._loop, lambda: self._state.is_ready, lambda: self._status.metrics(self._state)
+                address,
+                self._loop,
+                lambda: self._state.is_ready,
+                lambda: self._status.metrics(self._state),
+                self._service.add_worker_metrics,
             )
         self._output.open_logs(prepared.started)
         try:
@@ -228,7 +232,7 @@ class Supervisor:
         # A worker that a scale is about to retire has a job only in the earlier plan.
         job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
         try:
-            listener, variables = self._service.admit(key, job)
+            job, listener, variables = self._service.admit(key, job)
             self._workers.start(key, job, listener, variables)
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
@@ -297,8 +301,6 @@ class Supervisor:
         self._reap()  # The last of a stopping group may have had another parent.
         self._changes.keep_clients_waiting(self._state)
         now, members = time.monotonic(), self._descendants.refresh()
-        if self._metrics:
-            self._metrics.drop_slow_clients(now)
         if fault := self._service.patrol(self._state, now):
             self._carry_out(Report(fault, "balancer", error=True))
             self._dispatch(events.StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))

@@ -45,7 +45,7 @@ class Template:
         self._channel, theirs = socket.socketpair()
         with theirs, theirs.dup() as placeholder:
             # Under --listen the channel keeps any library from taking the number of the workers' socket.
-            number = protocol.LISTEN_FD if settings.serving.listen else placeholder.fileno()
+            number = protocol.LISTEN_FD if settings.serving.lent_address else placeholder.fileno()
             hook = protocol.settings_in(job.environ).replace(template_channel=number)
             start = start._replace(
                 descriptors={**start.descriptors, number: theirs.fileno()},

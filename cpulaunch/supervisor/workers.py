@@ -88,7 +88,7 @@ class Workers:
             each += 1
         if settings.serving.listen:
             each += 2
-        if settings.serving.health:
+        if settings.serving.health or settings.serving.worker_metrics:
             each += 1
         if settings.serving.notify:
             each += 1
