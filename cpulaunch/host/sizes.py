@@ -22,12 +22,13 @@ def _sizes(pid: int, name: str) -> Counter[bytes]:
 
 
 def _unreclaimable(status: Counter[bytes]) -> int:
-    return status[b"RssAnon"] + status[b"RssShmem"] + status[b"VmPTE"]
+    """Shared memory counts with the files: weights in /dev/shm are there once, however many workers map them."""
+    return status[b"RssAnon"] + status[b"VmPTE"]
 
 
 def resident(pids: Iterable[int]) -> Resident:
     total = sum((_sizes(pid, "status") for pid in pids), Counter[bytes]())
-    return Resident(_unreclaimable(total), total[b"RssFile"], total[b"VmHWM"])
+    return Resident(_unreclaimable(total), total[b"RssFile"] + total[b"RssShmem"], total[b"VmHWM"])
 
 
 def proportional(pids: Iterable[int]) -> int:
@@ -40,6 +41,6 @@ def own(pids: Iterable[int], is_forked: bool) -> int:
     total = 0
     for pid in pids:
         status, pages = _sizes(pid, "status"), _sizes(pid, "smaps_rollup")
-        held = pages[b"Private_Dirty"] if is_forked else pages[b"Pss_Anon"] + pages[b"Pss_Shmem"]
+        held = pages[b"Private_Dirty"] if is_forked else pages[b"Pss_Anon"]
         total += min(held + status[b"VmPTE"], _unreclaimable(status)) if held else _unreclaimable(status)
     return total

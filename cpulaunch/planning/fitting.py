@@ -43,7 +43,10 @@ def shortage(count: int, fits: int, size: object, memory: Memory, could_preload:
     if not fits:
         return f"not even one worker fits in memory: {figures}", "raise the limit"
     if fits >= count:
-        return f"{count} workers cannot load at once: {figures}", "--start in-turn loads one at a time"
+        return (
+            f"{count} workers cannot load at once: {figures}",
+            "--start in-turn loads one at a time, and tells how many fit",
+        )
     preload = ", add --preload to share libraries and weights" if could_preload else ""
     remedy = f"{fits} would fit, so ask for that many{preload}, or raise the limit"
     return f"{count} workers do not fit in memory: {figures}", remedy

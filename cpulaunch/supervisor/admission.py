@@ -12,7 +12,9 @@ from cpulaunch.core.tuples import NamedTuple
 # A worker that has not grown for this long may be waiting for the others, so its peak so far has to do.
 AT_REST = 2.0
 PATIENCE = 10.0  # Then one more goes on even without room for that peak: it may be the smaller.
+_PATIENCE_ONCE_POSTPONED = 60.0
 _TOLERANCE = 1.05
+_CAUTION = 4  # times the margin, for a worker that is not expected to fit
 
 
 class Loader(NamedTuple):
@@ -38,8 +40,8 @@ def admitted(loaders: Mapping[SlotId, Loader], free: int, measured_peak: int) ->
         if room >= 0:
             chosen.add(key)
     if growing and not chosen:
-        is_postponed = loaders[growing[0]].is_postponed
-        if all(loaders[key].still_for >= PATIENCE and not is_postponed for key in resting):
+        patience = _PATIENCE_ONCE_POSTPONED if loaders[growing[0]].is_postponed else PATIENCE
+        if all(loaders[key].still_for >= patience for key in resting):
             chosen.add(growing[0])
     return resting | chosen
 
@@ -47,5 +49,6 @@ def admitted(loaders: Mapping[SlotId, Loader], free: int, measured_peak: int) ->
 def is_running_out(growing: list[Loader], free: int, margin: int, measured_peak: int) -> bool:
     """Near the limit, workers may grow only if the measured peak shows that they will stop in time."""
     to_come = sum(max(0, measured_peak - one.size) for one in growing)
-    is_foreseen = to_come < free and all(one.size <= measured_peak * _TOLERANCE for one in growing)
-    return bool(growing) and free < margin and not is_foreseen
+    if to_come > max(0, free):
+        return free < margin * _CAUTION
+    return free < margin and any(one.size > measured_peak * _TOLERANCE for one in growing)

@@ -34,12 +34,14 @@ class Loading:
         self._room = room
         self._console = console
         policy = current.prepared.settings.policy
-        self._start = policy.start or ("together" if policy.keep_going else None)
+        self._lets_workers_fail = policy.keep_going and policy.restart == "no"
+        self._start = policy.start or ("together" if self._lets_workers_fail else None)
         self._is_count_open = current.prepared.asked.auto
         self._postponed: set[SlotId] = set()
+        self._ever_postponed: set[SlotId] = set()
         self._paused: set[SlotId] = set()
         self._admitted: set[SlotId] = set()
-        self._has_explained = False
+        self._is_short = False
         self._looked_at = self._due = time.monotonic()
         self.fits: int | None = None  # once the launch has failed for memory
 
@@ -53,7 +55,7 @@ class Loading:
 
     def is_rearranging(self, state: State) -> bool:
         """Whether the first start is under way in turns. A change waits for the end of that."""
-        behind = self._paused | state.ids(Phase.WAITING) - self._admitted
+        behind = state.ids(Phase.WAITING) - self._admitted | (self._room.loading.keys() if self._is_short else set())
         return any(slot.starts_again or (key in behind and not slot.late) for key, slot in state.slots.items())
 
     def look(self, state: State) -> Iterator[Event | Report]:
@@ -71,7 +73,7 @@ class Loading:
             yield Paused(passed, frozenset(self._paused))
         room.look(state, self._paused, now)
         for key in [key for key in room.loading if self._has_loaded(key, state)]:
-            room.has_loaded(key, is_certain=state.slots[key].serves)
+            room.has_loaded(key)
         loaders = {key: growth.loader for key, growth in room.loading.items()}
         self._postponed -= loaders.keys()
         loaders |= {key: Loader(is_postponed=key in self._postponed) for key in waiting}
@@ -96,10 +98,11 @@ class Loading:
 
     def _has_loaded(self, key: SlotId, state: State) -> bool:
         growth = self._room.loading[key]
-        if self._service.shows_who_serves:
-            return state.slots[key].phase is Phase.RUNNING or growth.has_run >= state.policy.time_to_serve
-        is_over = growth.loader.still_for >= admission.PATIENCE or growth.has_run >= _LONGEST_UNKNOWN_LOAD
-        return state.slots[key].phase is Phase.RUNNING or is_over
+        if self._service.shows_who_serves and self._current.prepared.settings.waits_for_loading:
+            return state.slots[key].serves or growth.has_run >= state.policy.time_to_serve
+        longest = max(_LONGEST_UNKNOWN_LOAD, state.policy.ready_after or 0)
+        is_seen_to_serve = state.slots[key].serves and self._current.prepared.settings.waits_for_loading
+        return is_seen_to_serve or growth.loader.still_for >= admission.PATIENCE or growth.has_run >= longest
 
     def _admit(self, loaders: dict[SlotId, Loader], memory: Memory) -> None:
         started = self._room.loading.keys()
@@ -109,11 +112,11 @@ class Loading:
             self._admitted = set(loaders) if self._start == "together" else set(started or sorted(loaders)[:1])
         self._paused = started - self._admitted
         self._workers.pause_only(self._paused)
-        is_short = bool(loaders.keys() - self._admitted)
-        if is_short or self._is_count_open:
+        holds_back = bool(loaders.keys() - self._admitted)
+        if holds_back or self._is_count_open:
             self._service.probe_held_ports()
-        if is_short and self._start is None and not self._has_explained:
-            self._has_explained = True
+        if holds_back and self._start is None and not self._is_short:
+            self._is_short = True
             self._console.say(f"memory is short, so the workers take turns to load: {memory}", "taking-turns")
 
     def _misfit(self, state: State, loaders: dict[SlotId, Loader], memory: Memory) -> Iterator[Event | Report]:
@@ -126,12 +129,10 @@ class Loading:
             return
         elif admission.is_running_out(list(growing.values()), memory.free, fitting.margin(memory), room.peak):
             yield from self._ran_out(state, memory) if is_first_start else self._end_latecomers(growing, memory)
-        elif is_first_start and room.size and (room.is_certain or (self._postponed and not room.loading)):
-            more = fitting.how_many(memory.free + sum(one.size for one in loaders.values()), self._size_to_fit())
-            if more < len(loaders) or (self._postponed and not self._may_run_again(state)):
-                yield from self._too_many(state, len(state.wanted) - len(loaders) + more, room.size, memory)
         elif self._postponed and not (room.loading or self._may_run_again(state)):
-            yield from self._too_many(state, len(state.wanted), "one has ended before its size was known", memory)
+            more = fitting.how_many(memory.free, room.size) if room.size else len(loaders)
+            size = room.size or "one has ended before its size was known"
+            yield from self._too_many(state, len(state.wanted) - len(loaders) + more, size, memory)
 
     def _size_to_fit(self) -> fitting.Size:
         """Under --preload the first worker also packs the weights for all, so its peak is not the others'."""
@@ -163,7 +164,9 @@ class Loading:
         self._current.adopt(self._current.widened(count), {})
         for job in self._current.jobs.values():
             self._console.say(self._current.prepared.summary(job), "started", job.rank)
-        yield StartOver(frozenset(state.slots), frozenset(self._current.jobs), frozenset(self._room.loading))
+        yield StartOver(
+            frozenset(state.slots), frozenset(self._current.jobs), frozenset(self._room.loading) - state.serving
+        )
         self._paused = set()
 
     def _ran_out(self, state: State, memory: Memory, killed: Sequence[SlotId] = ()) -> Iterator[Event | Report]:
@@ -171,16 +174,19 @@ class Loading:
         room = self._room
         furthest = max(room.loading, key=lambda key: room.loading[key].loader.peak)
         others = frozenset(room.loading.keys() - {furthest})
-        if others and self._start is None:
+        if others - self._ever_postponed and self._start is None:
             self._console.say(f"ending {counted(len(others), 'worker')} for now, to make room: {memory}", "postponed")
             self._postponed |= others
+            self._ever_postponed |= others
             self._paused -= others
             yield StartOver(others.union(killed), state.wanted, others)
             return
         loaded = len(state.ids(*UP) - room.loading.keys())
         reached = max(room.peak, room.loading[furthest].loader.peak)
         size = room.size if loaded and room.size else f"a worker takes over {mebibytes(reached)} while it loads"
-        yield from self._too_many(state, len(state.wanted) if others else loaded, size, memory)
+        if others and self._start is None:  # The furthest has stayed at its peak, as when it waits for these.
+            loaded += 1
+        yield from self._too_many(state, len(state.wanted) if others and self._start else loaded, size, memory)
 
     def _may_run_again(self, state: State) -> bool:
         """A server loses nothing by a second start. A batch job might do some work twice."""
@@ -200,7 +206,7 @@ class Loading:
     def _end_latecomers(self, growing: dict[SlotId, Loader], memory: Memory) -> Iterator[Event]:
         """A restart or a change must not cost a worker that serves."""
         for key, loader in growing.items():
-            self._room.needs_more_than(loader.size + max(0, memory.free))
+            self._room.has_run_out = True
             cause = f"was ended as it ran out of memory at {mebibytes(loader.size)}: {fitting.limit_of(memory)}"
             yield from self._workers.kill_for(key, cause, is_for_memory=True)
 
@@ -209,7 +215,7 @@ class Loading:
         killed = [one.slot for one in exits if one.is_for_memory]
         is_first_start = any(not state.slots[key].late for key in self._room.loading.keys() & state.ids(*UP))
         memory = self._room.memory() if killed else None
-        if memory and is_first_start and not (state.stopping or state.change or state.policy.keep_going):
+        if memory and is_first_start and not (state.stopping or state.change or self._lets_workers_fail):
             yield from self._ran_out(state, memory, killed)
         elif any(state.slots[one.slot].phase in UP for one in exits):
             self.say_count()

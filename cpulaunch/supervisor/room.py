@@ -15,6 +15,8 @@ from cpulaunch.supervisor.growth import Growth
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.workers import Workers
 
+_PRECISION = 0.98
+
 
 class Room:
     """The last worker that has loaded stands for the next."""
@@ -26,7 +28,7 @@ class Room:
         self._loaded: dict[SlotId, int] = {}  # with the pid, since a slot outlives its worker
         self.loading: dict[SlotId, Growth] = {}
         self.size: Size | None = None
-        self.is_certain = False  # that worker served, and had not merely stopped growing
+        self.has_run_out = False  # a new worker has, so it is larger than `size`
 
     def memory(self) -> Memory | None:
         return memory.tightest(Sysroot(), self._current.cgroups())
@@ -57,17 +59,12 @@ class Room:
             if state.slots[key].on_trial:
                 oom_score.put_first(self._descendants.pids_of(key))
 
-    def has_loaded(self, key: SlotId, is_certain: bool) -> None:
+    def has_loaded(self, key: SlotId) -> None:
         growth = self.loading.pop(key)
         self._descendants.refresh()
         growth.look(self._descendants.pids_of(key), 0.0, is_paused=True, exactly=True)
         oom_score.restore(self._descendants.pids_of(key))
-        self._loaded[key], self.size, self.is_certain = growth.pid, growth.size, is_certain
-
-    def needs_more_than(self, size: int) -> None:
-        """A worker has run out, so the next try must not count on less."""
-        if self.size:
-            self.size = self.size._replace(peak=max(self.size.peak, size))
+        self._loaded[key], self.size, self.has_run_out = growth.pid, growth.size, False
 
     def sizes(self, state: State) -> dict[SlotId, int]:
         self._descendants.refresh_if_stale()
@@ -81,24 +78,25 @@ class Room:
         `templates` is what new templates of --preload will take.
         """
         memory, now = self.memory(), self.sizes(state)
-        if memory is None or self.size is None or not now:
+        if memory is None or not now:
             return None
-        # Requests have made the workers grow, and new ones will too. Under --ready-after they may not have loaded.
-        size = self.size._replace(settled=max(self.size.settled, min(now.values())))
-        peak = self.size.peak if self._current.prepared.settings.waits_for_loading else max(size)
+        settled = max(self.size.settled if self.size else 0, min(now.values()))  # Requests make a new one grow too.
+        peak = self.peak or settled
+        size = Size(settled, peak)
         added, free = max(0, count - len(now)), memory.free - templates - fitting.margin(memory)
         if added > (more := fitting.how_many(free, size)) and count > len(state.wanted):
             cause, remedy = fitting.shortage(count, len(now) + more, size, memory, self.could_preload)
             raise CpulaunchError(f"nothing is changed, since {cause}", remedy)
         free -= added * size.settled
-        if not stale or free >= peak:
+        may_stop_first = len(state.serving) + added > 1 and (not state.policy.replace or count < len(state.wanted))
+        if not stale or (free >= peak and not (self.has_run_out and may_stop_first)):
             return None
-        figures = f"a new worker takes {mebibytes(peak + templates)} to load, and {memory}"
-        if free + fitting.margin(memory) + min(now.get(key, 0) for key in stale) < peak * 0.98:
-            message = f"nothing is changed, since stopping a worker would not make room: {figures}"
+        need = "the last new worker ran out" if free >= peak else f"a new one takes {mebibytes(peak + templates)}"
+        if free + fitting.margin(memory) + min(now.get(key, 0) for key in stale) < peak * _PRECISION:
+            message = f"nothing is changed, since stopping a worker would not make room: {need}, and {memory}"
             raise CpulaunchError(message, "raise the limit, or scale down first")
-        if may_overlap and (state.policy.replace or len(state.serving) + added < 2):
+        if may_overlap and not may_stop_first:
             why = "--replace overlap forbids stopping one first" if state.policy.replace else "no other worker serves"
-            message = f"nothing is changed, since there is no room to overlap and {why}: {figures}"
+            message = f"nothing is changed, since there is no room to overlap and {why}: {need}, and {memory}"
             raise CpulaunchError(message, "raise the limit, or launch with --replace stop-first")
-        return f"there is no room to overlap, so each worker stops before its successor starts: {figures}"
+        return f"there is no room to overlap, so each worker stops before its successor starts: {need}, and {memory}"

@@ -66,7 +66,7 @@ def test_a_count_that_cannot_fit_fails_once_with_the_figures(limited):
     assert running.finish() == 125
     (line,) = re.findall(".*do not fit.*", running.text)
     assert re.search(r"takes 5\d MiB.*limit is 150 MiB.*; 2 would fit.*--preload", line)
-    assert running.text.count('"began"') == 3
+    assert "restarting" not in running.text
 
 
 def test_workers_that_fit_once_loaded_take_turns_and_changes_find_room_or_refuse(limited):
@@ -88,14 +88,21 @@ def test_workers_that_fit_once_loaded_take_turns_and_changes_find_room_or_refuse
 
 
 def test_a_larger_model_costs_no_worker_that_serves(limited):
-    running = limited(80, "20 20")
+    running = limited(75, "20 20")
     running.expect("the worker serves")
     (before,) = pids(running)
     running.model.write_text("300 300")
-    for refusal in "ran out of memory", "no other worker serves":
-        with pytest.raises(CpulaunchError, match=refusal):
-            ask(running, ask="reload")
+    with pytest.raises(CpulaunchError, match="ran out of memory"):
+        ask(running, ask="reload")
     assert json.loads(get(running.port))["pid"] == before
+    running.model.write_text("20 20")
+    ask(running, ask="reload")
+    (grown,) = pids(running)
+    get(running.port, "/grow/25")
+    get(running.port)
+    with pytest.raises(CpulaunchError, match="no other worker serves"):
+        ask(running, ask="reload")
+    assert [alive(before), alive(grown)] == [False, True]
 
 
 def test_auto_gives_every_core_to_the_workers_that_fit(limited):

@@ -34,7 +34,8 @@ ADMISSIONS = {
     "one at rest may wait for the others": ([at(100, 2), at(50), at(50)], 110, 0, {0, 1, 2}),
     "one at rest on its peak may yet shrink": ([at(200, 2), at(50)], 80, 0, {0}),
     "but is not waited for for ever": ([at(200, 10), at(50)], 80, 0, {0, 1}),
-    "except by one that has run out before": ([at(200, 10), Loader(is_postponed=True)], 80, 0, {0}),
+    "and longer by one that has run out before": ([at(200, 10), Loader(is_postponed=True)], 80, 0, {0}),
+    "but not for ever": ([at(200, 60), Loader(is_postponed=True)], 80, 0, {0, 1}),
     "which does not start beside the first": ([at(10), Loader(is_postponed=True)], 900, 0, {0}),
 }
 
@@ -45,7 +46,8 @@ def test_who_goes_on_loading(loaders, free, peak, admitted):
 
 
 @pytest.mark.parametrize(
-    ("size", "free", "peak", "is_out"), [(95, 20, 0, False), (95, 9, 0, True), (95, 9, 100, False), (85, 9, 100, True)]
+    ("size", "free", "peak", "is_out"),
+    [(95, 20, 0, False), (95, 9, 0, True), (95, 9, 100, False), (50, 39, 100, True), (50, 40, 100, False)],
 )
 def test_near_the_limit_only_a_known_peak_may_be_reached(size, free, peak, is_out):
     assert admission.is_running_out([at(size)], free, 10, peak) is is_out
