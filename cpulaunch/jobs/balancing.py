@@ -104,9 +104,9 @@ def room(workers: int, serving: Serving) -> int:
     return WAITING_PER_PLACE * workers * serving.concurrency if serving.balances_requests else _MOST_CONNECTIONS
 
 
-def server_options(serving: Serving) -> str:
-    places = f" minconn {serving.concurrency} maxconn {serving.concurrency}" if serving.balances_requests else ""
-    return places + (" proto h2" if serving.protocol == "grpc" else "")
+def places(serving: Serving) -> int:
+    """Return how many requests a worker gets at once. A server with no limit would take none from the queue."""
+    return serving.concurrency if serving.balances_requests else _MOST_CONNECTIONS
 
 
 def configuration(workers: int, serving: Serving) -> str:

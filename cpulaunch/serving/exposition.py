@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 _NAME = rb"[a-zA-Z_:][a-zA-Z0-9_:]*"
 _LABEL = re.compile(rb'\s*([a-zA-Z_]\w*)\s*=\s*("(?:[^"\\]|\\.)*")\s*,?\s*')
-_SAMPLE = re.compile(rb'(%s)\s*(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\})?\s*([-+.\w]+(?: +-?\d+)?)' % _NAME)
+_VALUE = rb"[-+]?(?:[\d.]+(?:e[-+]?\d+)?|inf|nan)(?: +-?\d+)?"  # and perhaps a time
+_SAMPLE = re.compile(rb'(%s)(?:\s*\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\}\s*|\s+)(%s)' % (_NAME, _VALUE), re.IGNORECASE)
 _COMMENT = re.compile(rb"#\s*(HELP|TYPE)\s+(%s)\b.*" % _NAME)
 _SUFFIXES = b"", b"_bucket", b"_sum", b"_count"
 

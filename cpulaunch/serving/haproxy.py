@@ -159,10 +159,12 @@ class Haproxy:
 
     def _enable(self, key: SlotId) -> None:
         serving, address = self._prepared.settings.serving, self._ports[key]
+        places = balancing.places(serving)
         if key not in self._servers:
             self._servers[key] = next(self._names)
             server = f"{self._servers[key]} {address}" + ("" if ":" in address.host else f" source {self._source}")
-            self._order(f"add server requests/{server}{balancing.server_options(serving)}", "New server registered.")
+            options = f"minconn {places} maxconn {places}" + (" proto h2" if serving.protocol == "grpc" else "")
+            self._order(f"add server requests/{server} {options}", "New server registered.")
             self._order(f"add server websockets/{server}", "New server registered.")
         name = self._servers[key]
         self._order(f"enable server websockets/{name}")
@@ -170,7 +172,7 @@ class Haproxy:
         self._order(f"set weight requests/{name} 0")
         self._order(f"enable server requests/{name}")
         self._order(f"set weight requests/{name} 1")
-        self._order(f"set maxconn server requests/{name} {serving.concurrency if serving.balances_requests else 0}")
+        self._order(f"set maxconn server requests/{name} {places}")
 
     def _release_parked(self) -> None:
         with self._surviving():

@@ -44,8 +44,8 @@ class Workload:
 
     def count(self) -> int:
         """Return by how many requests the load has risen."""
-        before, waiting = self.unanswered, sum(seat.queued for seat in self.seats)
-        descriptors = sum(map(network.count_descriptors, self._pids))
+        before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
+        waiting = sum(seat.queued for seat in self.seats)  # Last, or one that is accepted meanwhile would count twice.
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
         self._idle_descriptors = min(self._idle_descriptors, descriptors)
         self.unanswered = waiting + descriptors - self._idle_descriptors

@@ -23,7 +23,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         rank = os.environ["CPULAUNCH_WORKER_RANK"]
         if self.path == "/hold" or (self.path == "/hold-unless-0" and rank != "0"):
-            print(json.dumps({"event": "held", "rank": int(rank)}), flush=True)
+            os.write(1, json.dumps({"event": "held", "rank": int(rank)}).encode() + b"\\n")
             self.rfile.read(1)
             self.close_connection = True
             return

@@ -7,9 +7,17 @@ import threading
 import time
 from collections import Counter
 
+from cpulaunch.bench.http_load import _UnixConnection
 from tests.support.running import PATIENCE, until
 
 _MAX_REQUESTS = 50_000
+
+
+def connection_to(port, timeout=PATIENCE):
+    """`port` may be the path of a Unix socket."""
+    if isinstance(port, int):
+        return http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)
+    return _UnixConnection(str(port), 0, timeout)
 
 
 def exchange(connection, path):
@@ -63,7 +71,7 @@ class Load:
 
     def _client(self, port, path):
         deadline = time.monotonic() + 4 * PATIENCE
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=self._timeout)
+        connection = connection_to(port, self._timeout)
         for _ in range(self._requests):
             began = time.monotonic()
             if self._over.is_set() or began > deadline:
@@ -76,7 +84,7 @@ class Load:
                     self.slowest = max(self.slowest, time.monotonic() - began)
                 if self._headers:
                     connection.close()
-            except ConnectionRefusedError:
+            except (ConnectionRefusedError, FileNotFoundError):
                 connection.close()
                 self.refused += 1
                 self._over.wait(0.01)
