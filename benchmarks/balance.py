@@ -211,6 +211,22 @@ def minilm() -> None:
         compare("MiniLM, 2 workers, 8 keep-alive clients", ports, keep_alive(texts, CLIENTS, 150), 15)
 
 
+def capacity() -> None:
+    """One Flask app on gunicorn's sync workers: one under each of ours, or two that taskset and variables hold."""
+    port, app = free_ports(), "'balance_apps:minilm_flask()'"
+    one, two = (GUNICORN.format(port=port, workers=count, gunicorn=app) for count in (1, 2))
+    cpus, threads = ",".join(map(str, os.sched_getaffinity(0))), " ".join(f"{name}=1" for name in THREAD_VARIABLES)
+    peers = {
+        "gunicorn": f"exec env {threads} taskset -c {cpus} {two}",
+        "default": f"exec cpulaunch -q -n 2 -- {one}",
+        "at-random": f"exec python at_random.py -q -n 2 -- {one}",
+    }
+    options = [word for name, command in peers.items() for word in ("--peer", f"{name}={command}")]
+    options += ["--request", f"GET /{'-'.join(['core'] * 12)}", "--max-latency", "100ms", "--arms", ",".join(peers)]
+    bench = "cpulaunch", "bench", "-n", "2", "--listen", f"127.0.0.1:{port}", "--rounds", "4", *options
+    subprocess.run([*bench, "--", *shlex.split(one)], check=True, cwd=Path(__file__).parent)
+
+
 def changes() -> None:
     def recycle(server: Launch, port: int) -> None:
         old = answering_pids(port, 4)
@@ -238,7 +254,7 @@ def changes() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sleeping, trivial, idle, minilm, changes)}
+    parts = {part.__name__: part for part in (sleeping, trivial, idle, minilm, capacity, changes)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -50,11 +50,10 @@ def serve_flask(port: int) -> None:
     app.run(port=port)
 
 
-def minilm() -> object:
-    """MiniLM on ONNX Runtime behind FastAPI, from text to embedding."""
+def load_minilm() -> Callable[[str], dict]:
+    """MiniLM on ONNX Runtime, from text to embedding."""
     import numpy as np
     import onnxruntime
-    from fastapi import FastAPI
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from models import minilm_onnx_file
     from tokenizers import Tokenizer
@@ -63,14 +62,33 @@ def minilm() -> object:
     tokenizer = Tokenizer.from_file(try_to_load_from_cache(*name) or hf_hub_download(*name))
     tokenizer.no_padding()
     tokenizer.enable_truncation(512)
-    session, app = onnxruntime.InferenceSession(minilm_onnx_file()), FastAPI()
+    session = onnxruntime.InferenceSession(minilm_onnx_file())
 
-    @app.get("/{text}")
-    async def embed(text: str) -> dict:
+    def embed(text: str) -> dict:
         ids = np.array([tokenizer.encode(text).ids])
         states = session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})[0]
         return {"pid": os.getpid(), "norm": float(np.linalg.norm(states[0].mean(axis=0)))}
 
+    return embed
+
+
+def minilm() -> object:
+    from fastapi import FastAPI
+
+    app, embed = FastAPI(), load_minilm()
+
+    @app.get("/{text}")
+    async def route(text: str) -> dict:
+        return embed(text)
+
+    return app
+
+
+def minilm_flask() -> object:
+    from flask import Flask
+
+    app = Flask(__name__)
+    app.get("/<text>")(load_minilm())
     return app
 
 

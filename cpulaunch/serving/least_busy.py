@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from cpulaunch.core.supervision import Connection, SlotId
 
 _MOST_OF_A_SHARE, _MOST_AHEAD = 1.25, 16.0
+_QUEUED_EXTRA = 0.25
 _IN_USE_FOR = 1.0  # after a connection's last byte
 _LONGEST_REQUEST = 60.0  # on one that has been answered before: its client may have sent what needs no answer
 
@@ -26,9 +27,12 @@ def is_in_use(connection: Connection) -> bool:
     )
 
 
-def load(unanswered: int, in_use: int) -> float:
-    """Keep-alive connections and WebSockets may cost nothing, so any number of them weighs less than one request."""
-    return unanswered + in_use / (in_use + 1)
+def load(unanswered: int, queued: int, in_use: int) -> float:
+    """Keep-alive connections and WebSockets may cost nothing, so any number of them weighs less than one request.
+
+    One that is queued weighs a little more than one that was accepted, which may be finished and not yet closed.
+    """
+    return unanswered + _QUEUED_EXTRA * queued + in_use / (in_use + 1)
 
 
 def candidates(loads: Mapping[SlotId, float], burst: int) -> set[SlotId]:

@@ -15,8 +15,8 @@ from cpulaunch.serving.workload import Workload
 
 _BURST_GAP = 0.001  # connections closer than this are one burst
 # The kernel does not tell when a request ends. Looks grow rarer as the last arrival recedes.
-_SHORTEST_TICK, _USUAL_TICK, _LONGEST_TICK = 0.005, 0.02, 0.25
-_SURVEY_INTERVAL, _QUIET_SURVEY_INTERVAL = 0.25, 1.0
+_SHORTEST_TICK, _USUAL_TICK, _LONGEST_TICK = 0.01, 0.04, 0.25
+_SURVEY_INTERVAL, _QUIET_SURVEY = 0.5, 1.0
 _QUIET_AFTER = 60.0
 _MOST_BLIND_SURVEYS = 5
 _FAILSAFE_INTERVAL, _FAILSAFE_PATIENCE = 0.05, 0.1
@@ -94,10 +94,15 @@ class LoadSteering:
         self._listen(True)
 
     def _is_survey_due(self, now: float, arrived: SlotId | None) -> bool:
-        """An arrival does not wait for a survey that the next tick can do."""
-        if arrived is None and self._arrived_at > self._surveyed_at:
-            return now >= self._surveyed_at + _SURVEY_INTERVAL
-        return now >= self._surveyed_at + _QUIET_SURVEY_INTERVAL
+        """A worker whose descriptors have come back to their idle count needs none. An arrival waits for none."""
+        since, workloads = now - self._surveyed_at, self._workloads.values()
+        if since < (_SURVEY_INTERVAL if arrived is None and self._arrived_at > self._surveyed_at else _QUIET_SURVEY):
+            return False
+        return (
+            since == inf
+            or self._blind_surveys > 0
+            or any(now > one.idle_at + _SURVEY_INTERVAL and one.load for one in workloads)
+        )
 
     def _survey(self, now: float) -> None:
         self._surveyed_at = now
@@ -116,7 +121,7 @@ class LoadSteering:
         """Expect a burst as large as the present one, or half the last."""
         workloads = self._workloads
         is_recent = arrived is not None and now < self._counted_at + _SHORTEST_TICK and self._credit < 0
-        risen = sum(workloads[key].count() for key in workloads if key == arrived or not is_recent)
+        risen = sum(workloads[key].count(now) for key in workloads if key == arrived or not is_recent)
         self._counted_at = self._counted_at if is_recent else now
         if arrived is None:
             return
@@ -136,10 +141,13 @@ class LoadSteering:
             return
         # With a worker idle, a look can only find more like it.
         tick = min(max(_SHORTEST_TICK if min(loads.values()) else _USUAL_TICK, since / 4), _LONGEST_TICK)
-        self._loop.call_at(now + tick, self._update)
+        is_in_burst = self._burst > 2 and since < _BURST_GAP
+        burst = max(1, self._burst - 1 if is_in_burst else self._burst // 2, self._last_burst)
         for listener in self._listeners:
-            allowed = self._shares.within({key: loads[key] for key in listener.target_seats() if key in loads})
-            listener.prefer(least_busy.candidates(allowed, max(1, self._burst, self._last_burst)))
+            targets = listener.target_seats()
+            allowed = self._shares.within({key: load for key, load in loads.items() if key in targets})
+            listener.prefer(least_busy.candidates(allowed, burst))
+        self._loop.call_at(self._arrived_at + _BURST_GAP if is_in_burst else now + tick, self._update)
         if now + tick > self._armed_at + self._armed_for:
             self._arm(now, max(tick, _FAILSAFE_INTERVAL))
 

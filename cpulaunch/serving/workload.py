@@ -16,11 +16,12 @@ class Workload:
         self._pids: list[int] = []
         self._sockets: set[int] = set()
         self._idle_descriptors = self._in_use = 0
-        self.unanswered = 0
+        self.unanswered = self._queued = 0
+        self.idle_at = 0.0
 
     @property
     def load(self) -> float:
-        return least_busy.load(self.unanswered, self._in_use)
+        return least_busy.load(self.unanswered, self._queued, self._in_use)
 
     def list_sockets(self, pids: Iterable[int]) -> None:
         """Begin a survey. Only the processes that hold a seat can accept connections."""
@@ -42,11 +43,13 @@ class Workload:
         self._idle_descriptors -= sum(map(least_busy.is_unanswered, own))
         self._in_use = sum(map(least_busy.is_in_use, own))
 
-    def count(self) -> int:
+    def count(self, now: float) -> int:
         """Return by how many requests the load has risen."""
         before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
-        waiting = sum(seat.queued for seat in self.seats)  # Last, or one that is accepted meanwhile would count twice.
+        # Last, or one that is accepted meanwhile would count twice.
+        self._queued = sum(seat.queued for seat in self.seats)
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
         self._idle_descriptors = min(self._idle_descriptors, descriptors)
-        self.unanswered = waiting + descriptors - self._idle_descriptors
+        self.unanswered = self._queued + descriptors - self._idle_descriptors
+        self.idle_at = self.idle_at if self.load else now
         return max(0, self.unanswered - before)

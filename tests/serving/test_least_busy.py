@@ -63,7 +63,7 @@ def test_a_burst_widens_the_choice(loads, burst, chosen):
 )
 def test_what_counts_as_work(connection, unanswered, in_use):
     assert (least_busy.is_unanswered(connection), least_busy.is_in_use(connection)) == (unanswered, in_use)
-    assert least_busy.load(0, 10_000) < least_busy.load(1, 0)
+    assert least_busy.load(0, 0, 10_000) < least_busy.load(1, 0, 0)
 
 
 class Clients(contextlib.ExitStack):
