@@ -218,7 +218,7 @@ def capacity() -> None:
     cpus, threads = ",".join(map(str, os.sched_getaffinity(0))), " ".join(f"{name}=1" for name in THREAD_VARIABLES)
     peers = {
         "gunicorn": f"exec env {threads} taskset -c {cpus} {two}",
-        "default": f"exec cpulaunch -q -n 2 -- {one}",
+        "least-busy": f"exec cpulaunch -q -n 2 -- {one}",
         "at-random": f"exec python at_random.py -q -n 2 -- {one}",
     }
     options = [word for name, command in peers.items() for word in ("--peer", f"{name}={command}")]

@@ -29,7 +29,7 @@ def launch(prepared: Prepared, caller: CallerSignals) -> "Outcome":
         from cpulaunch.linux import fence
 
         fence.require()
-    if len(jobs) == 1 and not settings.needs_supervisor and os.getpid() != 1:
+    if len(jobs) == 1 and not (settings.needs_supervisor or prepared.mirrors or os.getpid() == 1):
         _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))
         claims.keep_through_exec()
         exec_in_place(jobs[0], caller, jobs[0].environ)

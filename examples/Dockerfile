@@ -3,7 +3,7 @@
 #   docker run --rm -p 8000:8000 --cpuset-cpus 0-3 --memory 1g cpulaunch-example
 ARG BASE_IMAGE=python:3.12-slim
 
-# The library behind --hide-other-cpus needs a C compiler, which stays in this stage.
+# The libraries behind --hide-other-cpus and --mirror need a C compiler, which stays in this stage.
 FROM ${BASE_IMAGE} AS build
 RUN command -v cc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev)
 COPY pyproject.toml README.md LICENSE /src/

@@ -103,6 +103,7 @@ class Sample(NamedTuple):
     capacity: float | None = None
     capacity_interval: tuple[float, float] | None = None
     steps: tuple[dict[str, Any], ...] = ()
+    remote_files: tuple[str, ...] = ()  # the mapped files that a worker read from another node
 
     @property
     def has_too_few_requests(self) -> bool:

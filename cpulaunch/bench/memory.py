@@ -1,8 +1,12 @@
-"""Follow a trial's peak memory without slowing it."""
+"""Follow a trial's peak memory, and where its mapped files lie, without slowing it."""
 
+import contextlib
+import os
 import time
 
-from cpulaunch.diagnosis import usage
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Machine
+from cpulaunch.diagnosis import placement, usage
 from cpulaunch.host import processes
 
 _REST = 100  # times as long as the last reading took, which keeps the readings to 1% of one CPU
@@ -13,7 +17,9 @@ _STEADY_SECONDS = 2.0
 class PeakMemory:
     """Resident sizes are counters, and are read at every look. Proportional ones take a walk of the page tables."""
 
-    def __init__(self, launcher: int) -> None:
+    def __init__(self, launcher: int, machine: Machine) -> None:
+        self.remote_files: set[str] = set()
+        self._machine = machine
         self.resident = 0
         self.proportional: int | None = None
         self._launcher = launcher
@@ -30,6 +36,10 @@ class PeakMemory:
         began = time.thread_time()
         if proportional := usage.proportional_bytes(members):
             self.proportional = max(self.proportional or 0, proportional)
+        for pid in members if self._machine.has_several_nodes else ():
+            with contextlib.suppress(OSError):  # It has ended.
+                nodes = self._machine.memory_near(CpuSet(os.sched_getaffinity(pid)))
+                self.remote_files.update(placement.read([pid], nodes).remote_files)
         self._rest = _REST * (time.thread_time() - began)
         self._read_at = time.monotonic()
         self._resident_then = resident

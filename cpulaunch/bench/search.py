@@ -40,7 +40,9 @@ class Search:
         budget: float,
         rounds: int,
         recorded: Callable[[], None] = lambda: None,
+        mirrored: Callable[[Choice, Sample], Choice | None] = lambda choice, sample: None,
     ) -> None:
+        self._mirrored = mirrored
         self._results = results
         self._make_arm = make_arm
         self._trial = trial
@@ -114,7 +116,9 @@ class Search:
                 if choice.name not in explored and self._is_too_large(choice):
                     self._results.left_out[choice.name] = f"at most {self._most_workers} of its workers fit in memory"
                 elif may_try(choice.name not in explored):
-                    self._explore(choice)
+                    sample = self._explore(choice)
+                    if laps == 1 and sample and (twin := self._mirrored(choice, sample)):
+                        racing.insert(racing.index(choice) + 1, twin)
                 elif choice.name not in explored:
                     self._untried += 1
             ranked = sorted((choice for choice in racing if choice.name in explored), key=self._merit, reverse=True)
@@ -140,14 +144,15 @@ class Search:
         latency = mean_latency(samples) or inf  # It has timed out.
         return _Merit(meets_latency=False, score=1 / latency)
 
-    def _explore(self, choice: Choice) -> None:
+    def _explore(self, choice: Choice) -> Sample | None:
         try:
             sample = self._timed(self._arm(choice))
         except TrialError as error:
             self._drop(choice.name, error)
-        else:
-            self._results.explored.setdefault(choice.name, []).append(sample)
-            self._recorded()
+            return None
+        self._results.explored.setdefault(choice.name, []).append(sample)
+        self._recorded()
+        return sample
 
     def _drop(self, name: str, error: TrialError) -> None:
         """Many workers may not fit in memory, and that is an answer. A command that never works is not."""

@@ -21,7 +21,7 @@ from cpulaunch.bench.memory import PeakMemory
 from cpulaunch.bench.results import Arm
 from cpulaunch.bench.scratch import scratch_folder
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.core.model import counted
+from cpulaunch.core.model import Machine, counted
 from cpulaunch.errors import CpulaunchError, TrialError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
@@ -37,6 +37,7 @@ class Setup(NamedTuple):
     """What all trials share."""
 
     measure: Measure
+    machine: Machine
     timeout: float
     client_cpus: CpuSet | None
     has_latency_limit: bool = False
@@ -82,7 +83,7 @@ class _Trial:
         self._throttled_before = _throttled_seconds()
         with launch.checkout.entered() if launch.checkout else nullcontext():
             self._launcher = Child(trial_launcher.command_for(launch.asked, folder), keep_stdout=False)
-        self._memory = PeakMemory(self._launcher.pid)
+        self._memory = PeakMemory(self._launcher.pid, setup.machine)
 
     def run(self) -> Sample:
         launcher, setup = self._launcher, self._setup
@@ -104,6 +105,7 @@ class _Trial:
             throttled_seconds=_throttled_seconds() - self._throttled_before,
             peak_pss_bytes=self._memory.proportional,
             other_load=self._other_load,
+            remote_files=tuple(sorted(self._memory.remote_files)),
         )
 
     def _read(self, wall: float, outputs: list[tuple[str, str]]) -> Sample:

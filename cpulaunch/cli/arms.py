@@ -11,7 +11,7 @@ from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.bench.trial import Launch
 from cpulaunch.cli import compat, launch, options
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
-from cpulaunch.cli.request import Given, interpret, read_given
+from cpulaunch.cli.request import REPEATED, Given, interpret, read_given
 from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
@@ -27,7 +27,7 @@ _NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
 # Plain copies keep the count, the ports, and the CPUs that the workers may use.
 _NOT_IN_PLAIN_COPIES = (
     *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
-    *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark"),
+    *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark", "mirror"),
 )
 _FOR_PEERS = "health", "ready_after", "ready_timeout", "grace"
 # Any other variable may build on a value of the user's, as PYTHONPATH does.
@@ -58,7 +58,7 @@ def as_words(given: Given) -> tuple[str, ...]:
     for name, value in given.values.items():
         if value is True:
             words.append(flag_of(name))
-        elif name in ("env", "preload_module"):
+        elif name in REPEATED:
             for one in value:
                 words += [flag_of(name), "=".join(one) if name == "env" else one]
         else:
@@ -150,7 +150,8 @@ class ArmMaker:
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
         settings = prepared.settings
         confine = settings.pinning.confine or "watch"
-        effect = workers, confine, settings.serving, settings.policy, settings.program.preload_module
+        mirrored = prepared.mirrors and settings.environment.mirror
+        effect = workers, confine, settings.serving, settings.policy, settings.program.preload_module, mirrored
         python = invocation().python
         if python and not checkout and "python" not in given.values:
             given = given.plus({"python": python})

@@ -48,8 +48,8 @@ def run(values: Values) -> int:
         faults = _backend_faults(machine, environ)
         python = executables.which("python", environ)
         library_paths = {name: libraries.find(name, environ, python) for name in libraries.LIBRARIES}
-        hiding_fault = hidden_cpus.fault()
-        library_paths[_HIDING] = None if hiding_fault else hidden_cpus.LIBRARY
+        hiding_fault = hidden_cpus.LIBRARY.fault()
+        library_paths[_HIDING] = None if hiding_fault else hidden_cpus.LIBRARY.path
         programs["haproxy"], balancing_fault = _haproxy(environ)
     findings = [
         *plan.notes,

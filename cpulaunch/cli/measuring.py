@@ -115,6 +115,7 @@ class Session:
         reserved = base.plan.idle_reasons.get("reserved") if base.jobs[0].pinned else None
         self._setup = Setup(
             self.measure,
+            machine,
             values["timeout"],
             reserved,
             limit is not None,

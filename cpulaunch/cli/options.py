@@ -41,6 +41,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--quota", types.Number("cpus", zero=False, most=ID_LIMIT), "A CPU budget that the cgroups do not show."),
         ("--remainder", REMAINDERS, "Use leftover cores (default), or keep workers equal."),
         ("--memory-policy", MEMORY_POLICIES, "How memory follows the cores. Default: preferred."),
+        ("--mirror", types.PATHS, "Give each NUMA node a copy of the weights here. Repeatable."),
         ("--backend", ("auto", *BACKENDS, "none"), "What pins. auto takes the first that works."),
         ("--no-outer-launcher", None, "Ignore the local rank of torchrun, MPI or Slurm."),
         ("--strict", None, "Refuse what would otherwise degrade with a warning."),
@@ -99,7 +100,7 @@ _TABLE: dict[str, list[Row]] = {
         ("-v --verbose", None, "Print every command line and variable."),
     ],
 }
-_REPEATABLE = types.ASSIGNMENT, types.MODULE
+_REPEATABLE = types.ASSIGNMENT, types.MODULE, types.PATHS
 _METAVARS = {"--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
 
 

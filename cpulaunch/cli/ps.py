@@ -15,6 +15,20 @@ from cpulaunch.diagnosis.usage import sample
 from cpulaunch.host.machine import read_machine
 
 SCHEMA = 1
+_HEADER = [
+    "launcher",
+    "worker",
+    "pid",
+    "CPUs",
+    "threads",
+    "busy",
+    "CPU %",
+    "memory",
+    "PSS",
+    "on node",
+    "remote",
+    "command",
+]
 _COMMAND_WIDTH = 48  # on a terminal
 
 
@@ -23,16 +37,18 @@ def run(values: Values) -> int:
 
     Without PID it lists every running launch. A PID may be any process tree, started by cpulaunch or not.
     """
-    usages = sample(find_subjects(values["pids"]))
-    findings = [*launchers_findings(usage.subject for usage in usages), *diagnose(usages, read_machine())]
+    machine = read_machine()
+    usages = sample(find_subjects(values["pids"]), machine)
+    findings = [*launchers_findings(usage.subject for usage in usages), *diagnose(usages, machine)]
     if values["json"]:
         workers = [_document(usage) for usage in usages]
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})
     elif usages:
-        header = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "PSS", "on node", "command"
-        rows = [_row(usage) for usage in usages]
+        rows = [_HEADER, *map(_row, usages)]
+        if not machine.has_several_nodes:
+            rows = [[*row[:-2], row[-1]] for row in rows]
         limits = [printable(f"memory: {memory}") for memory in memory_limits(usages)]
-        show("\n".join(maps.table([header, *rows]) + limits + maps.note_lines(findings)))
+        show("\n".join(maps.table(rows) + limits + maps.note_lines(findings)))
     else:
         show("no running launch; give a pid to look at any other process")
     return 1 if values["check"] and findings else 0
@@ -52,7 +68,8 @@ def _document(usage: Usage) -> dict[str, Any]:
         "cpu_percent": round(usage.cpu_percent, 1),
         "memory_bytes": usage.memory,
         "pss_bytes": usage.proportional_memory,
-        "memory_by_node": usage.memory_by_node,
+        "memory_by_node": usage.placement.by_node,
+        "remote_bytes": usage.placement.remote,
         "memory": usage.memory_limit and usage.memory_limit._asdict(),
         "throttled_periods": usage.throttled,
     }
@@ -71,14 +88,16 @@ def _row(usage: Usage) -> list[str]:
         mebibytes(usage.memory),
         "-" if usage.proportional_memory is None else mebibytes(usage.proportional_memory),
         _memory_percentages(usage) or "-",
+        mebibytes(usage.placement.remote),
         usage.command[:_COMMAND_WIDTH] if os.isatty(1) else usage.command,
     ]
 
 
 def _memory_percentages(usage: Usage) -> str:
     """Return text like `0:75% 1:25%`, without the nodes that hold under 1%."""
-    total = sum(usage.memory_by_node.values())
-    return " ".join(f"{node}:{size / total:.0%}" for node, size in usage.memory_by_node.items() if size >= total / 100)
+    by_node = usage.placement.by_node
+    total = sum(by_node.values())
+    return " ".join(f"{node}:{size / total:.0%}" for node, size in by_node.items() if size >= total / 100)
 
 
 command = Command(

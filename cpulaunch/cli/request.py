@@ -17,6 +17,8 @@ from cpulaunch.jobs.job import Asked
 from cpulaunch.jobs.settings import Environment, Logging, Pinning, Program, Serving, Settings
 from cpulaunch.linux import endpoints
 
+REPEATED = {"env", "preload_module", "mirror"}
+
 _EXCLUSIVE = (
     ("quiet", "verbose"),
     ("module", "no_python"),
@@ -26,6 +28,7 @@ _EXCLUSIVE = (
     ("plain", "hide_other_cpus"),
     ("plain", "memory_allocator"),
     ("plain", "omp_runtime"),
+    ("plain", "mirror"),
     ("plain", "preload"),
     ("plain", "preload_module"),
     ("no_python_hook", "preload"),
@@ -55,7 +58,7 @@ class Given(NamedTuple):
 
     def plus(self, flags: Values) -> "Given":
         """Add flags, as if they came last on the command line."""
-        for name in flags.keys() & {"env", "preload_module"}:
+        for name in flags.keys() & REPEATED:
             flags = flags | {name: (*self.values.get(name, ()), *flags[name])}
         return self._replace(flags=self.flags | flags, variables=self.without(flags).variables)
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 import click
 
 from cpulaunch.bench import space, summary
+from cpulaunch.bench.measure import Sample
 from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.bench.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
@@ -15,6 +16,7 @@ from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_opti
 from cpulaunch.cli.base import Command, Option, Values, command_argument, show
 from cpulaunch.cli.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
+from cpulaunch.diagnosis.placement import is_our_copy
 from cpulaunch.errors import UsageError
 
 _PLANNED = 0.95  # of the budget, since the last trial may take longer than any before it
@@ -47,9 +49,25 @@ def run(values: Values) -> int:
         chosen[choice.name] = choice
         return maker.arm(choice.name, maker.common.plus(parse_options(choice.options)))[0]
 
+    def mirrored(choice: space.Choice, sample: Sample) -> space.Choice | None:
+        """Add --mirror for the files that a trial has read from another node."""
+        paths = [path for path in sample.remote_files if not is_our_copy(path)]
+        if not paths or "--mirror" in results.arms[choice.name].options:
+            return None
+        options = choice.options + tuple(word for path in paths for word in ("--mirror", path))
+        twin = space.Choice(f"{choice.name} +mirror", options)
+        try:
+            results.arms[twin.name] = make_arm(twin)
+        except UsageError as error:
+            results.left_out[twin.name] = str(error)
+            return None
+        return twin
+
     def work() -> None:
         left = _PLANNED * values["budget"] - (time.monotonic() - began)
-        search = Search(results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded)
+        search = Search(
+            results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded, mirrored
+        )
         search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), session.warmup)
 
     def command_line(given: Sequence[str], best: Arm) -> str:

@@ -39,6 +39,16 @@ class _Path(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return click.Path().shell_complete(ctx, param, incomplete)
 
 
+class _Paths(_Path):
+    """For an option that may be repeated. No shell has expanded a `~` in a variable, or after `=`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return os.path.expanduser(value)
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return words(rv)
+
+
 class Whole(click.IntRange):
     """A whole number. Those in `unset` are how other launchers spell "not given"."""
 
@@ -154,3 +164,4 @@ SIZE = Parsed("size", _size)
 URL_PATH = Parsed("path", _url_path)
 PID = Whole("pid", 1, 1 << 22)
 PATH = _Path()
+PATHS = _Paths()

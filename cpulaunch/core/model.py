@@ -8,6 +8,7 @@ from cpulaunch.errors import UsageError
 
 MAX_WORKERS = 4096
 MAX_PORT = 65535
+LARGE_FILE = 4 << 20  # worth a copy on each node
 MEMORY_POLICIES = ("preferred", "bind", "local", "interleave", "none")
 REMAINDERS = ("spread", "idle")
 STRATEGIES = ("close", "scatter")
@@ -86,6 +87,15 @@ class Machine(NamedTuple):
     isolated: CpuSet = CpuSet()  # the kernel moves no thread onto or off these
     distances: Mapping[int, Mapping[int, int]] | None = None  # between the nodes that have CPUs
     memory: Memory | None = None  # the limit with the least room
+
+    @property
+    def has_several_nodes(self) -> bool:
+        return sum(map(bool, (self.nodes or {}).values())) > 1
+
+    def memory_near(self, cpus: CpuSet) -> NodeSet:
+        """Return the nodes of these CPUs, with the nearest usable ones in place of any that has no memory."""
+        nodes = [node for node, own in (self.nodes or {}).items() if own & cpus]
+        return NodeSet(near for node in nodes for near in (self.nearest_memory or {}).get(node, [node]))
 
 
 class Claim(NamedTuple):

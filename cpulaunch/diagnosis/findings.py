@@ -1,11 +1,13 @@
 """Judge running workers: what `cpulaunch ps` finds wrong, and the remedy."""
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.core.model import Machine, Memory, Note, counted
+from cpulaunch.core.model import Machine, Memory, Note, counted, mebibytes
+from cpulaunch.diagnosis.placement import Placement, is_our_copy
 from cpulaunch.planning.cores import cores_within
 
 _NEARLY_FULL = 0.95
@@ -40,7 +42,7 @@ class Usage(NamedTuple):
     threads: tuple[Thread, ...]
     cpu_percent: float
     memory: int  # resident sizes, summed
-    memory_by_node: Mapping[int, int]
+    placement: Placement
     throttled: int  # scheduler periods in which the quota paused its cgroup
     quota: float | None
     proportional_memory: int | None = None  # None where the kernel does not show it
@@ -86,6 +88,7 @@ def diagnose(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     # An idle master has the CPUs of all its workers, and takes nothing from them.
     competing = [usage for usage in usages if usage.subject.with_descendants or usage.busy]
     yield from _overlaps(competing, machine)
+    yield from _remote_files(usages)
     for memory in memory_limits(usages):
         yield from memory_findings(memory)
     if throttled := [usage for usage in usages if usage.throttled and usage.quota]:
@@ -94,6 +97,17 @@ def diagnose(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
         if any(usage.busy > (usage.subject.planned_threads or usage.busy) for usage in throttled):
             hint = f"{hint}; {_HIDE}"
         yield Note("throttled", message, hint, warning=True)
+
+
+def _remote_files(usages: Sequence[Usage]) -> Iterator[Note]:
+    for path in dict.fromkeys(path for usage in usages for path in usage.placement.remote_files):
+        readers = [usage for usage in usages if path in usage.placement.remote_files]
+        most = max(usage.placement.remote_files[path] for usage in readers)
+        message = f"up to {mebibytes(most)} of {path!r} is on another node than {_listed(readers)}"
+        hint = f"launch with --mirror {shlex.quote(path)}"
+        if is_our_copy(path):
+            hint = "the node was full, or another program has read that copy; delete it, and `cpulaunch reload`"
+        yield Note("remote-weights", message, hint, warning=True)
 
 
 def memory_findings(memory: Memory | None) -> Iterator[Note]:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 
 from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Machine
+from cpulaunch.diagnosis import placement
 from cpulaunch.diagnosis.discovery import Children
 from cpulaunch.diagnosis.findings import Subject, Thread, Usage
 from cpulaunch.host import memory, processes
@@ -47,7 +49,7 @@ def _largest_pool(pids: Iterable[int], children: Children) -> int:
     return max(Counter((pid, re.sub(rb"\d+", b"", line)) for pid, line in commands if line).values(), default=0)
 
 
-def sample(subjects: Sequence[Subject]) -> list[Usage]:
+def sample(subjects: Sequence[Subject], machine: Machine) -> list[Usage]:
     """Watch all subjects over the same half second. Those that have ended are left out."""
     if not subjects:
         return []
@@ -74,15 +76,16 @@ def sample(subjects: Sequence[Subject]) -> list[Usage]:
         earlier = throttling_before[subject]
         later = cgroups[subject].throttling()
         quota = cgroups[subject].quota()
+        cpus = subject.planned_cpus or threads[0].cpus
         usages.append(
             Usage(
                 subject=subject,
                 command=os.fsdecode(processes.read(subject.pid, "cmdline")).replace("\0", " ").strip(),
-                cpus=subject.planned_cpus or threads[0].cpus,
+                cpus=cpus,
                 threads=threads,
                 cpu_percent=max(0.0, 100 * spent / elapsed),
                 memory=sum(map(processes.resident_bytes, members)),
-                memory_by_node=_memory_by_node(members),
+                placement=placement.read(members, machine.memory_near(cpus)),
                 throttled=later.throttled_periods - earlier.throttled_periods if later and earlier else 0,
                 quota=quota[0] if quota else None,
                 proportional_memory=proportional_bytes(members),
@@ -111,13 +114,3 @@ def _threads(pids: Iterable[int], runnable: Counter[int]) -> Iterator[Thread]:
                 cpus = CpuSet(os.sched_getaffinity(thread))
                 busy = runnable[thread] > _LOOKS / 2
                 yield Thread(thread, processes.thread_name(pid, thread), cpus, busy)
-
-
-def _memory_by_node(pids: Iterable[int]) -> dict[int, int]:
-    sizes: Counter[int] = Counter()
-    for pid in pids:
-        for line in processes.read(pid, "numa_maps").splitlines():
-            if page_size := re.search(rb" kernelpagesize_kB=(\d+)$", line):
-                for node, pages in re.findall(rb" N(\d+)=(\d+)", line):
-                    sizes[int(node)] += int(pages) * int(page_size[1]) * 1024
-    return dict(sorted(sizes.items()))

@@ -1,14 +1,11 @@
-"""The folder in which `--preload` keeps what it has worked out. Nobody but the user may read or write there."""
+"""The folder in which `--preload` and `--mirror` keep weights. Nobody but the user may read or write there."""
 
 import errno
 import os
 
-from . import worker
 
-
-def private_folder(name: str) -> str:
+def private_folder(root: str, name: str) -> str:
     """Return a folder of the cache, made if need be. Raise OSError if it cannot be trusted."""
-    root = worker.settings.cache
     folder = os.path.join(root, name)
     for path in root, folder:
         os.makedirs(path, 0o700, exist_ok=True)

@@ -57,6 +57,7 @@ class Settings(Record):
     log: str = "text"  # how it writes a warning: text, json or quiet
     followers: "Mapping[str, str] | None" = None  # the variables that merely repeat OMP_NUM_THREADS, with their values
     cache: str = ""  # the folder of --preload
+    node: "int | None" = None  # under --preload, the worker's own among several
     launcher: str = ""  # the abstract socket that takes Bind and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
     listen_port: int = 0

@@ -15,6 +15,7 @@ import shutil
 import time
 from typing import Any, Callable, Iterator
 
+from . import worker
 from .cache import private_folder
 from .temporary import remove_after_use
 
@@ -138,7 +139,8 @@ def _writers_lock(folder: str, seconds: float) -> Iterator[None]:
 
 def get(key: str, size: int, fill: Callable[[str], dict[str, Any]]) -> tuple[str, dict[str, Any]]:
     """Return the folder and facts of a sound entry. If there is none, `fill` writes its files and returns its facts."""
-    folder = private_folder("weights")
+    node = worker.settings.node  # A file has its pages on one node only.
+    folder = private_folder(worker.settings.cache, "weights" if node is None else f"weights-node{node}")
     entry = os.path.join(folder, key)
     facts = _read_entry(entry)
     if facts is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from cpulaunch.core.model import Memory
 from cpulaunch.host.cgroup import Cgroups
+from cpulaunch.host.numa import NODE_FOLDER
 from cpulaunch.host.sysroot import Sysroot, fields
 
 MEMINFO = "/proc/meminfo"
@@ -18,9 +19,20 @@ def tightest(root: Sysroot, cgroups: Cgroups) -> Memory | None:
     return min(limits, key=lambda memory: memory.free, default=None)
 
 
+def _sizes(root: Sysroot, path: str) -> dict[str, int]:
+    words = {name.rpartition(" ")[2]: value.split()[:1] for name, value in fields(root.text(path)).items()}
+    return {name: int(word) << 10 for name in words for word in words[name] if word.isdecimal() and len(word) < 20}
+
+
+def of_node(root: Sysroot, node: int) -> Memory | None:
+    path = f"{NODE_FOLDER}/node{node}/meminfo"
+    sizes = _sizes(root, path)
+    free = sum(sizes.get(name, 0) for name in ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable"))
+    return Memory(sizes["MemTotal"], sizes["MemTotal"] - free, 0, path) if sizes.get("MemTotal") else None
+
+
 def of_machine(root: Sysroot) -> Memory | None:
-    words = {name: value.split()[:1] for name, value in fields(root.text(MEMINFO)).items()}
-    sizes = {name: int(word) << 10 for name in words for word in words[name] if word.isdecimal() and len(word) < 20}
+    sizes = _sizes(root, MEMINFO)
     if not sizes.get("MemTotal") or "MemAvailable" not in sizes:
         return None
     mapped = max(0, sizes.get("Mapped", 0) - sizes.get("Shmem", 0))

@@ -29,6 +29,7 @@ class Job(NamedTuple):
     argv: tuple[str, ...]
     changes: Changes
     inherited: Mapping[str, str]
+    node: int | None = None  # if it is pinned to one of several
     # Both are set if the worker is to be forked. Jobs that one template can serve have an equal `template`.
     python: "PythonCommand | None" = None
     template: Hashable = None
@@ -86,6 +87,10 @@ class Prepared(NamedTuple):
     @property
     def forks(self) -> bool:
         return self.jobs[0].python is not None
+
+    @property
+    def mirrors(self) -> bool:
+        return bool(self.settings.environment.mirror) and self.machine.has_several_nodes
 
     @property
     def has_outer_launcher(self) -> bool:

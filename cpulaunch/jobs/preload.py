@@ -79,7 +79,9 @@ def forked(job: Job) -> Job:
         return job
     code = python._replace(arguments=tuple(filter(_NAMES_CODE.fullmatch, python.arguments)))
     shaping = frozenset((name, value) for name, value in job.changes.assign.items() if _shapes_a_template(name))
-    return job._replace(python=python, template=(worker.memory_nodes, worker.threads, len(worker.cpus), code, shaping))
+    return job._replace(
+        python=python, template=(job.node, worker.memory_nodes, worker.threads, len(worker.cpus), code, shaping)
+    )
 
 
 def brief(job: Job, settings: Settings) -> protocol.Brief:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
-from cpulaunch.core.model import MAX_PORT, Claim, Machine, Plan, Request, Worker, refuse_warnings
+from cpulaunch.core.model import MAX_PORT, Claim, Machine, Note, Plan, Request, Worker, refuse_warnings
 from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.hook.protocol import LISTEN_FD, REDIRECT_PYTHON
 from cpulaunch.host import executables, processes
@@ -73,7 +73,8 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
         from cpulaunch.jobs import hidden_cpus
 
         notes += tuple(hidden_cpus.notes(programs, environ))
-    jobs = _jobs(plan, request, settings, inherited, backend)
+    jobs = _jobs(machine, plan, request, settings, inherited, backend)
+    notes += _mirror_notes(machine, settings, jobs)
     if settings.program.preload and settings.program.command and not settings.sysroot:
         from cpulaunch.jobs import preload  # Other launches start sooner without it.
 
@@ -99,12 +100,28 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     claims = claiming.others(machine, before.settings)
     staying = [worker.cpus for worker in before.plan.workers] if claims or _has_made_way(before) else []
     plan = _plan(machine, request, before.settings, claims, staying)
-    jobs = _jobs(plan, request, before.settings, before.inherited, before.backend)
+    jobs = _jobs(machine, plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
         from cpulaunch.jobs import preload
 
         jobs = tuple(map(preload.forked, jobs))
-    return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=plan.notes)
+    notes = plan.notes
+    if before.mirrors:
+        from cpulaunch.jobs import mirroring
+
+        notes += tuple(mirroring.left_out(jobs))
+    return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=notes)
+
+
+def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> tuple[Note, ...]:
+    """A wrong path is refused on one node too, so that it shows before the program reaches a larger machine."""
+    if not (paths := settings.environment.mirror):
+        return ()
+    from cpulaunch.jobs import mirroring
+
+    for path in paths:
+        mirroring.require(path)
+    return tuple(mirroring.notes(paths, jobs)) if machine.has_several_nodes else ()
 
 
 def _has_made_way(prepared: Prepared) -> bool:
@@ -174,7 +191,7 @@ def _command(worker: Worker, plan: Plan, request: Request, settings: Settings) -
 
 
 def _jobs(
-    plan: Plan, request: Request, settings: Settings, inherited: Mapping[str, str], backend: Backend
+    machine: Machine, plan: Plan, request: Request, settings: Settings, inherited: Mapping[str, str], backend: Backend
 ) -> tuple[Job, ...]:
     common = dict(settings.environment.env) | _common_variables(settings, inherited)
     common |= declared_quota_variables(request)
@@ -186,9 +203,14 @@ def _jobs(
         given = dict(zip(common, values, strict=True))
         changes = _own_variables(worker._replace(rank=rank), count, settings, inherited, given)
         assign = changes.assign | given
-        assign |= python_hook.variables(settings, {**inherited, **given}, variables.followers(changes))
+        environ, command = {**inherited, **given}, _command(worker, plan, request, settings)
+        node = None if settings.plain or backend.name == "none" else _one_of_several_nodes(machine, worker)
+        assign |= python_hook.variables(settings, environ, variables.followers(changes), node)
+        if settings.environment.mirror and node is not None:
+            from cpulaunch.jobs import mirroring
+
+            assign |= mirroring.variables(environ, executables.which(command[0], environ) if command else None, node)
         remove = tuple(name for name in changes.remove if name not in assign)
-        command = _command(worker, plan, request, settings)
         job = Job(
             rank=rank,
             worker=worker,
@@ -200,9 +222,15 @@ def _jobs(
             argv=(*backend.wrapper(worker.cpus, worker.memory_nodes), *command),
             changes=Changes(assign, remove),
             inherited=inherited,
+            node=node,
         )
         jobs.append(job)
     return tuple(jobs)
+
+
+def _one_of_several_nodes(machine: Machine, worker: Worker) -> int | None:
+    nodes = machine.memory_near(worker.cpus) if machine.has_several_nodes else NodeSet()
+    return min(nodes) if len(nodes) == 1 else None
 
 
 def _own_variables(
@@ -230,7 +258,7 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     if settings.plain:
         from cpulaunch.jobs import hidden_cpus
 
-        return found | hidden_cpus.without_library(environ)
+        return found | hidden_cpus.LIBRARY.removed_from(environ)
     program = executables.which(command[0], environ) if command else None
     if wanted.memory_allocator != "auto" or wanted.omp_runtime != "auto":
         from cpulaunch.jobs import malloc_and_openmp
@@ -239,7 +267,7 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     if wanted.hide_other_cpus:
         from cpulaunch.jobs import hidden_cpus
 
-        found |= hidden_cpus.variables(environ | found, program)
+        found |= hidden_cpus.LIBRARY.variables(environ | found, program)
     if settings.program.preload:
         # ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork.
         found["ORT_DISABLE_TELEMETRY"] = environ.get("ORT_DISABLE_TELEMETRY", "1")

@@ -15,14 +15,16 @@ def path_with_hook(environ: Mapping[str, str]) -> str:
     return ":".join([HOOK_FOLDER, *(entry for entry in entries if entry != HOOK_FOLDER)])
 
 
-def _cache_folder(environ: Mapping[str, str]) -> str:
+def cache_folder(environ: Mapping[str, str]) -> str:
     home = environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(home):
         home = os.path.join(environ.get("HOME") or os.path.expanduser("~"), ".cache")
     return os.path.abspath(os.path.join(home, "cpulaunch"))
 
 
-def variables(settings: Settings, environ: Mapping[str, str], followers: Mapping[str, str]) -> dict[str, str]:
+def variables(
+    settings: Settings, environ: Mapping[str, str], followers: Mapping[str, str], node: int | None
+) -> dict[str, str]:
     """Return what to set on top of `environ`. A launch inside a worker keeps that worker's link to its launcher."""
     tunes = not (settings.plain or settings.environment.no_python_hook)
     found = {"PYTHONPATH": path_with_hook(environ)} if tunes or settings.lends_sockets else {}
@@ -30,7 +32,8 @@ def variables(settings: Settings, environ: Mapping[str, str], followers: Mapping
         hook = protocol.settings_in(environ).replace(
             log="quiet" if settings.logging.quiet else settings.logging.log_format,
             followers=followers,
-            cache=_cache_folder(environ) if settings.program.preload else "",
+            cache=cache_folder(environ) if settings.program.preload else "",
+            node=node if settings.program.preload else None,
         )
         found[protocol.VARIABLE] = hook.encode()
     return found

@@ -40,6 +40,7 @@ class Environment(NamedTuple):
     keep_env: bool = False
     no_python_hook: bool = False
     hide_other_cpus: bool = False
+    mirror: tuple[str, ...] = ()
     memory_allocator: str = "auto"
     keep_memory: bool = False  # jemalloc never returns memory to the kernel
     omp_runtime: str = "auto"

@@ -11,6 +11,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
 _MFD_CLOEXEC = 1
+_MPOL_BIND = 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -57,6 +58,14 @@ def adopt_orphans() -> None:
 def install_seccomp(program: Filter) -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program.header)
+
+
+def bind_memory(node: int) -> None:
+    """Take new pages from that node alone. The C library has no such call, and numactl brings one that has."""
+    bits = 8 * ctypes.sizeof(ctypes.c_ulong)
+    mask = (ctypes.c_ulong * (node // bits + 1))()
+    mask[-1] = 1 << node % bits
+    _checked(ctypes.CDLL("libnuma.so.1", use_errno=True).set_mempolicy(_MPOL_BIND, mask, ctypes.c_ulong(node + 2)))
 
 
 def nameless_file(label: str) -> int:

@@ -1,4 +1,4 @@
-"""Compile hide_cpus.c while the package is built. Without a compiler the package is built without the library."""
+"""Compile the C libraries while the package is built. Without a compiler the package is built without them."""
 
 import os
 import shlex
@@ -11,8 +11,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_SOURCE = "cpulaunch/native/hide_cpus.c"
-_LIBRARY = "cpulaunch/native/libcpulaunch_hide_cpus.so"
+_SOURCES = {"--hide-other-cpus": "hide_cpus", "--mirror": "mirror"}
 # glibc declares that paths are never NULL, but a program that passes one must still get EFAULT.
 _FLAGS = "-O2", "-shared", "-fPIC", "-fno-delete-null-pointer-checks"
 
@@ -20,17 +19,22 @@ _FLAGS = "-O2", "-shared", "-fPIC", "-fno-delete-null-pointer-checks"
 class CompileLibrary(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        built, in_tree = Path(self._scratch.name, "library.so"), Path(self.root, _LIBRARY)
-        fault = _compile(Path(self.root, _SOURCE), built)
+        for flag, name in _SOURCES.items():
+            self._build(flag, name, version, build_data)
+
+    def _build(self, flag: str, name: str, version: str, build_data: dict[str, Any]) -> None:
+        library = f"cpulaunch/native/libcpulaunch_{name}.so"
+        built, in_tree = Path(self._scratch.name, f"{name}.so"), Path(self.root, library)
+        fault = _compile(Path(self.root, f"cpulaunch/native/{name}.c"), built)
         if fault:
-            self.app.display_warning(f"building without --hide-other-cpus: {fault}")
+            self.app.display_warning(f"building without {flag}: {fault}")
         if version == "editable":
             in_tree.unlink(missing_ok=True)  # Writing into it would crash the programs that have it loaded.
             if not fault:
                 shutil.copy(built, in_tree)
         elif not fault:
             platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data["force_include"][str(built)] = _LIBRARY
+            build_data["force_include"][str(built)] = library
             build_data.update(pure_python=False, tag=f"py3-none-{platform}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:

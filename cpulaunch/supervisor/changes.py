@@ -2,6 +2,8 @@
 
 import time
 from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING
 
 from cpulaunch.core.model import Note, counted
 from cpulaunch.core.supervision import LEAVING, UP, Change, SlotId, State
@@ -20,6 +22,9 @@ from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.templates import Templates
 from cpulaunch.supervisor.workers import Workers
 from cpulaunch.supervisor.working_folder import WorkingFolder
+
+if TYPE_CHECKING:
+    from cpulaunch.supervisor.mirror import Mirror
 
 _MAX_WAITING = 16
 _SLOW_TO_LEAVE = 6.0
@@ -47,7 +52,9 @@ class Changes:
         status: Status,
         templates: Templates,
         room: Room,
+        mirror: "Mirror | None",
     ) -> None:
+        self._mirror = mirror
         self._room = room
         self._templates = templates
         self._current = current
@@ -77,15 +84,17 @@ class Changes:
             if time.monotonic() >= state.slots[key].since + _SLOW_TO_LEAVE:
                 self._named_as_slow.add(key)
                 limit = f"for up to --drain-timeout ({state.policy.drain_timeout:g} s)"
-                self._say(f"waiting for the old worker {state.slots[key].rank} to finish, {limit}", "waiting")
+                self._say(
+                    self._active, f"waiting for the old worker {state.slots[key].rank} to finish, {limit}", "waiting"
+                )
         for order in (self._active, *self._waiting):
             if order and order.client:
                 order.client.show_life()
 
-    def _say(self, line: str, event: str) -> None:
+    def _say(self, order: ChangeOrder | None, line: str, event: str) -> None:
         self._output.console.say(line, event)
-        if self._active and self._active.client:
-            self._active.client.show_life(line)
+        if order and order.client:
+            order.client.show_life(line)
 
     def next_event(self, state: State) -> ChangeRequested | None:
         """Begin the next change that is still wanted and can be made."""
@@ -96,6 +105,10 @@ class Changes:
             if order.client and order.client.has_left():
                 continue
             try:
+                self._require_possible(state)
+                if not self._has_copies(order):
+                    self._waiting.appendleft(order)
+                    return None
                 event = self._begin(order, state)
             except CpulaunchError as error:
                 if order.client:
@@ -109,12 +122,23 @@ class Changes:
             return event
         return None
 
-    def _begin(self, order: ChangeOrder, state: State) -> ChangeRequested:
+    def _require_possible(self, state: State) -> None:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
             hint = f"if they are only loading, `cpulaunch status --wait SECONDS` first; else {advice.UNKNOWN.hint}"
             raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
+
+    def _has_copies(self, order: ChangeOrder) -> bool:
+        """Those of --mirror come first, so that a lack of room costs no worker."""
+        if not (self._mirror and order.client):
+            return True
+        say = partial(self._say, order, event="copying")
+        if order.kind == "scale":
+            return self._mirror.is_renewed_for(order, self._current.scaled(order.workers), "", say)
+        return self._mirror.is_renewed_for(order, self._current.prepared, self._folder.path, say)
+
+    def _begin(self, order: ChangeOrder, state: State) -> ChangeRequested:
         self._earlier_plan = None
         if order.kind == "scale":
             return self._scale(order, state)

@@ -5,6 +5,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import LEAVING, Phase, SlotId
@@ -76,8 +77,13 @@ class Supervisor:
             raise
         room = Room(self._current, self._workers, self._descendants)
         self._loading = Loading(self._current, self._workers, self._service, room, self.console)
+        self._mirror = None
+        if prepared.mirrors:
+            from cpulaunch.supervisor.mirror import Mirror  # Other launches start sooner without it.
+
+            self._mirror = Mirror(prepared, self._loop, self.console)
         self._changes = Changes(
-            self._current, self._workers, self._service, self._output, self._status, self._templates, room
+            self._current, self._workers, self._service, self._output, self._status, self._templates, room, self._mirror
         )
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self.console)
@@ -112,8 +118,9 @@ class Supervisor:
         """Return once no descendant is left."""
         if self._metrics:
             self.console.say(f"/metrics and /ready are on {self._metrics.address}", "metrics")
-        began = time.monotonic()
         try:
+            self._wait_for_copies()
+            began = time.monotonic()
             self._supervise()
             self._service.front.close()
             sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
@@ -122,6 +129,18 @@ class Supervisor:
         finally:
             self._descendants.close(all_ended=self._state.finished)
         return Outcome(self._state.status, began, tuple(self._errors), self._loading.fits)
+
+    def _wait_for_copies(self) -> None:
+        if not self._mirror:
+            return
+        self._held, say = self._state.wanted, partial(self.console.say, event="copying")
+        try:
+            while not (self._state.stopping or self._mirror.is_renewed_for(self, self._current.prepared, "", say)):
+                self._loop.wait(PATROL_INTERVAL)
+                self._changes.keep_clients_waiting(self._state)
+        except CpulaunchError as error:
+            self._carry_out(Report(str(error), "not-mirrored", error=True))
+            self._dispatch(events.StopRequested(signal.SIGTERM, status=error.exit_code))
 
     def _supervise(self) -> None:
         next_patrol = time.monotonic() + PATROL_INTERVAL
@@ -243,6 +262,8 @@ class Supervisor:
             self._status.restarts[slot.rank] += 1
         if slot.late:
             self.console.say(self._current.prepared.summary(job), "started", slot.rank)
+        if slot.late and self._mirror:
+            self._mirror.warn_if_lacking(job)
 
     def _on_request(self, request: control.Message, client: control.Client) -> None:
         """Answer a question at once. A change is answered when it is over."""

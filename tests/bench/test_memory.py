@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 from cpulaunch.bench import memory
+from cpulaunch.core.cpuset import CpuSet
+from cpulaunch.core.model import Machine
 from cpulaunch.diagnosis import usage
 from cpulaunch.host import processes
 from tests.support.running import run_json
@@ -34,7 +36,7 @@ def test_a_costly_reading_is_repeated_rarely(monkeypatch):
     monkeypatch.setattr(processes, "resident_bytes", lambda pid: 2 ** int(clock[0] - 999))
     monkeypatch.setattr(processes, "table", list)
     monkeypatch.setattr(usage, "proportional_bytes", costly)
-    peak = memory.PeakMemory(os.getpid())
+    peak = memory.PeakMemory(os.getpid(), Machine(CpuSet(), CpuSet(), ()))
     for _ in range(600):
         peak.look()
         clock[0] += 0.1

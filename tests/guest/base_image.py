@@ -27,11 +27,11 @@ def _printed(*command):
 
 
 def _compiler():
-    """Return the programs, and the other files, that it takes to compile the project's library."""
+    """Return the programs, and the other files, that it takes to compile the project's libraries."""
     programs = [shutil.which(_printed("cc", f"-print-prog-name={name}").strip()) for name in ("cc1", "collect2")]
     programs += map(shutil.which, ("cc", "as", "ld"))
     source = ROOT / "cpulaunch" / "native" / "hide_cpus.c"
-    headers = re.findall(r"/usr/\S+", _printed("cc", "-O2", "-M", source))
+    headers = re.findall(r"/usr/\S+", _printed("cc", "-O2", "-M", *source.parent.glob("*.c")))
     with tempfile.NamedTemporaryFile() as output:
         linked = _printed("cc", "-shared", "-fPIC", "-Wl,--trace", "-o", output.name, source, "-ldl").split()
     plugin = _printed("cc", "-print-file-name=liblto_plugin.so").strip()

@@ -64,7 +64,14 @@ def test_several_launches():
 def test_scaling_and_libraries():
     native.openvino_folder()  # The guest has no network.
     folders = {"OLD_ONNX": old_onnx_folder(), "NATIVE_ONNX": native.onnx_programs()}
-    in_guest("inside_scaling.py", "inside_libraries.py", "inside_hidden_cpus.py", "inside_preload.py", **folders)
+    in_guest(
+        "inside_scaling.py",
+        "inside_libraries.py",
+        "inside_hidden_cpus.py",
+        "inside_preload.py",
+        "inside_mirror.py",
+        **folders,
+    )
 
 
 @pytest.mark.first_lane
