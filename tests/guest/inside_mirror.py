@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zlib
@@ -88,16 +89,20 @@ def test_llama_server(launch, on_node_0, tmp_path):
     model = on_node_0(gguf.write, tmp_path / "model.gguf", width=512, hidden=1024, layers=2)
     options = "-n", 2, "--threads", 1, "--base-port", 8000, "--health", "/health", "--health-timeout", PATIENCE
     command = "--", "llama-server", "--log-disable", "-c", 256, "-np", 1, "-m", model, "--port", "{port}"
-    running = launch(*options, "--mirror", model, *command)
-    running.expect("all 2 workers serve")
-    answers = set()
-    for node, worker in enumerate(json.loads(running.status("--json").stdout)["workers"]):
-        connection = connection_to(8000 + node)
-        connection.request("POST", "/completion", json.dumps({"prompt": "w1", "n_predict": 2, "temperature": 0}))
-        answers.add(json.load(connection.getresponse())["content"])
-        copies = {path: pages for path, pages in mapping.mapped_files(worker["pid"]).items() if str(tmp_path) in path}
-        assert [part >= 0.95 for part in local_parts(copies, node)] == [True], copies
-    assert len(answers) == 1
+    answers, is_local = set(), []
+    for mirror in (), ("--mirror", model):
+        running = launch(*options, *mirror, *command)
+        running.expect("all 2 workers serve")
+        for node, worker in enumerate(json.loads(running.status("--json").stdout)["workers"]):
+            connection = connection_to(8000 + node)
+            connection.request("POST", "/completion", json.dumps({"prompt": "w1", "n_predict": 4, "temperature": 0}))
+            answers.add(json.load(connection.getresponse())["content"])
+            files = {path: one for path, one in mapping.mapped_files(worker["pid"]).items() if str(tmp_path) in path}
+            is_local += [part >= 0.95 for part in local_parts(files, node)]
+            connection.close()
+        running.signal(signal.SIGTERM)
+        running.finish()
+    assert (len(answers), is_local) == (1, [True, False, True, True])
 
 
 ONNX_WORKER = """
@@ -120,7 +125,6 @@ def test_onnx_weights_under_preload_need_no_flag(on_node_0, tmp_path):
     assert len({path for worker in workers for path in worker["files"]}) == 2
 
 
-@pytest.mark.thorough
 def test_too_little_disk_or_memory(on_node_0, tmp_path):
     on_node_0(write_weights, 0)
     (tmp_path / "small").mkdir()
