@@ -1,5 +1,6 @@
 """`cpulaunch tune`."""
 
+import os
 import shlex
 import time
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_opti
 from cpulaunch.cli.base import Command, Option, Values, command_argument, show
 from cpulaunch.cli.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
-from cpulaunch.diagnosis.placement import is_our_copy
+from cpulaunch.diagnosis.placement import is_our_copy, lasting_path
 from cpulaunch.errors import UsageError
 
 _PLANNED = 0.95  # of the budget, since the last trial may take longer than any before it
@@ -51,7 +52,9 @@ def run(values: Values) -> int:
 
     def mirrored(choice: space.Choice, sample: Sample) -> space.Choice | None:
         """Add --mirror for the files that a trial has read from another node."""
-        paths = [path for path in sample.remote_files if not is_our_copy(path)]
+        paths = sorted(
+            {lasting_path(one) for one in sample.remote_files if os.path.exists(one) and not is_our_copy(one)}
+        )
         if not paths or "--mirror" in results.arms[choice.name].options:
             return None
         options = choice.options + tuple(word for path in paths for word in ("--mirror", path))

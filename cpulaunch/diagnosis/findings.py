@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine, Memory, Note, counted, mebibytes
-from cpulaunch.diagnosis.placement import Placement, is_our_copy
+from cpulaunch.diagnosis.placement import Placement, is_our_copy, lasting_path
 from cpulaunch.planning.cores import cores_within
 
 _NEARLY_FULL = 0.95
@@ -104,7 +104,7 @@ def _remote_files(usages: Sequence[Usage]) -> Iterator[Note]:
         readers = [usage for usage in usages if path in usage.placement.remote_files]
         most = max(usage.placement.remote_files[path] for usage in readers)
         message = f"up to {mebibytes(most)} of {path!r} is on another node than {_listed(readers)}"
-        hint = f"launch with --mirror {shlex.quote(path)}"
+        hint = f"launch with --mirror {shlex.quote(lasting_path(path))}"
         if is_our_copy(path):
             hint = "the node was full, or another program has read that copy; delete it, and `cpulaunch reload`"
         yield Note("remote-weights", message, hint, warning=True)

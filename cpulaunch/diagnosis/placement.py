@@ -46,6 +46,11 @@ def is_our_copy(path: str) -> bool:
     return bool(re.search(r"/cpulaunch/(mirror/|weights-)node\d+/", path))
 
 
+def lasting_path(path: str) -> str:
+    """Hugging Face's cache gives each revision a new name in `blobs`, so there take the model's folder."""
+    return re.sub(r"/blobs/[^/]+$", "", path)
+
+
 def _data_files(pid: int) -> dict[int, str]:
     """Name, by address, the mapped files that a copy could stand for: no code, and no shared writable memory."""
     paths, others = {}, set()

@@ -3,20 +3,23 @@
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from cpulaunch.core.model import LARGE_FILE, Note, mebibytes
+from cpulaunch.core.cpuset import NodeSet
+from cpulaunch.core.model import LARGE_FILE, Note, counted, mebibytes
 from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.native_library import NativeLibrary
 from cpulaunch.jobs.python_hook import cache_folder
 
-LIBRARY = NativeLibrary("--mirror", "mirror")
+LIBRARY = NativeLibrary("--mirror", "mirror", comes_first=True)  # tcmalloc has an mmap of its own.
 FOLDER = "mirror"  # in the cache
 
 _VARIABLE = "CPULAUNCH_WORKER_MIRROR"
 _MOST_ENTRIES = 10_000
+_SQLITE, _LMDB = b"SQLite format 3\0", (0xBEEFC0DE).to_bytes(4, sys.byteorder)
 
 
 class Source(NamedTuple):
@@ -29,6 +32,12 @@ class Source(NamedTuple):
 
 def copy_name(status: os.stat_result) -> str:
     return f"{status.st_dev}_{status.st_ino}_{status.st_size}_{status.st_mtime_ns}_{status.st_ctime_ns}"
+
+
+def was_written(source: Source) -> bool:
+    """Tell whether it is still the same file, with another size or time of writing."""
+    then, now = source.name.split("_"), copy_name(os.stat(source.path)).split("_")
+    return then[:2] == now[:2] and then[2:4] != now[2:4]
 
 
 def node_folder(environ: Mapping[str, str], node: int) -> str:
@@ -70,16 +79,23 @@ def _large_files(top: str, cache: str) -> Iterator[tuple[str, os.stat_result]]:
         if entries > _MOST_ENTRIES:
             raise UsageError(f"--mirror: {top!r} has over {_MOST_ENTRIES:,} entries", "name the weights' own folder")
         for path in (os.path.join(folder, name) for name in names):
-            with contextlib.suppress(OSError):  # No worker can map a broken link either.
+            with contextlib.suppress(OSError):  # No worker can map it either.
                 status = os.stat(path)
-                if stat.S_ISREG(status.st_mode) and status.st_size >= LARGE_FILE:
+                if stat.S_ISREG(status.st_mode) and status.st_size >= LARGE_FILE and not _is_database(path):
                     yield path, status
+
+
+def _is_database(path: str) -> bool:
+    """Their readers map them, and must see what is written later."""
+    with open(path, "rb") as file:
+        head = file.read(20)
+    return head[:16] == _SQLITE or head[16:] == _LMDB
 
 
 def left_out(jobs: Sequence[Job]) -> Iterator[Note]:
     if ranks := [job.rank for job in jobs if job.start and job.node is None]:
         message = f"--mirror has no copy for worker {ranks[0]}, which is not pinned to one node"
-        yield Note("not-mirrored", message, "start a worker or more for each node", warning=True)
+        yield Note("not-mirrored", message, "pin a worker or more to each node", warning=True)
 
 
 def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
@@ -92,3 +108,8 @@ def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
         if not sources([path], environ):
             message = f"--mirror: {path!r} holds no file of {mebibytes(LARGE_FILE)} or more"
             yield Note("not-mirrored", message, "`cpulaunch reload` once the weights are there", warning=True)
+    if (nodes := {job.node for job in jobs if job.start and job.node is not None}) and (
+        found := sources(paths, environ)
+    ):
+        files = f"{counted(len(found), 'file')} ({mebibytes(sum(source.size for source in found))})"
+        yield Note("mirrored", f"--mirror keeps {files} for node {NodeSet(nodes)}, in {cache_folder(environ)}")

@@ -15,7 +15,8 @@ _REBUILD = "install a C compiler (apt install gcc libc6-dev), then reinstall cpu
 class NativeLibrary:
     """What `source`.c was compiled to, for the option `flag`."""
 
-    def __init__(self, flag: str, source: str) -> None:
+    def __init__(self, flag: str, source: str, *, comes_first: bool = False) -> None:
+        self._comes_first = comes_first
         self.flag = flag
         self.path = os.path.join(_FOLDER, f"libcpulaunch_{source}.so")
 
@@ -38,11 +39,11 @@ class NativeLibrary:
         """Return what to set on top of `environ`."""
         if note := self.fault():
             raise UsageError(note.message, note.hint)
-        preloaded = environ.get("LD_PRELOAD", "")
         # Another kind of loader would complain of the library, or refuse to start the program.
-        if self.path in preloaded or (program and executables.has_other_loader(executables.behind_script(program))):
+        if program and executables.has_other_loader(executables.behind_script(program)):
             return {}
-        return {"LD_PRELOAD": f"{preloaded}:{self.path}" if preloaded else self.path}
+        others = {**environ, **self.removed_from(environ)}.get("LD_PRELOAD")
+        return {"LD_PRELOAD": ":".join(filter(None, (self.path, others) if self._comes_first else (others, self.path)))}
 
     def removed_from(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return what to set so that a launch inside a worker with the flag does not inherit it."""

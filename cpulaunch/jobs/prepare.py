@@ -115,7 +115,7 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
 
 def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> tuple[Note, ...]:
     """A wrong path is refused on one node too, so that it shows before the program reaches a larger machine."""
-    if not (paths := settings.environment.mirror):
+    if not (paths := settings.environment.mirror) or settings.sysroot:
         return ()
     from cpulaunch.jobs import mirroring
 

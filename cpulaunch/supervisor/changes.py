@@ -198,6 +198,8 @@ class Changes:
         order, self._active, failure = self._active, None, action.failure
         if order is None or order.client is None:
             return
+        if self._mirror and not state.stopping:
+            self._mirror.keep_only(self._current.prepared)
         if failure is None:
             self._output.console.say(f"the {order.kind} is done", "changed")
             document = self._status.document(state)

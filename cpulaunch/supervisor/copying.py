@@ -32,6 +32,10 @@ _BLOCKS_UNSYNCED = 32  # Dirty pages cannot be reclaimed, and cgroup v1 does not
 Advance = Callable[[int], None]
 
 
+class _Changing(Exception):
+    """A source was written to while it was read."""
+
+
 class Copy(NamedTuple):
     source: Source
     node: int
@@ -48,7 +52,7 @@ def renew(folder: str, copies: Sequence[Copy], say: Callable[[str], None], shows
             sound.update(copy for copy in group if _is_same(copy, advance))
     if not (missing := [copy for copy in copies if copy not in sound]):
         return
-    _remove_unused(folder, {copy.path for copy in sound})
+    remove_unused(folder, {copy.path for copy in sound})
     if (free := shutil.disk_usage(folder).free) < _size(missing):
         message = f"--mirror needs {mebibytes(_size(missing))} in {folder}, which has {mebibytes(free)} free"
         raise CpulaunchError(message, ELSEWHERE)
@@ -58,7 +62,8 @@ def renew(folder: str, copies: Sequence[Copy], say: Callable[[str], None], shows
         say(f"copying {what} ({mebibytes(_size(group))}) to node {group[0].node}")
         with _progress(f"copying to node {group[0].node}", group, shows_bar) as advance:
             for copy in group:
-                _write(copy, advance)
+                with contextlib.suppress(_Changing):  # Workers then map the source, and the launcher says so.
+                    _write(copy, advance)
 
 
 def _size(copies: Sequence[Copy]) -> int:
@@ -99,18 +104,19 @@ def _progress(label: str, copies: Sequence[Copy], shows_bar: bool) -> Iterator[A
 def _blocks(source: Source, advance: Advance) -> Iterator[bytes]:
     try:
         with open(source.path, "rb") as file:
-            while block := file.read(_BLOCK):
-                yield block
+            for _ in range(0, source.size, _BLOCK):  # It may be growing.
+                yield (block := file.read(_BLOCK))
                 advance(len(block))
             is_unchanged = copy_name(os.fstat(file.fileno())) == source.name
     except OSError as error:
         raise CpulaunchError(f"--mirror: cannot read {source.path!r}: {error.strerror}", "check that file") from None
     if not is_unchanged:
-        raise CpulaunchError(f"--mirror: {source.path!r} changed while it was read", "try again once it is complete")
+        raise _Changing
 
 
 def _is_same(copy: Copy, advance: Advance) -> bool:
-    with open(copy.path, "rb") as file:
+    is_same = False
+    with open(copy.path, "rb") as file, contextlib.suppress(_Changing):
         is_same = all(block == file.read(_BLOCK) for block in _blocks(copy.source, advance)) and not file.read(1)
     if not is_same:
         os.unlink(copy.path)  # at once, so that no worker maps it even if there is no room for another
@@ -132,7 +138,7 @@ def _write(copy: Copy, advance: Advance) -> None:
             os.unlink(unfinished)
 
 
-def _remove_unused(folder: str, kept: set[str]) -> None:
+def remove_unused(folder: str, kept: set[str]) -> None:
     """A worker that has one mapped keeps its pages."""
     for path in set(glob.glob(os.path.join(glob.escape(folder), "node*", "*"))) - kept:
         with open(path, "rb") as file, contextlib.suppress(BlockingIOError):

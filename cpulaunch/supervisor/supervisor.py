@@ -328,6 +328,8 @@ class Supervisor:
         if self._state.stopping:
             return
         self._follow_limits()
+        if self._mirror:
+            self._mirror.warn_of_writes(now)
         slots = self._state.slots
         self._confinement.enforce({pid: slots[key].rank for pid, key in members.items() if key in slots})
         if self._recycling and self._changes.idle:

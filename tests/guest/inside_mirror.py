@@ -16,7 +16,7 @@ from tests.guest.cgroups import Cgroup
 from tests.peers.weighty import write_model
 from tests.support import gguf, mapping
 from tests.support.load import connection_to
-from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, assert_refused, parse_reports, run, run_json
+from tests.support.running import PATIENCE, ROOT, UNPRIVILEGED, assert_refused, parse_reports, run, run_json, until
 
 WORKER = "--", sys.executable, mapping.__file__
 SIZE = 8 << 20
@@ -71,7 +71,7 @@ def test_mmap_safetensors_and_numpy_also_after_a_reload(launch, on_node_0):
             assert run_json("ps", "--json", running.pid)["findings"] == []
             expected = on_node_0(write_weights, 1)
             running.reload().check_returncode()
-    assert [len(os.listdir(f"cache/cpulaunch/mirror/node{node}")) for node in (0, 1)] == [3, 3]
+    until(lambda: [len(os.listdir(f"cache/cpulaunch/mirror/node{node}")) for node in (0, 1)] == [3, 3])
 
 
 def test_ps_names_the_file_that_is_remote(launch, on_node_0, tmp_path):
@@ -80,7 +80,8 @@ def test_ps_names_the_file_that_is_remote(launch, on_node_0, tmp_path):
     assert [worker["sums"] for worker in running.ready(2)] == [[expected]] * 2
     report = run_json("ps", "--json", running.pid)
     (finding,) = report["findings"]
-    assert (finding["code"], finding["hint"]) == ("remote-weights", f"launch with --mirror {tmp_path}/hub/blobs/0")
+    assert (finding["code"], finding["hint"]) == ("remote-weights", f"launch with --mirror {tmp_path}/hub")
+    assert "hub/blobs/0" in finding["message"]
     assert ("worker 0" in finding["message"], "worker 1" in finding["message"]) == (False, True)
     assert report["workers"][1]["remote_bytes"] >= SIZE
 

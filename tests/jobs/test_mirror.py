@@ -1,10 +1,12 @@
 """--mirror's copies, on two CPUs that pass for two nodes."""
 
+import contextlib
 import fcntl
 import mmap
 import os
 import random
 import signal
+import sqlite3
 import subprocess
 import sys
 import zlib
@@ -50,6 +52,7 @@ class Place:
 
     def check(self, workers, expected):
         assert [worker["sums"] for worker in workers] == [[expected]] * 2
+        until(lambda: len(self.copies()) == 2, "the other copies to be removed")
         assert [list(worker["files"]) for worker in workers] == [[str(copy)] for copy in self.copies()]
 
 
@@ -63,6 +66,8 @@ def test_each_node_gets_one_private_copy_whatever_link_leads_to_the_file(place):
     for name, target in ("weights", "../../model"), ("again", "weights"), ("loop", ".."), ("broken", "nowhere"):
         (place.folder / "hub" / "snapshot" / name).symlink_to(target)
     (place.folder / "hub" / "config").write_text("small")
+    with contextlib.closing(sqlite3.connect(place.folder / "hub" / "index")) as database:
+        database.execute(f"create table vectors as select zeroblob({SIZE})")
     stamps = []
     for copying in 2, 0:
         result = place.run("-n", 2, "--strict", "--mirror", "hub", *WORKER, "model")
@@ -113,7 +118,7 @@ def test_a_reload_renews_the_copies_and_a_restart_never_gets_old_weights(place):
     os.kill(running.ready(4)[0]["pid"], signal.SIGKILL)
     restarted = running.ready(5)[0]
     assert (restarted["sums"], list(restarted["files"])) == ([third], [str(place.model)])
-    running.expect("worker 0 maps 'model' itself")
+    running.expect("no copy of 'model' as it is now")
 
     place.model.unlink()
     before = running.ready(5)
@@ -131,8 +136,15 @@ def test_a_reload_follows_the_link_to_a_new_release(place):
     running.status("--wait", PATIENCE).check_returncode()
     current.unlink()
     current.symlink_to("b")
+    (place.folder / "b" / "broken").touch()
+    assert running.reload().returncode == 125
+    place.check(running.ready(2), sums[0])
+    (place.folder / "b" / "broken").unlink()
     running.reload().check_returncode()
     place.check(running.ready(4), sums[1])
+    with (current / "model").open("ab") as file:
+        file.write(b"more")
+    running.expect("was written to")
 
 
 @pytest.mark.slow
@@ -176,6 +188,24 @@ def test_a_stop_while_it_copies_starts_no_worker_and_leaves_nothing(place, is_wr
         assert running.finish() == 128 + signal.SIGTERM
     assert "ready" not in running.text
     assert all(copy.stat().st_size == 256 << 20 for copy in place.copies())
+
+
+def test_a_file_that_changes_while_it_is_copied_gets_no_copy(place):
+    place.cache.mkdir(parents=True)
+    with (place.cache / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        running = place.launch()
+        running.expect("waiting for another launch")
+        place.model.write_bytes(b"new")
+    running.expect("no copy of 'model'")
+    assert ([worker["sums"] for worker in running.ready(2)], place.copies()) == ([[zlib.crc32(b"new")]] * 2, [])
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("allocator", ["tcmalloc", "jemalloc"])
+def test_beside_an_allocator(place, allocator):
+    result = place.run("-n", 2, "--mirror", "model", "--memory-allocator", allocator, *WORKER, "model")
+    place.check(parse_reports(result.stdout), place.sum)
 
 
 def test_too_little_memory_is_refused_with_the_figures(place):

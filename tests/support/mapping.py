@@ -1,4 +1,7 @@
-"""A worker that maps the files named in its arguments, and reports what it got. With STAY set, it then waits."""
+"""A worker that maps the files named in its arguments, and reports what it got. With STAY set, it then waits.
+
+A file named `broken` makes it fail.
+"""
 
 import json
 import mmap
@@ -39,6 +42,7 @@ def by_mmap(path):
 
 
 if __name__ == "__main__":
+    assert not os.path.exists("broken")
     ways = {".safetensors": by_safetensors, ".npy": by_numpy}
     opened = [ways.get(Path(path).suffix, by_mmap)(path) for path in sys.argv[1:]]
     sums = [zlib.crc32(data) for _, data in opened]
