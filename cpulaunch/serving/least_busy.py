@@ -10,7 +10,6 @@ from cpulaunch.core.supervision import Connection, SlotId
 _MOST_OF_A_SHARE, _MOST_AHEAD = 1.25, 16.0
 _QUEUED_EXTRA = 0.25
 _IN_USE_FOR = 1.0  # after a connection's last byte
-_LONGEST_REQUEST = 60.0  # on one that has been answered before: its client may have sent what needs no answer
 
 
 def is_unanswered(connection: Connection) -> bool:
@@ -19,12 +18,8 @@ def is_unanswered(connection: Connection) -> bool:
 
 
 def is_in_use(connection: Connection) -> bool:
-    if not connection.has_sent:
-        return False
-    client_spoke_last = connection.last_received < connection.last_sent
-    return min(connection.last_received, connection.last_sent) < (
-        _LONGEST_REQUEST if client_spoke_last else _IN_USE_FOR
-    )
+    """Its client may have sent what needs no answer, so a long request on a reused connection goes unseen."""
+    return connection.has_sent and min(connection.last_received, connection.last_sent) < _IN_USE_FOR
 
 
 def load(unanswered: int, queued: int, in_use: int) -> float:

@@ -14,6 +14,7 @@ from cpulaunch.serving.listener import Listener
 from cpulaunch.serving.workload import Workload
 
 _BURST_GAP = 0.001  # connections closer than this are one burst
+_LONGEST_MEMORY = 32  # of a burst, in lone connections
 # The kernel does not tell when a request ends. Looks grow rarer as the last arrival recedes.
 _SHORTEST_TICK, _USUAL_TICK, _LONGEST_TICK = 0.01, 0.04, 0.25
 _SURVEY_INTERVAL, _QUIET_SURVEY = 0.5, 1.0
@@ -111,14 +112,14 @@ class LoadSteering:
         for key, workload in self._workloads.items():
             workload.list_sockets(self._descendants.pids_of(key))
         self._blind_surveys = 0 if all(one.is_visible for one in self._workloads.values()) else self._blind_surveys + 1
-        if self._blind_surveys > _MOST_BLIND_SURVEYS:
+        if self._blind_surveys > _MOST_BLIND_SURVEYS and any(one.is_hidden for one in self._workloads.values()):
             raise PermissionError("a worker's open files are hidden from this user")
         found = dict(connections.established({listener.endpoint.port for listener in self._listeners}))
         for workload in self._workloads.values():
             workload.survey(found)
 
     def _count(self, now: float, arrived: SlotId | None) -> None:
-        """Expect a burst as large as the present one, or half the last."""
+        """Expect a burst as large as the present one, or half the last, less one for each arrival since."""
         workloads = self._workloads
         is_recent = arrived is not None and now < self._counted_at + _SHORTEST_TICK and self._credit < 0
         risen = sum(workloads[key].count(now) for key in workloads if key == arrived or not is_recent)
@@ -127,14 +128,14 @@ class LoadSteering:
             return
         workloads[arrived].unanswered = max(1, workloads[arrived].unanswered)  # It may be halfway through `accept`.
         if now > self._arrived_at + _BURST_GAP:
-            self._burst, self._last_burst = 0, max(self._burst, self._last_burst) // 2
+            self._burst, self._last_burst = 0, max(min(self._burst // 2, _LONGEST_MEMORY), self._last_burst - 1)
         self._burst += max(1, risen)
         self._arrived_at = time.monotonic()
 
     def _choose(self, now: float) -> None:
         loads = {key: workload.load for key, workload in self._workloads.items()}
         since = now - self._arrived_at
-        has_work = any(one.unanswered or (one.load and since < _QUIET_AFTER) for one in self._workloads.values())
+        has_work = since < _QUIET_AFTER and any(loads.values())
         is_level = not has_work and (since > _LONGEST_TICK or len(self._shares.within(loads)) == len(loads))
         if is_level or not all(one.is_visible for one in self._workloads.values()):
             self._spread_evenly()

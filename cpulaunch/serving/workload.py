@@ -1,6 +1,6 @@
 """Count what one worker has to do, from the kernel's figures."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from cpulaunch.core.supervision import Connection
 from cpulaunch.host import network
@@ -18,12 +18,13 @@ class Workload:
         self._idle_descriptors = self._in_use = 0
         self.unanswered = self._queued = 0
         self.idle_at = 0.0
+        self.is_hidden = False  # as the descriptors of another user's process are
 
     @property
     def load(self) -> float:
         return least_busy.load(self.unanswered, self._queued, self._in_use)
 
-    def list_sockets(self, pids: Iterable[int]) -> None:
+    def list_sockets(self, pids: Sequence[int]) -> None:
         """Begin a survey. Only the processes that hold a seat can accept connections."""
         self._pids, self._sockets, self._idle_descriptors = [], set(), 0
         for pid in pids:
@@ -32,10 +33,11 @@ class Workload:
                 self._pids.append(pid)
                 self._sockets |= sockets
                 self._idle_descriptors += descriptors
+        self.is_hidden = bool(pids) and not self._pids and network.may_hold(pids, self.seats[0].inode)
 
     @property
     def is_visible(self) -> bool:
-        """The descriptors of another user's process are hidden."""
+        """A worker that is still loading has no seat yet."""
         return bool(self._pids)
 
     def survey(self, connections: Mapping[int, Connection]) -> None:

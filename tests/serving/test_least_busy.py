@@ -57,7 +57,7 @@ def test_a_burst_widens_the_choice(loads, burst, chosen):
         (Connection(5, 5, has_sent=False, has_received=False), False, False),
         (Connection(0.1, 30), False, True),
         (Connection(5, 6), False, False),
-        (Connection(6, 5), False, True),
+        (Connection(6, 5), False, False),
         (Connection(600, 500), False, False),
     ],
 )
@@ -130,6 +130,27 @@ def test_idle_connections_are_no_work(clients):
 def test_a_worker_that_fails_at_once_does_not_draw_all_the_traffic(clients):
     paced(lambda: clients.send("/hold-unless-0").shutdown(socket.SHUT_RD), 120)
     assert len(clients.running.events("held", 50)) >= 50
+
+
+@pytest.mark.slow
+def test_steering_goes_on_after_all_workers_have_loaded_again_slowly(launch, tmp_path):
+    with Clients() as clients:
+        clients.port, clients.held, pause = free_ports(), 0, tmp_path / "pause"
+        pause.write_text("0")
+        slowly = "sh", "-c", f'sleep "$(cat {pause})"; exec "$@"', "sh", sys.executable, "-c", SERVER, clients.port
+        running = clients.running = launch("-n", 4, "--restart", "always", *slowly)
+        running.expect("all 4 workers serve")
+        pause.write_text("8")
+        for worker in json.loads(running.status("--json").stdout)["workers"]:
+            psutil.Process(worker["pid"]).kill()
+        running.expect("restarting", 4)
+        while running.status().returncode:
+            clients.send("/").close()
+        time.sleep(1.5)
+        paced(clients.rank, 40)
+        for _ in range(4):
+            ranks = clients.hold()
+    assert (sorted(ranks), "cannot steer" in running.so_far()) == ([0, 1, 2, 3], False)
 
 
 def test_the_loss_of_the_helper_is_said_and_the_spread_is_even_again(clients):
