@@ -6,6 +6,7 @@ import pytest
 
 from cpulaunch.diagnosis import usage
 from cpulaunch.diagnosis.discovery import find_subjects
+from cpulaunch.host.machine import read_machine
 from tests.support.machines import cgroup_v2, files, machine, write
 from tests.support.running import ROOT, WORKER, run, run_json
 
@@ -63,9 +64,10 @@ def test_the_work_of_ps_grows_no_faster_than_the_workers(launch, monkeypatch):
             nonlocal made
             made += 1
 
+        machine = read_machine()
         sys.setprofile(note)
         try:
-            assert len(usage.sample(find_subjects([running.pid]))) == count + 1
+            assert len(usage.sample(find_subjects([running.pid]), machine)) == count + 1
         finally:
             sys.setprofile(None)
         running.close()

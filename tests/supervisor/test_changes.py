@@ -47,7 +47,7 @@ def test_a_bad_model_leaves_the_old_workers_serving_on_their_cpus(service, launc
     assert (load.lost, load.refused, running.versions()) == (0, 0, {"one"})
     assert [(worker["pid"], worker["cpus"]) for worker in running.workers()] == [(w["pid"], w["cpus"]) for w in before]
     assert [thread_masks(worker["pid"]) for worker in before] == masks
-    assert len(psutil.Process(running.pid).children()) == 3  # and the guard
+    assert sum("CPULAUNCH_WORKER_RANK" in child.environ() for child in psutil.Process(running.pid).children()) == 2
     if model == "crash":
         running.model.write_text("two")
         assert (running.reload().returncode, running.versions()) == (0, {"two"})

@@ -93,7 +93,8 @@ def test_the_metrics_are_the_workers_own_figures(service):
     assert (worker.pid, found['cpulaunch_worker_state{rank="0",state="serving"}']) == (pid, 1)
     assert found['cpulaunch_worker_restarts_total{rank="0"}'] == 1
     assert found['cpulaunch_worker_waiting_connections{rank="0"}'] == 3
-    assert found['cpulaunch_worker_resident_memory_bytes{rank="0"}'] == pytest.approx(worker.memory_info().rss, 0.05)
+    proportional = worker.memory_full_info().pss
+    assert found['cpulaunch_worker_resident_memory_bytes{rank="0"}'] == pytest.approx(proportional, 0.05)
     assert found['cpulaunch_worker_cpu_seconds_total{rank="0"}'] == pytest.approx(sum(worker.cpu_times()[:2]), abs=0.03)
 
 

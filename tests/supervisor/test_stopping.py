@@ -158,6 +158,7 @@ def test_every_other_signal_is_relayed(launch):
         signal.SIGTERM,
         signal.SIGINT,
         signal.SIGQUIT,
+        signal.SIGIO,
     }
     numbers = sorted(signal.valid_signals() - kept)
     code = """
