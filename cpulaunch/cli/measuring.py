@@ -104,9 +104,8 @@ class Session:
         if len(set(regular)) < len(regular):
             raise UsageError("two reports would be written to the same file", "give each its own")
         request, limit, listen = load.read_request(values), values["max_latency"], settings.serving.listen
-        self.measure = (
-            load.measure_of(request, values) if request else _read_measure(values, base.jobs[0].port is not None)
-        )
+        has_port = not listen.path if listen else settings.serving.base_port is not None
+        self.measure = load.measure_of(request, values) if request else _read_measure(values, has_port)
         self.warmup: int = int(not request) if values["warmup"] is None else values["warmup"]
         # A budget holds about a dozen trials, and at least a few.
         most_seconds = min(values["timeout"] / 2, budget / 4)

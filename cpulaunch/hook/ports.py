@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SERVERS = "uvicorn", "http.server", "aiohttp", "hypercorn", "gunicorn", "waitress", "tornado", "gevent"
 # Their port is shared too, but it opens before the model has loaded, and so does not show that a worker serves.
 METRICS_SERVERS = ("prometheus_client",)
+_NOT_FOR_CLIENTS = ("gunicorn.ctl",)  # its control socket
 _GO_BETWEENS = "asyncio", "socket"
 _HTTP_SERVER_CLASSES = "HTTPServer", "BaseHTTPRequestHandler"
 _ANSWER_TIMEOUT = 30.0
@@ -30,7 +31,8 @@ _lent_descriptors: set[int] = set()
 def _callers(frame: FrameType | None) -> Iterator[str]:
     """Yield the package of each frame, from the innermost."""
     while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        module = str(frame.f_globals.get("__name__"))
+        package = module if module.startswith(_NOT_FOR_CLIENTS) else module.partition(".")[0]
         if package == "socketserver" and _speaks_http(frame.f_locals.get("self")):
             yield "http.server"
         elif package not in _GO_BETWEENS:
@@ -48,11 +50,16 @@ def _speaks_http(server: Any) -> bool:
 def _is_to_be_shared(sock: Any, port: int, callers: list[str]) -> bool:
     if worker.settings.has_named_address and not any(one in METRICS_SERVERS for one in callers):
         return port == worker.settings.listen_port != 0
-    return port != 0 and not sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT) and _is_listed(callers)
+    is_wanted = _is_listed(callers) or any(one in METRICS_SERVERS for one in callers)
+    return port != 0 and not sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT) and is_wanted
 
 
 def _is_listed(callers: list[str]) -> bool:
-    return os.getpid() == worker.settings.first_python and any(one in SERVERS for one in callers[:1])
+    return _is_first_python() and any(one in SERVERS for one in callers[:1])
+
+
+def _is_first_python() -> bool:
+    return os.getpid() == worker.settings.first_python
 
 
 def _shared_path(name: Any, frame: FrameType) -> str | None:
@@ -104,24 +111,31 @@ def _borrow(sock: Any, address: tuple[Any, ...], is_for_metrics: bool) -> bool:
     except (OSError, TypeError, UnicodeError):
         return False  # The real `bind` has the error that the program expects.
     descriptor = sock.fileno()
-    blocking = os.get_blocking(descriptor)
     resolved = [*found[0][4][:2], *(address[2:] if len(address) == 4 else found[0][4][2:])]
     request = protocol.Bind(secret=worker.settings.secret, address=resolved, is_for_metrics=is_for_metrics)
     request = request.replace(is_mergeable=is_for_metrics and _is_mergeable(sys._getframe()))
     lent = _ask(request, descriptor)
     if lent is None:
         return False
-    os.dup2(lent, descriptor, os.get_inheritable(descriptor))
-    os.close(lent)
+    worker.replace_descriptor(descriptor, lent)
     family = sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_DOMAIN)
     if family != sock.family:  # Under --listen it may be IPv6, whose addresses an IPv4 object would cut short.
-        timeout = sock.gettimeout()
+        timeout, blocking = sock.gettimeout(), os.get_blocking(descriptor)
         _socket.socket.__init__(sock, family, sock.type, sock.proto, descriptor)
         sock.settimeout(timeout)
-    os.set_blocking(descriptor, blocking)
+        os.set_blocking(descriptor, blocking)
     _lent_descriptors.add(descriptor)
     _lent_ports.add(address[1])
     return True
+
+
+def _connect_to_this_worker(sock: Any, address: tuple[Any, ...]) -> bool:
+    """A server that calls itself, as Gradio does to start its queue, must not reach another worker."""
+    host = "127.0.0.1" if (address[0], sock.family) == ("localhost", _socket.AF_INET) else str(address[0])
+    connected = _ask(protocol.Connect(secret=worker.settings.secret, host=host, port=address[1]))
+    if connected is not None:
+        worker.replace_descriptor(sock.fileno(), connected)
+    return connected is not None
 
 
 def _tcp_port(sock: Any, address: Any) -> int | None:
@@ -132,7 +146,12 @@ def _tcp_port(sock: Any, address: Any) -> int | None:
 
 
 def _patch(socket_class: Any) -> None:
-    real_bind, real_close = socket_class.bind, socket_class.close
+    real_bind, real_close, real_connect = socket_class.bind, socket_class.close, socket_class.connect
+
+    def connect(self: Any, address: Any, /) -> None:
+        is_own = _tcp_port(self, address) in _lent_ports and _is_first_python()
+        if not (is_own and _connect_to_this_worker(self, address)):
+            real_connect(self, address)
 
     def close(self: Any) -> None:
         descriptor = self.fileno()
@@ -156,7 +175,7 @@ def _patch(socket_class: Any) -> None:
         callers = list(_callers(sys._getframe(1)))
         is_for_metrics = any(one in METRICS_SERVERS for one in callers)
         if _is_to_be_shared(self, port, callers) and _borrow(self, address, is_for_metrics):
-            socket_class.close = close
+            socket_class.close, socket_class.connect = close, connect
             return
         try:
             real_bind(self, address)
@@ -169,28 +188,32 @@ def _patch(socket_class: Any) -> None:
     socket_class.bind = bind
 
 
-def _spare_live_sockets(name: str) -> None:
-    real_remove = getattr(os, name)
+class _Remove:
+    """Stands in for `os.remove` or `os.unlink`. A function would bind as a method where a class keeps it."""
 
-    def remove(path: Any, *, dir_fd: int | None = None) -> None:
+    def __init__(self, name: str) -> None:
+        self.__wrapped__ = getattr(os, name)
+        self.__name__ = self.__qualname__ = name
+        self.__module__, self.__doc__ = "os", self.__wrapped__.__doc__
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(self, path: Any, *, dir_fd: int | None = None) -> None:
         shared = _shared_path(path, sys._getframe(1)) if dir_fd is None else None
         if shared:
             from . import unix_sockets
 
-            unix_sockets.remove_unless_live(shared, lambda: real_remove(path))
+            unix_sockets.remove_unless_live(shared, lambda: self.__wrapped__(path))
         else:
-            real_remove(path, dir_fd=dir_fd)
-
-    remove.__name__ = remove.__qualname__ = name
-    remove.__module__, remove.__doc__ = "os", real_remove.__doc__  # pickle finds it by these names.
-    os.supports_dir_fd.add(remove)
-    setattr(os, name, remove)
+            self.__wrapped__(path, dir_fd=dir_fd)
 
 
 def _patch_socket(module: Any) -> None:
     _patch(module.socket)
-    _spare_live_sockets("remove")
-    _spare_live_sockets("unlink")
+    for name in "remove", "unlink":
+        setattr(os, name, _Remove(name))
+        os.supports_dir_fd.add(getattr(os, name))
 
 
 PATCHES = {"socket": _patch_socket, "gevent._socket3": lambda module: _patch(module._wrefsocket)}

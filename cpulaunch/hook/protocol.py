@@ -58,7 +58,7 @@ class Settings(Record):
     followers: "Mapping[str, str] | None" = None  # the variables that merely repeat OMP_NUM_THREADS, with their values
     cache: str = ""  # the folder of --preload
     node: "int | None" = None  # under --preload, the worker's own among several
-    launcher: str = ""  # the abstract socket that takes Bind and Closed
+    launcher: str = ""  # the abstract socket that takes Bind, Connect and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
     listen_port: int = 0
     listen_path: str = ""
@@ -76,6 +76,14 @@ class Bind(Record):
     address: "list[Any]"  # for a Unix socket, its absolute path alone
     is_for_metrics: bool
     is_mergeable: bool = False  # plain HTTP, with this worker's own figures
+
+
+class Connect(Record):
+    """The program is about to connect to a port that it was lent. The answer brings a connection to itself, or none."""
+
+    secret: str
+    host: str
+    port: int
 
 
 class Closed(Record):

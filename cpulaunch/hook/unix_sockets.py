@@ -7,12 +7,16 @@ import contextlib
 import fcntl
 import os
 import stat
+import time
 
 from . import protocol, worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable, Iterator
+
+_TRIES = 200
+_shared: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -22,7 +26,11 @@ def _turn(path: str) -> Iterator[None]:
         with contextlib.suppress(OSError):  # The real call has the error that the program expects.
             folder = os.open(os.path.dirname(path), os.O_RDONLY)
             stack.callback(os.close, folder)
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            for _ in range(_TRIES):  # Another program may keep the folder locked.
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
         yield
 
 
@@ -37,15 +45,18 @@ def bind(
             real_bind()
             lent = ask(request, sock.fileno())
     if lent is not None:
-        is_blocking = os.get_blocking(sock.fileno())
-        os.dup2(lent, sock.fileno(), os.get_inheritable(sock.fileno()))
-        os.close(lent)
-        os.set_blocking(sock.fileno(), is_blocking)
+        worker.replace_descriptor(sock.fileno(), lent)
+        _shared.add(path)
 
 
 def remove_unless_live(path: str, real_remove: Callable[[], None]) -> None:
-    with _turn(path):
-        if not (stat.S_ISSOCK(os.lstat(path).st_mode) and _is_listened_on(path)):
+    if path in _shared:
+        return  # The launcher removes it, and may have done so already.
+    if not stat.S_ISSOCK(os.lstat(path).st_mode):
+        real_remove()
+        return
+    with _turn(path), contextlib.suppress(FileNotFoundError):  # Another worker has found it stale too.
+        if not _is_listened_on(path):
             real_remove()
 
 

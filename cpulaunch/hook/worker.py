@@ -1,4 +1,4 @@
-"""The worker that this process belongs to: its settings, and how it warns."""
+"""The worker that this process belongs to: its settings, what it is lent, and how it warns."""
 
 import os
 import sys
@@ -23,6 +23,14 @@ def pass_on(changed: protocol.Settings) -> None:
     global settings
     settings = changed
     os.environ[protocol.VARIABLE] = changed.encode()
+
+
+def replace_descriptor(own: int, lent: int) -> None:
+    """Put a socket from the launcher in the place of the program's, as that was set up."""
+    is_blocking = os.get_blocking(own)
+    os.dup2(lent, own, os.get_inheritable(own))
+    os.close(lent)
+    os.set_blocking(own, is_blocking)
 
 
 def warn(message: str) -> None:

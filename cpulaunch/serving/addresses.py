@@ -129,6 +129,12 @@ class Addresses:
             self._console.say(f"listening on {endpoint}, which the workers share", "listening")
         return self.listeners[endpoint].seat_for(key) if endpoint in self.listeners else None
 
+    def connect_to_own(self, key: SlotId, address: tuple[str, int]) -> socket.socket | None:
+        for listener, seat in self.places_of(key):
+            if not (listener.is_claim or listener.has_one_queue) and listener.endpoint.nearby[1][:2] == address:
+                return listener.connect(seat)
+        return None
+
     def vacate(self, key: SlotId) -> None:
         """A worker has ended. Its seats stay for a successor, and what it held alone closes with it."""
         for listener, seat in self.places_of(key):
@@ -143,7 +149,7 @@ class Addresses:
     def release_closed(self, key: SlotId) -> None:
         """Close the launcher's copy of what a worker held alone and has closed, and steer away from such a seat."""
         for listener, seat in self.places_of(key):
-            if (listener.is_claim or seat.probe.accepted) and not self._holds(key, seat):
+            if (listener.is_claim or seat.probe.accepted) and not self.holds(key, seat.inode):
                 self._vacate(listener, seat)
                 seat.abandoned = 1
 
@@ -155,11 +161,11 @@ class Addresses:
             elif seat.abandoned:
                 seat.abandoned += 1
 
-    def _holds(self, key: SlotId, seat: "Seat") -> bool:
-        if network.may_hold(self.descendants.pids_of(key), seat.inode):
+    def holds(self, key: SlotId, inode: int) -> bool:
+        if network.may_hold(self.descendants.pids_of(key), inode):
             return True
         self.descendants.refresh()  # It may be in a process that has only just started.
-        return network.may_hold(self.descendants.pids_of(key), seat.inode)
+        return network.may_hold(self.descendants.pids_of(key), inode)
 
     def close_empty(self, kept: Iterable[Endpoint] = ()) -> None:
         """Refuse connections where no worker is left or expected."""

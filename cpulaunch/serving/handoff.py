@@ -14,6 +14,8 @@ from cpulaunch.linux.loop import Loop
 
 # Given a slot, its unbound socket and what it wants, returns the socket to use, if any.
 Lend = Callable[[SlotId, socket.socket, protocol.Bind], socket.socket | None]
+# Given a slot and an address, returns a connection to that slot's own socket there, if it has one.
+Connect = Callable[[SlotId, tuple[str, int]], socket.socket | None]
 
 _MESSAGE_LIMIT = 512
 _MAX_UNHEARD = 64
@@ -22,7 +24,8 @@ _MAX_UNHEARD = 64
 class Handoff:
     """Knows each worker by a secret in its environment, which survives wrappers and a change of user."""
 
-    def __init__(self, loop: Loop, lend: Lend, release: Callable[[SlotId], None]) -> None:
+    def __init__(self, loop: Loop, lend: Lend, connect: Connect, release: Callable[[SlotId], None]) -> None:
+        self._connect = connect
         self._loop = loop
         self._lend = lend
         self._release = release
@@ -74,6 +77,9 @@ class Handoff:
                 return
             if isinstance(message, protocol.Closed):
                 self._release(key)
+            elif isinstance(message, protocol.Connect):
+                if connected := self._connect(key, (message.host, message.port)):
+                    socket.send_fds(connection, [b"."], [received.enter_context(connected).fileno()])
             elif isinstance(message, protocol.Bind) and descriptors:
                 offered = received.enter_context(socket.socket(fileno=os.dup(descriptors[0])))
                 if lent := self._lend(key, offered, message):

@@ -66,7 +66,9 @@ class Service:
         self._handoff: Handoff | None = None
         if settings.lends_sockets:
             try:
-                self._handoff = Handoff(loop, self._lend, self._addresses.release_closed)
+                self._handoff = Handoff(
+                    loop, self._lend, self._addresses.connect_to_own, self._addresses.release_closed
+                )
             except OSError as error:
                 console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
         self.front = _open_front(prepared, self._addresses, loop, console)
@@ -158,7 +160,7 @@ class Service:
         endpoint = endpoint_of(offered, (request.address[0], 0) if is_unix else tuple(request.address))
         try:
             if request.is_mergeable:
-                lent = self._worker_metrics.lend(key, offered, endpoint)
+                lent = self._worker_metrics.lend(key, offered, endpoint, self._addresses.holds)
                 self._addresses.not_for_clients = {
                     os.fstat(one.fileno()).st_ino for one in self._worker_metrics.sockets
                 }
@@ -167,6 +169,9 @@ class Service:
                 seat = self.front.add(key, endpoint)
             elif is_unix:
                 seat = self._addresses.share_unix(key, offered, request.address[0])
+                if seat and self._settings.serving.balance == "clients" and "clients" not in self._said:
+                    self._said.add("clients")
+                    self._console.warn("--balance clients cannot tell a Unix socket's clients apart; use a TCP port")
             else:
                 seat = self._addresses.share(key, offered, endpoint, request.is_for_metrics)
         except OSError as error:

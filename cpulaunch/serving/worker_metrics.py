@@ -1,5 +1,6 @@
 """One scrape for all workers: on the port that each gives prometheus_client, and under `--worker-metrics`."""
 
+import os
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -28,8 +29,10 @@ class WorkerMetrics:
     def sockets(self) -> list[socket.socket]:
         return [one for lent in self._ports.values() for one in lent.values()]
 
-    def lend(self, key: SlotId, offered: socket.socket, endpoint: Endpoint) -> socket.socket | None:
-        """Return nothing if the port is another program's, or this worker's already: its own bind then fails."""
+    def lend(
+        self, key: SlotId, offered: socket.socket, endpoint: Endpoint, holds: Callable[[SlotId, int], bool]
+    ) -> socket.socket | None:
+        """Return nothing if the port is another program's, or this worker still holds it: its own bind then fails."""
         if endpoint not in self._ports:
             try:
                 offered.bind(endpoint.address)
@@ -38,8 +41,10 @@ class WorkerMetrics:
             offered.listen(BACKLOG)
             self._ports[endpoint] = {}
             PageServer(copy_of(offered), self._loop, partial(self._route, endpoint))
-        elif key in self._ports[endpoint]:
-            return None
+        elif earlier := self._ports[endpoint].get(key):
+            if holds(key, os.fstat(earlier.fileno()).st_ino):
+                return None
+            earlier.close()
         self._ports[endpoint][key] = socket.create_server(("127.0.0.1", 0))
         return self._ports[endpoint][key]
 

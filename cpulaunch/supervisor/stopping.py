@@ -1,7 +1,7 @@
 """Decide which of a worker's processes hear of a stop, and when.
 
 A server must be free to drain while its helpers still run. So the signal goes to the worker, and to the command that a
-shell is waiting for. Any other descendant gets TERM when its parent ends, or at half the grace.
+shell is waiting for. Any other descendant gets TERM when its parent ends, or when half the worker's time is up.
 """
 
 import os
@@ -29,7 +29,7 @@ class Stop:
     def __init__(self, worker: int, number: int, members: Sequence[Process], halfway: float) -> None:
         self.told: set[int] = set()
         self._worker = worker
-        self._halfway = halfway
+        self.halfway = halfway
         self._parents: dict[int, int] = {}  # as first seen, since an orphan gets a new one
         self._note_parents(members)
         self._tell(worker, number, members)
@@ -61,7 +61,7 @@ class Stop:
         self._note_parents(members)
         living = {member.pid for member in members}
         for member in members:
-            if member.pid not in self.told and (now >= self._halfway or self._parents[member.pid] not in living):
+            if member.pid not in self.told and (now >= self.halfway or self._parents[member.pid] not in living):
                 self._tell(member.pid, signal.SIGTERM, members)
 
 

@@ -151,7 +151,7 @@ class Supervisor:
             if time.monotonic() >= next_patrol:
                 self._patrol()
                 next_patrol = time.monotonic() + PATROL_INTERVAL
-            self._workers.pass_on_stops()
+            self._workers.pass_on_stops(self._state.stop_deadline)
             self._look_at_workers()
             may_change = self._state.stopping or not self._loading.is_rearranging(self._state)
             if may_change and (change := self._changes.next_event(self._state)):

@@ -206,16 +206,21 @@ class Workers:
             child.stop.tell_again(number, members)
         else:
             now, grace = time.monotonic(), self._current.prepared.settings.policy.grace
-            child.stop = Stop(child.pid, number, members, halfway=now + min(grace, deadline - now) / 2)
+            child.stop = Stop(
+                child.pid, number, members, halfway=now + (grace if deadline == inf else deadline - now) / 2
+            )
 
     def next_look(self, now: float) -> float:
         return now + _STOP_INTERVAL if any(child.stop for child in self._children.values()) else inf
 
-    def pass_on_stops(self) -> None:
+    def pass_on_stops(self, stop_deadline: float | None) -> None:
+        """The launch's own stop cuts short the wait of a worker that was being replaced."""
         stops = {key: child.stop for key, child in self._children.items() if child.stop}
         if stops and time.monotonic() >= self._next_stop_look:
             self._descendants.refresh_if_stale()
             for key, stop in stops.items():
+                if stop_deadline is not None and stop.halfway > stop_deadline:
+                    stop.halfway = stop_deadline - self._current.prepared.settings.policy.grace / 2
                 stop.go_on(self._descendants.members_of(key), time.monotonic())
             self._next_stop_look = time.monotonic() + _STOP_INTERVAL
 

@@ -76,7 +76,8 @@ def container(*options, count="2"):
         answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
         assert launcher.uids().effective != 0
-        yield name, sorted((one for one in launcher.children() if one.name() != "haproxy"), key=lambda one: one.pid)
+        workers = (one for one in launcher.children() if "CPULAUNCH_WORKER_RANK" in one.environ())
+        yield name, sorted(workers, key=lambda one: one.pid)
         docker("stop", name)
         assert docker("inspect", "--format={{.State.ExitCode}}", name) == "0"
     finally:

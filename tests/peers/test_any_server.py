@@ -70,7 +70,7 @@ def test_no_request_is_lost_to_a_reload_or_a_broken_model(serve, name):
         load.wait_for_answers(load.served.total() + 20)
     assert (load.lost, load.refused) == (0, 0)
     running.signal(15)
-    running.finish()
+    assert (running.finish() in (0, 143), "FileNotFoundError" in running.text) == (True, False), running.text
     assert not list(running.model.parent.glob("app.sock"))
 
 

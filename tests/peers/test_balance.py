@@ -196,7 +196,7 @@ def test_a_server_that_binds_the_port_in_native_code_fails_the_launch_with_the_r
     port = free_ports()
     options = "-n", 2, "--listen", f"127.0.0.1:{port}", "--balance", "requests"
     result = run(*options, "--", *GRANIAN.format(host="127.0.0.1", port=port).split(), cwd=HERE, before=UNPRIVILEGED)
-    assert (result.returncode, "leave out --balance requests" in result.stderr) == (125, True)
+    assert (result.returncode, "write {port}" in result.stderr) == (125, True)
 
 
 @both_servers

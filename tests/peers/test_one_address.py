@@ -1,6 +1,7 @@
 """Bytes passed through, clients that keep their worker, sockets from systemd, and one scrape."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -122,3 +123,16 @@ def test_one_scrape_has_every_worker_and_a_stopped_one_costs_only_its_own(launch
     subprocess.run(["kill", "-STOP", str(stopped)], check=True)
     page = get(port + 1 + listen, "/metrics").decode()
     assert (totals(page), 'cpulaunch_worker_scraped{worker="1"} 0' in page) == ({0: counts[0], 2: counts[2]}, True)
+
+
+def test_the_metrics_of_gunicorns_children_are_merged_also_once_it_has_replaced_them(launch, tmp_path):
+    port = free_ports(2)
+    (tmp_path / "app.py").write_text(
+        f"import os, prometheus_client\nprometheus_client.start_http_server({port + 1}, '127.0.0.1')\n"
+        "os.write(1, b'child %d\\n' % os.getpid())\napp = print"
+    )
+    command = "gunicorn", "--no-control-socket", "-b", f"127.0.0.1:{port}", "app:app"
+    running = launch("-n", 2, "--", *command, cwd=tmp_path)
+    os.kill(int(running.expect(r"^child (\d+)", 2)[0]), signal.SIGKILL)
+    running.expect("^child", 3)
+    assert get(port + 1, "/metrics").count(b"python_info{") == 2

@@ -139,10 +139,11 @@ def test_servers_that_share_a_port_by_themselves_are_seen_to_serve_and_can_be_re
 
 
 def test_a_metrics_port_is_shared_and_does_not_show_that_a_worker_serves(serve):
-    code = "import prometheus_client, signal; prometheus_client.start_http_server({port}, '{host}'); signal.pause()"
+    code = "import prometheus_client, os, signal; prometheus_client.start_http_server({port}, '{host}')"
+    code += "; os.write(1, b'up '); signal.pause()"
     running, port = serve(f'python -c "{code}"', "-n", 2)
-    running.expect("which the workers share")
-    assert b"python_info" in get(port, "/metrics")
+    running.expect("up ", 2)
+    assert get(port, "/metrics").count(b"python_info{") == 2
     assert (running.status("--wait", 1).stdout.count(" running "), running.reload().returncode) == (2, 125)
     running.signal(signal.SIGTERM)
     running.finish()

@@ -7,7 +7,7 @@ import pytest
 
 from cpulaunch.serving import exposition, grpc_check
 from tests.support.load import Load
-from tests.support.running import WORKER, assert_refused, run
+from tests.support.running import WORKER, assert_refused, free_ports, run
 
 SERVER = """
 import http.server, json, os, socketserver, sys
@@ -79,3 +79,30 @@ def test_a_grpc_answer_counts_only_once_it_is_whole():
     answer = bytes.fromhex("000000040000000000" + "000007000000000001" + "00000000020801" + "000000010500000001")
     assert [grpc_check.read(answer[:end]) for end in range(len(answer))] == [None] * len(answer)
     assert grpc_check.read(answer) == (True, "SERVING")
+
+
+def test_os_remove_is_still_what_programs_take_it_for(tmp_path):
+    code = """
+import os, pathlib, pickle, shutil, socket, sys
+class Keeper:
+    delete = os.remove
+for delete in Keeper().delete, pickle.loads(pickle.dumps(os.unlink)), pathlib.Path.unlink:
+    (file := pathlib.Path(sys.argv[1], "file")).touch()
+    delete(file)
+    assert not file.exists()
+shutil.rmtree(sys.argv[1])"""
+    assert (run("--supervise", sys.executable, "-c", code, tmp_path).returncode, tmp_path.exists()) == (0, False)
+
+
+def test_a_worker_that_calls_its_own_port_reaches_itself(launch):
+    code = """
+import http.server, os, sys, threading, time, urllib.request
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n%d" % os.getpid())
+threading.Thread(target=http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever).start()
+answers = {int(urllib.request.urlopen(f"http://localhost:{sys.argv[1]}").read()) for _ in range(20)}
+os.write(1, b"reached itself: %a\\n" % (answers == {os.getpid()}))"""
+    port = free_ports()
+    running = launch("-n", 3, "--listen", f"127.0.0.1:{port}", "--balance", "clients", sys.executable, "-c", code, port)
+    assert running.expect(r"reached itself: (\w+)", 3) == ["True"] * 3

@@ -71,6 +71,19 @@ def test_a_descendant_that_has_had_no_signal_gets_term_at_half_the_grace(launch,
     assert (running.finish(), heard(running)) == (0, ["SIGTERM"] * 2)
 
 
+@pytest.mark.slow
+def test_in_a_reload_it_has_longer_until_the_launch_itself_stops(launch):
+    wrapper = next(iter(SILENT_WRAPPERS.values()))
+    running = launch("--grace", 2, "--ready-after", 0.5, "--replace", "stop-first", *wrapper, *WORKER, "serve")
+    running.ready(1)
+    running.status("--wait", 30).check_returncode()
+    launch("reload", "--pid", running.pid)
+    running.expect("waiting for the old worker")
+    assert heard(running) == []
+    running.signal(signal.SIGTERM)
+    assert (running.finish(), heard(running)) == (0, ["SIGTERM"])
+
+
 def test_a_background_job_is_known_although_the_launcher_is_one_itself(launch):
     wrapper = "bash", "-c", 'trap "echo trapped" TERM; "$@" & wait; wait', "bash"
     as_a_job = "sh", "-c", 'trap "" INT QUIT; exec "$@" </dev/null', "sh"
