@@ -18,6 +18,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 
+import numpy
 import psutil
 
 os.environ["TEST_PATIENCE"] = "120"
@@ -111,7 +112,7 @@ def keep_alive(
     return work
 
 
-def random_arrivals(rate: float, requests: int, varies: bool = False, bursts: int = 1) -> Work:
+def random_arrivals(rate: float, requests: int, varies: bool = False, bursts: int = 1, path: str = "/") -> Work:
     """Service times that vary are exponential. With `bursts`, one arrival in 20 is of so many connections at once."""
 
     async def work(port: int, seed: int) -> tuple[list[float], float]:
@@ -123,16 +124,16 @@ def random_arrivals(rate: float, requests: int, varies: bool = False, bursts: in
         chance, began = random.Random(seed), time.perf_counter()
         moments = itertools.accumulate(chance.expovariate(rate * 20 / (19 + bursts)) for _ in range(requests))
         delays = [at for index, at in enumerate(moments) for _ in range(1 if index % 20 else bursts)][:requests]
-        paths = [f"/sleep/{chance.expovariate(1 / WORK)}" if varies else "/" for _ in delays]
+        paths = [f"/sleep/{chance.expovariate(1 / WORK)}" if varies else path for _ in delays]
         return list(await asyncio.gather(*map(ask, delays, paths))), time.perf_counter() - began
 
     return work
 
 
 @contextlib.contextmanager
-def serving(arm: str, workers: int, apps: dict[str, str], options: str = "") -> Iterator[tuple[Launch, int]]:
+def serving(command: str, workers: int, apps: dict[str, str], options: str = "") -> Iterator[tuple[Launch, int]]:
     port = free_ports()
-    program, *arguments = shlex.split(ARMS[arm].format(port=port, workers=workers, options=options, **apps))
+    program, *arguments = shlex.split(command.format(port=port, workers=workers, options=options, **apps))
     env = dict.fromkeys(THREAD_VARIABLES, "1")
     server = Launch(arguments, env=env, before=UNPRIVILEGED, program=program, cwd=Path(__file__).parent)
     with contextlib.closing(server):
@@ -158,7 +159,9 @@ def compare(title: str, ports: dict[str, int], work: Work, rounds: int) -> None:
 
 def all_arms(stack: contextlib.ExitStack, workers: int, apps: dict[str, str]) -> dict[str, int]:
     return {
-        arm: stack.enter_context(serving(arm, workers, apps))[1] for arm in ARMS if apps is SLEEP or "Flask" not in arm
+        arm: stack.enter_context(serving(ARMS[arm], workers, apps))[1]
+        for arm in ARMS
+        if apps is SLEEP or "Flask" not in arm
     }
 
 
@@ -175,10 +178,10 @@ def sleeping() -> None:
 
 def trivial() -> None:
     with contextlib.ExitStack() as stack:
-        servers = {arm: stack.enter_context(serving(arm, 2, SLEEP)) for arm in (CONNECTIONS, RANDOM)}
+        servers = {arm: stack.enter_context(serving(ARMS[arm], 2, SLEEP)) for arm in (CONNECTIONS, RANDOM)}
         for title, options in ("a connection each", ()), ("keep-alive", ("-H", "X: y")):
             ratios = []
-            for _ in range(24):
+            for _ in range(50):
                 rates = {arm: wrk(servers[arm][1], options) for arm in random.sample(list(servers), 2)}
                 ratios.append(rates[CONNECTIONS] / rates[RANDOM])
             print("empty requests, {0}: {2:.2f} ({1:.2f}-{3:.2f})".format(title, *statistics.quantiles(ratios, n=4)))
@@ -195,7 +198,7 @@ def nanoseconds_run(pid: int) -> int:
 
 
 def wrk(port: int, options: tuple[str, ...]) -> float:
-    command = "wrk", "-t1", "-c16", "-d2s", *(options or ("-H", "Connection: close")), f"http://127.0.0.1:{port}/ready"
+    command = "wrk", "-t1", "-c16", "-d1s", *(options or ("-H", "Connection: close")), f"http://127.0.0.1:{port}/ready"
     return float(re.search(r"Requests/sec: *([\d.]+)", subprocess.check_output(command, text=True))[1])
 
 
@@ -211,20 +214,29 @@ def minilm() -> None:
         compare("MiniLM, 2 workers, 8 keep-alive clients", ports, keep_alive(texts, CLIENTS, 150), 15)
 
 
-def capacity() -> None:
-    """One Flask app on gunicorn's sync workers: one under each of ours, or two that taskset and variables hold."""
-    port, app = free_ports(), "'balance_apps:minilm_flask()'"
-    one, two = (GUNICORN.format(port=port, workers=count, gunicorn=app) for count in (1, 2))
-    cpus, threads = ",".join(map(str, os.sched_getaffinity(0))), " ".join(f"{name}=1" for name in THREAD_VARIABLES)
-    peers = {
-        "gunicorn": f"exec env {threads} taskset -c {cpus} {two}",
-        "least-busy": f"exec cpulaunch -q -n 2 -- {one}",
-        "at-random": f"exec python at_random.py -q -n 2 -- {one}",
-    }
-    options = [word for name, command in peers.items() for word in ("--peer", f"{name}={command}")]
-    options += ["--request", f"GET /{'-'.join(['core'] * 12)}", "--max-latency", "100ms", "--arms", ",".join(peers)]
-    bench = "cpulaunch", "bench", "-n", "2", "--listen", f"127.0.0.1:{port}", "--rounds", "4", *options
-    subprocess.run([*bench, "--", *shlex.split(one)], check=True, cwd=Path(__file__).parent)
+def capacity(limit: float = 0.1, rounds: int = 11) -> None:
+    """One Flask app on gunicorn's sync workers: one under each of ours, or two under taskset with the thread variables.
+
+    Turns are short, so that all arms meet the same noise. A stall of the machine spoils a turn, so the median p99 counts.
+    """
+    app, path = {"gunicorn": "'balance_apps:minilm_flask()'"}, "/" + "-".join(["core"] * 12)
+    alone, cpus = GUNICORN.replace("{workers}", "1"), ",".join(map(str, os.sched_getaffinity(0)))
+    commands = {"gunicorn": f"taskset -c {cpus} {GUNICORN}"}
+    commands |= {arm: ARMS[arm].replace(UVICORN, alone) for arm in (CONNECTIONS, RANDOM)}
+    with contextlib.ExitStack() as stack:
+        ports = {arm: stack.enter_context(serving(command, 2, app))[1] for arm, command in commands.items()}
+        taken, seconds = asyncio.run(keep_alive(lambda _: itertools.repeat(path), CLIENTS, 600)(ports["gunicorn"], 0))
+        rates = [part * len(taken) / seconds for part in (0.5, 0.65, 0.8, 0.95)]
+        tails: dict[tuple[str, float], list[float]] = {(arm, rate): [] for arm in ports for rate in rates}
+        for seed, rate in itertools.product(range(rounds), rates):
+            for arm in random.sample(list(ports), len(ports)):
+                taken = asyncio.run(random_arrivals(rate, 200, path=path)(ports[arm], seed))[0]
+                tails[arm, rate].append(statistics.quantiles(taken, n=100)[98])
+    print("MiniLM, 2 sync workers, p99 in ms at", ", ".join(f"{rate:.0f}" for rate in rates), "requests/s")
+    for arm in ports:
+        curve = [statistics.median(tails[arm, rate]) for rate in rates]
+        crossing = numpy.interp(limit, numpy.maximum.accumulate(curve), rates, left=numpy.nan, right=numpy.nan)
+        print(f"  {arm}: {', '.join(f'{1000 * one:.0f}' for one in curve)}; capacity {crossing:.0f}", flush=True)
 
 
 def changes() -> None:
@@ -241,7 +253,7 @@ def changes() -> None:
     }
     print("failed requests of 8 keep-alive clients that never retry, 4 workers, in each of 3 events")
     for arm in CONNECTIONS, REQUESTS:
-        with serving(arm, 4, SLEEP, "--max-memory 120M") as (server, port):
+        with serving(ARMS[arm], 4, SLEEP, "--max-memory 120M") as (server, port):
             for name, event in events.items():
                 loads = []
                 for _ in range(3):
