@@ -217,7 +217,7 @@ def minilm() -> None:
 def capacity(limit: float = 0.1, rounds: int = 11) -> None:
     """One Flask app on gunicorn's sync workers: one under each of ours, or two under taskset with the thread variables.
 
-    Turns are short, so that all arms meet the same noise. A stall of the machine spoils a turn, so the median p99 counts.
+    Turns are short, so that all arms meet the same noise. A stall spoils a turn, so the median p99 counts.
     """
     app, path = {"gunicorn": "'balance_apps:minilm_flask()'"}, "/" + "-".join(["core"] * 12)
     alone, cpus = GUNICORN.replace("{workers}", "1"), ",".join(map(str, os.sched_getaffinity(0)))

@@ -8,7 +8,6 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 from tests.support import gguf
@@ -43,6 +42,12 @@ def serve(launch, tmp_path):
         return running
 
     return start
+
+
+@pytest.fixture
+def grpc():
+    """The quick tier collects this file without it."""
+    return pytest.importorskip("grpc")
 
 
 def pids(running):
@@ -116,7 +121,7 @@ def test_llama_server(serve, tmp_path):
 
 
 @pytest.mark.parametrize("options", ["", "--balance requests --concurrency 2"])
-def test_grpc(serve, options):
+def test_grpc(serve, grpc, options):
     words = f"--listen {{address}} --protocol grpc --health /Model --ready-timeout 5 {options} --"
     running = serve(words, sys.executable, SERVERS / "grpc_model.py", "{port}")
     with grpc.insecure_channel(f"127.0.0.1:{running.port}") as channel:
@@ -139,7 +144,7 @@ def test_grpc(serve, options):
         assert rest.result() == [streaming]
 
 
-def test_grpc_calls_wait_for_the_first_worker(launch, tmp_path):
+def test_grpc_calls_wait_for_the_first_worker(launch, grpc, tmp_path):
     (tmp_path / "model").write_text("one")
     port, slowly = free_ports(), ("sh", "-c", 'sleep 1; exec "$@"', "sh", sys.executable, SERVERS / "grpc_model.py")
     options = "--listen", f"127.0.0.1:{port}", "--protocol", "grpc"
