@@ -72,7 +72,7 @@ def container(*options, count="2"):
     name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example").split()[0]
     try:
         with contextlib.closing(Launch(("logs", "--follow", name), program="docker", env=ENV)) as logs:
-            logs.expect("all 2 workers serve")
+            assert logs.expect(r"(\w+) workers? serves? on") == ["2"], logs.text
         answering_pids(8000, 2)
         launcher = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", name)))
         assert launcher.uids().effective != 0
@@ -92,7 +92,7 @@ def placed(workers):
 
 
 def test_the_count_that_memory_allows_a_cpuset_without_sys_nice_and_then_docker_update():
-    options = "--cpuset-cpus=2-5,10-13", "--memory=125m", "--no-healthcheck"
+    options = "--cpuset-cpus=2-5,10-13", "--memory=108m", "--no-healthcheck"
     with container(*options, count=None) as (name, workers):
         assert "auto: 2 workers, bounded by memory" in docker("logs", name)
         cgroup = Path(f"/proc/{workers[0].pid}/cgroup").read_text().strip().partition("::")[2]

@@ -46,7 +46,7 @@ def in_guest(*tests, options=(), **env):
     print(result.stdout)  # pytest's -rP shows where the minutes went.
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", [pytest.param("v1", marks=pytest.mark.first_lane), "v2"])
 def test_cgroups(version):
     in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", version])
 
