@@ -46,14 +46,16 @@ def in_guest(*tests, options=(), **env):
     print(result.stdout)  # pytest's -rP shows where the minutes went.
 
 
-@pytest.mark.parametrize("version", [pytest.param("v1", marks=pytest.mark.first_lane), "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
 def test_cgroups(version):
     in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", version])
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"] if os.environ.get("THOROUGH") else ["v2"])
-def test_a_node_without_memory(version):
-    in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
+if os.environ.get("THOROUGH"):  # It takes a boot of its own, and the quick tier plans for such machines.
+
+    @pytest.mark.parametrize("version", ["v1", "v2"])
+    def test_a_node_without_memory(version):
+        in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
 
 
 @pytest.mark.first_lane
