@@ -19,7 +19,7 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11" # the one for which tests/peers/requirements.txt is pinned
-      - name: Install micromamba, with which .ci/run gets the old Pythons
+      - name: Install micromamba, with which .ci/run gets the old Pythons and llama-server
         uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
