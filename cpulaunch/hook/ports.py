@@ -47,10 +47,10 @@ def _speaks_http(server: Any) -> bool:
     return any(one.__name__ in _HTTP_SERVER_CLASSES for one in classes)
 
 
-def _is_to_be_shared(sock: Any, port: int, callers: list[str]) -> bool:
-    if worker.settings.has_named_address and not any(one in METRICS_SERVERS for one in callers):
+def _is_to_be_shared(sock: Any, port: int, callers: list[str], is_for_metrics: bool) -> bool:
+    if worker.settings.has_named_address and not is_for_metrics:
         return port == worker.settings.listen_port != 0
-    is_wanted = _is_listed(callers) or any(one in METRICS_SERVERS for one in callers)
+    is_wanted = _is_listed(callers) or is_for_metrics
     return port != 0 and not sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEPORT) and is_wanted
 
 
@@ -174,7 +174,7 @@ def _patch(socket_class: Any) -> None:
             return
         callers = list(_callers(sys._getframe(1)))
         is_for_metrics = any(one in METRICS_SERVERS for one in callers)
-        if _is_to_be_shared(self, port, callers) and _borrow(self, address, is_for_metrics):
+        if _is_to_be_shared(self, port, callers, is_for_metrics) and _borrow(self, address, is_for_metrics):
             socket_class.close, socket_class.connect = close, connect
             return
         try:

@@ -117,7 +117,7 @@ def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
     if whole := memory.of_machine(root):
         sizes = {"MemTotal": whole.limit, "MemAvailable": whole.free, "Mapped": whole.mapped}
         yield memory.MEMINFO, "\n".join(f"{name}: {size >> 10} kB" for name, size in sizes.items())
-    if limit := min(memory.of_cgroups(root, cgroups), key=lambda one: one.free, default=None):
+    if limit := memory.with_least_room(memory.of_cgroups(root, cgroups)):
         yield f"/sys/fs/cgroup/memory.{'high' if limit.source.endswith('.high') else 'max'}", str(limit.limit)
         yield "/sys/fs/cgroup/memory.current", str(limit.used)
         yield "/sys/fs/cgroup/memory.stat", f"file_mapped {limit.mapped}"

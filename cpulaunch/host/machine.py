@@ -45,7 +45,8 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         limits.append(Limit("affinity", str(allowed), "inherited from the parent process"))
     if quota is not None:
         limits.append(Limit("quota", f"{quota:g}", quota_file))
-    if lowest := min(memory.of_cgroups(root, cgroups), default=None):
+    cgroup_memory = list(memory.of_cgroups(root, cgroups))
+    if lowest := min(cgroup_memory, default=None):
         limits.append(Limit("memory", mebibytes(lowest.limit), lowest.source))
 
     cores, described = topology.cores(online)
@@ -72,7 +73,7 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         nearest_memory=numa.nearest_memory(root, nodes, memory_nodes) if nodes and memory_nodes else None,
         isolated=online & (topology.isolated() | cgroups.isolated()),
         distances=numa.read_distances(root, nodes) if nodes else None,
-        memory=memory.tightest(root, cgroups),
+        memory=memory.with_least_room([*cgroup_memory, memory.of_machine(root)]),
         limits=tuple(limits),
         notes=(*root.notes(), *notes),
     )

@@ -1,6 +1,6 @@
 """Read how much memory a process may use, and how much of that is taken."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from cpulaunch.core.model import Memory
 from cpulaunch.host.cgroup import Cgroups
@@ -15,8 +15,11 @@ _NO_LIMIT = 1 << 60  # v1 writes "max" as a number above this
 
 def tightest(root: Sysroot, cgroups: Cgroups) -> Memory | None:
     """Return the limit that has the least room left, which may be the machine's own."""
-    limits = filter(None, (*of_cgroups(root, cgroups), of_machine(root)))
-    return min(limits, key=lambda memory: memory.free, default=None)
+    return with_least_room([*of_cgroups(root, cgroups), of_machine(root)])
+
+
+def with_least_room(limits: Iterable[Memory | None]) -> Memory | None:
+    return min(filter(None, limits), key=lambda memory: memory.free, default=None)
 
 
 def _sizes(root: Sysroot, path: str) -> dict[str, int]:

@@ -104,12 +104,14 @@ def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
     yield from left_out(jobs)
     for message in LIBRARY.unreached({word for job in jobs for word in job.command[:1]}, environ):
         yield Note("not-mirrored", message, "use a build that is linked to this system's C library", warning=True)
+    found: dict[str, Source] = {}
     for path in paths:
-        if not sources([path], environ):
+        own = sources([path], environ)
+        found |= {source.name: source for source in own}
+        if not own:
             message = f"--mirror: {path!r} holds no file of {mebibytes(LARGE_FILE)} or more"
             yield Note("not-mirrored", message, "`cpulaunch reload` once the weights are there", warning=True)
-    if (nodes := {job.node for job in jobs if job.start and job.node is not None}) and (
-        found := sources(paths, environ)
-    ):
-        files = f"{counted(len(found), 'file')} ({mebibytes(sum(source.size for source in found))})"
+    nodes = {job.node for job in jobs if job.start and job.node is not None}
+    if nodes and found:
+        files = f"{counted(len(found), 'file')} ({mebibytes(sum(source.size for source in found.values()))})"
         yield Note("mirrored", f"--mirror keeps {files} for node {NodeSet(nodes)}, in {cache_folder(environ)}")

@@ -79,9 +79,7 @@ class SteeredFront:
         shared = [one for one in self._addresses.listeners.values() if len(one.target_seats()) > 1]
         shared = [one for one in shared if not (one.is_for_metrics or self._keeps_clients)]
         if shared and not self._by_load:
-            from cpulaunch.serving.load_steering import (
-                LoadSteering,
-            )  # A launch with no server starts sooner without it.
+            from cpulaunch.serving.load_steering import LoadSteering  # Other launches start sooner without it.
 
             self._by_load = LoadSteering(self._loop, self._console, self._addresses.descendants)
         if self._by_load:
@@ -95,9 +93,8 @@ class SteeredFront:
         for key in state.ids(Phase.DRAINING):
             seats = self._addresses.seats_of(key)
             for seat in seats:
-                if any(is_queued) or seat.waiting() > (
-                    0 if seat.probe.accepted else 1
-                ):  # That one is the launcher's own.
+                launchers_own = 0 if seat.probe.accepted else 1
+                if any(is_queued) or seat.waiting() > launchers_own:
                     seat.busy_at = now
             emptied[key] = max([state.slots[key].since, *(seat.busy_at for seat in seats)]) + SETTLE
         ago = {key: now - moment for key, moment in emptied.items() if now >= moment}
