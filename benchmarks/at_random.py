@@ -1,7 +1,7 @@
 """cpulaunch with its steering by load taken out, to compare with."""
 
 from cpulaunch.__main__ import main
-from cpulaunch.serving.steered_front import SteeredFront
+from cpulaunch.serving.kernel.front import SteeredFront
 
 SteeredFront._steer_by_load = lambda front: None
 main()

@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
 
-from tests.bench.queues import Queue  # noqa: E402
+from tests.bench.load.queues import Queue  # noqa: E402
 from tests.support.running import free_ports  # noqa: E402
 
 # The workers, the service time and the limit, in seconds.

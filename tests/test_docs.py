@@ -9,11 +9,12 @@ import sys
 import click
 import pytest
 
-from cpulaunch.cli import compat, main
+from cpulaunch.cli import main
 from cpulaunch.cli.base import Option
+from cpulaunch.cli.launch_options import compat
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.planning.variables import HARMFUL_VARIABLES, THREAD_VARIABLES
-from cpulaunch.serving.judge import STATES
+from cpulaunch.serving.readiness.judge import STATES
 from tests.support.machines import files, machine, write
 from tests.support.running import PATIENCE, ROOT, SERVE, require, run, run_json
 

@@ -1,6 +1,8 @@
 """Imports run one way, and the pure parts are pure. The contracts are in pyproject.toml."""
 
 import ast
+import doctest
+import importlib
 import os
 import re
 import shutil
@@ -10,12 +12,13 @@ import pytest
 
 from tests.support.running import ROOT, require
 
-PURE = (
-    "core/*.py",
-    "planning/*.py",
-    "errors.py",
-    "serving/judge.py",
-    *(f"supervisor/{name}.py" for name in ("lifecycle", "rollout", "turn", "events")),
+SOURCES = sorted((ROOT / "cpulaunch").rglob("*.py"))
+# Any other module is checked as soon as its docstring says "Pure".
+PURE = ("core/*.py", "planning/*.py", "errors.py", "supervisor/rules/*.py")
+PURE += tuple(
+    str(path.relative_to(ROOT / "cpulaunch"))
+    for path in SOURCES
+    if path.name != "__init__.py" and re.search(r"Pure", ast.get_docstring(ast.parse(path.read_text())) or "")
 )
 HARMLESS_MODULES = {"__future__", "collections", "enum", "itertools", "math", "operator", "re", "typing", "zlib"}
 HARMLESS_NAMES = {"signal": {"SIGHUP", "SIGINT", "SIGKILL", "SIGPIPE", "SIGTERM", "Signals"}}
@@ -75,6 +78,20 @@ def test_the_pure_parts_reach_no_file_clock_or_process(pattern):
     found = {path.name: list(impurities(path.read_text())) for path in (ROOT / "cpulaunch").glob(pattern)}
     assert found
     assert not any(found.values()), found
+
+
+def test_each_folder_is_small_and_says_where_to_start_reading():
+    for init in [path for path in SOURCES if path.name == "__init__.py" and path.parent.name != "cpulaunch"]:
+        names = [path.name for path in init.parent.glob("*.py") if path != init]
+        assert len(names) <= 15, init.parent
+        assert any(name in ast.get_docstring(ast.parse(init.read_text())) for name in names), init
+
+
+@pytest.mark.parametrize("path", [path for path in SOURCES if ">>> " in path.read_text()], ids=lambda path: path.stem)
+def test_the_examples_in_docstrings_are_true(path):
+    module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    failed, attempted = doctest.testmod(module)
+    assert (failed, attempted > 0) == (0, True)
 
 
 def test_the_hook_imports_nothing_of_cpulaunch():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cpulaunch.bench import result_file
+from cpulaunch.bench.gate import result_file
 from cpulaunch.bench.measure import Measure
 from tests.support.running import run, run_json
 

@@ -4,12 +4,11 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 from click.core import ParameterSource
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.linux import signals
 from cpulaunch.planning import outer_launcher

@@ -7,14 +7,15 @@ from contextlib import ExitStack, contextmanager
 import click
 from click.core import ParameterSource
 
-from cpulaunch.bench import versions
+from cpulaunch.bench.gate import versions
 from cpulaunch.bench.results import Results
 from cpulaunch.bench.rounds import run_round
-from cpulaunch.cli import gate, types
-from cpulaunch.cli.arms import ArmMaker, launch_parameters, parse_options
+from cpulaunch.cli import types
 from cpulaunch.cli.base import Command, Option, Values, command_argument
-from cpulaunch.cli.measuring import Session, measuring_options
-from cpulaunch.cli.request import Given
+from cpulaunch.cli.bench_options import gate
+from cpulaunch.cli.bench_options.arms import ArmMaker, launch_parameters, parse_options
+from cpulaunch.cli.bench_options.measuring import Session, measuring_options
+from cpulaunch.cli.launch_options.request import Given
 from cpulaunch.core.model import Note
 from cpulaunch.errors import CpulaunchError, UsageError
 

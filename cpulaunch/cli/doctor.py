@@ -6,8 +6,10 @@ from typing import Any
 
 import click
 
-from cpulaunch.cli import maps, options, topology
+from cpulaunch.cli import topology
 from cpulaunch.cli.base import Command, Values, json_option, open_root, show, show_json
+from cpulaunch.cli.drawing import maps
+from cpulaunch.cli.launch_options import options
 from cpulaunch.core.model import Machine, Note, Plan, Request, Worker
 from cpulaunch.diagnosis.findings import memory_findings
 from cpulaunch.errors import UsageError
@@ -15,7 +17,8 @@ from cpulaunch.host import executables, haproxy, libraries
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
-from cpulaunch.jobs import backends, hidden_cpus
+from cpulaunch.jobs import backends
+from cpulaunch.jobs.libraries import hidden_cpus
 from cpulaunch.jobs.settings import BACKENDS
 from cpulaunch.linux import fence
 from cpulaunch.planning import variables

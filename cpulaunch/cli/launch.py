@@ -3,9 +3,9 @@
 import click
 
 from cpulaunch import __version__
-from cpulaunch.cli import compat, options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, show, showing_option
-from cpulaunch.cli.request import interpret, read_given
+from cpulaunch.cli.launch_options import compat, options
+from cpulaunch.cli.launch_options.request import interpret, read_given
 from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.sysroot import Sysroot
@@ -52,7 +52,7 @@ def run(values: Values) -> int:
         return 0
     asked = interpret(read_given(click.get_current_context()))
     if values["dry_run"]:
-        from cpulaunch.cli import dry_run  # A launch starts sooner without it.
+        from cpulaunch.cli.drawing import dry_run
 
         invocation().caller.release()
         dry_run.show_plan(asked, as_json=values["json"])

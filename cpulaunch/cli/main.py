@@ -10,8 +10,8 @@ from itertools import takewhile
 
 import click
 
-from cpulaunch.cli import compat
 from cpulaunch.cli.base import Invocation
+from cpulaunch.cli.launch_options import compat
 from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, NotFoundError, ProgramError, UsageError
 from cpulaunch.linux import signals

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from cpulaunch.cli import maps, types
+from cpulaunch.cli import types
 from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
+from cpulaunch.cli.drawing import maps
 from cpulaunch.console import printable
 from cpulaunch.core.model import mebibytes
 from cpulaunch.diagnosis.discovery import find_subjects, launchers_findings

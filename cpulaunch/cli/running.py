@@ -3,8 +3,9 @@
 import os
 import time
 
-from cpulaunch.cli import maps, types
+from cpulaunch.cli import types
 from cpulaunch.cli.base import Option, show
+from cpulaunch.cli.drawing import maps
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note

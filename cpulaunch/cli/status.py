@@ -3,8 +3,9 @@
 import time
 from typing import Any
 
-from cpulaunch.cli import maps, running, types
+from cpulaunch.cli import running, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, show, show_json
+from cpulaunch.cli.drawing import maps
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cpulaunch.cli import files, maps, options, types
+from cpulaunch.cli import files, types
 from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
+from cpulaunch.cli.drawing import maps
+from cpulaunch.cli.launch_options import options
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine

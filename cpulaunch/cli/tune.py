@@ -8,14 +8,15 @@ from contextlib import suppress
 
 import click
 
-from cpulaunch.bench import space, summary
 from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.report import summary
 from cpulaunch.bench.results import Arm, without_values
-from cpulaunch.bench.search import Search, recommended, tied_for_fastest
+from cpulaunch.bench.tune import space
+from cpulaunch.bench.tune.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
-from cpulaunch.cli.arms import ArmMaker, as_words, launch_parameters, parse_options
 from cpulaunch.cli.base import Command, Option, Values, command_argument, show
-from cpulaunch.cli.measuring import Session, measuring_options
+from cpulaunch.cli.bench_options.arms import ArmMaker, as_words, launch_parameters, parse_options
+from cpulaunch.cli.bench_options.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
 from cpulaunch.diagnosis.placement import is_our_copy, lasting_path
 from cpulaunch.errors import UsageError

@@ -1,9 +1,9 @@
 """The frozen values that pass between the layers."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet, RankSet
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 
 MAX_WORKERS = 4096

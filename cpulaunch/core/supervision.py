@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum, auto
 from signal import SIGTERM
-
-from cpulaunch.core.tuples import NamedTuple
+from typing import NamedTuple
 
 RESTART_POLICIES = ("no", "on-failure", "always")
 REPLACEMENTS = ("overlap", "stop-first")

@@ -1,10 +1,9 @@
 """Find a process's cgroups, v1 or v2, and read their cpuset, quota and counters."""
 
 import re
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cpulaunch.core.cpuset import CpuSet, IdSet, NodeSet
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host.sysroot import Sysroot, fields
 
 _Ids = TypeVar("_Ids", bound=IdSet)

@@ -4,8 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import executables, processes
 
 

@@ -4,9 +4,8 @@ import os
 import socket
 import struct
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import processes
 
 _LISTENING = "0A"

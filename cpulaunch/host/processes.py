@@ -3,8 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
-
-from cpulaunch.core.tuples import NamedTuple
+from typing import NamedTuple
 
 
 class Process(NamedTuple):

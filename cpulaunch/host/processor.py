@@ -5,9 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host.sysroot import Sysroot, fields
 
 _TIMEOUT = 10.0

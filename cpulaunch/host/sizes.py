@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import processes
 
 

@@ -5,10 +5,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import Machine, Note, Worker
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import executables
 from cpulaunch.host.machine import read_affinity

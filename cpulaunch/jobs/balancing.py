@@ -5,10 +5,10 @@ The configuration names descriptors and no address, and the workers are added at
 
 import resource
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Plan
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.hook.protocol import CLIENT_HEADER
 from cpulaunch.host import haproxy
 from cpulaunch.jobs.settings import Serving, Settings

@@ -1,10 +1,9 @@
 """What `prepare` decides: each worker's job, and the launch that they make up."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes

@@ -5,13 +5,13 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import NodeSet
 from cpulaunch.core.model import LARGE_FILE, Note, counted, mebibytes
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 from cpulaunch.jobs.job import Job
-from cpulaunch.jobs.native_library import NativeLibrary
+from cpulaunch.jobs.libraries.native_library import NativeLibrary
 from cpulaunch.jobs.python_hook import cache_folder
 
 LIBRARY = NativeLibrary("--mirror", "mirror", comes_first=True)  # tcmalloc has an mmap of its own.

@@ -70,7 +70,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
     if settings.environment.hide_other_cpus:
-        from cpulaunch.jobs import hidden_cpus
+        from cpulaunch.jobs.libraries import hidden_cpus
 
         notes += tuple(hidden_cpus.notes(programs, environ))
     jobs = _jobs(machine, plan, request, settings, inherited, backend)
@@ -256,16 +256,16 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     environ = {**inherited, **dict(wanted.env)}
     found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
     if settings.plain:
-        from cpulaunch.jobs import hidden_cpus
+        from cpulaunch.jobs.libraries import hidden_cpus
 
         return found | hidden_cpus.LIBRARY.removed_from(environ)
     program = executables.which(command[0], environ) if command else None
     if wanted.memory_allocator != "auto" or wanted.omp_runtime != "auto":
-        from cpulaunch.jobs import malloc_and_openmp
+        from cpulaunch.jobs.libraries import malloc_and_openmp
 
         found |= malloc_and_openmp.variables(wanted, environ, program)
     if wanted.hide_other_cpus:
-        from cpulaunch.jobs import hidden_cpus
+        from cpulaunch.jobs.libraries import hidden_cpus
 
         found |= hidden_cpus.LIBRARY.variables(environ | found, program)
     if settings.program.preload:

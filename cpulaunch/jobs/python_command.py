@@ -3,8 +3,8 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import executables
 
 _PYTHON = re.compile(r"python[\d.]*t?")

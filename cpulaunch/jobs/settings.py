@@ -1,8 +1,9 @@
 """Everything about a launch that is not placement. Most fields are the option of the same name."""
 
+from typing import NamedTuple
+
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import Policy
-from cpulaunch.core.tuples import NamedTuple
 
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")

@@ -5,11 +5,10 @@ import os
 import resource
 import signal
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
 from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables

@@ -4,10 +4,9 @@ import errno
 import os
 import socket
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cpulaunch.core.model import Address, Note
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 from cpulaunch.hook.protocol import LISTEN_FD
 

@@ -5,8 +5,7 @@ import os
 import signal
 import struct
 from collections.abc import Iterable, Iterator
-
-from cpulaunch.core.tuples import NamedTuple
+from typing import NamedTuple
 
 STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
 SUSPENDING = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet, NodeSet
 from cpulaunch.core.model import Machine, Request, counted
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 
 

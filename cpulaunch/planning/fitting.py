@@ -1,7 +1,8 @@
 """How many workers fit in memory, and the words for when too few do."""
 
+from typing import NamedTuple
+
 from cpulaunch.core.model import Memory, mebibytes
-from cpulaunch.core.tuples import NamedTuple
 
 _HEADROOM = 1.1  # for what a worker allocates once requests come
 _LEAST_MARGIN, _MOST_MARGIN = 8 << 20, 128 << 20

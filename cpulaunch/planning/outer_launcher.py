@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet, RankSet
 from cpulaunch.core.model import Limit, Machine, Note, Request
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import UsageError
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.planning.quota import with_inherited_quota

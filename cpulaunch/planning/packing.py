@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import prod
-
-from cpulaunch.core.tuples import NamedTuple
+from typing import NamedTuple
 
 # Grouping nodes optimally is NP-hard. Past this many different selections of nodes, a greedy order is used.
 _EXACT_SEARCH_LIMIT = 1024

@@ -1,9 +1,9 @@
 """The variables that a worker gets, and the inherited ones that it must not."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from cpulaunch.core.model import Note, Worker
-from cpulaunch.core.tuples import NamedTuple
 
 RANK = "CPULAUNCH_WORKER_RANK"
 COUNT = "CPULAUNCH_WORKER_COUNT"

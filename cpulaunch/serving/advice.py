@@ -6,8 +6,8 @@ from cpulaunch.core.model import Note
 from cpulaunch.core.supervision import LEAVING, UP, SlotId, State
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux.endpoints import Endpoint
-from cpulaunch.serving.addresses import Addresses
-from cpulaunch.serving.judge import REPORTED_AFTER, Observation, Source
+from cpulaunch.serving.readiness.judge import REPORTED_AFTER, Observation, Source
+from cpulaunch.serving.sockets.addresses import Addresses
 
 UNKNOWN = Note(
     "readiness-unknown",

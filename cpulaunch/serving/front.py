@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Protocol
 from cpulaunch.core.supervision import SlotId, State, Traffic
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
-from cpulaunch.serving.judge import Verdict
+from cpulaunch.serving.readiness.judge import Verdict
 
 if TYPE_CHECKING:
-    from cpulaunch.serving.listener import Seat
+    from cpulaunch.serving.sockets.listener import Seat
 
 
 class Front(Protocol):

@@ -14,16 +14,17 @@ from cpulaunch.hook import protocol
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.linux.endpoints import endpoint_of
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving import advice, judge, notify
-from cpulaunch.serving.addresses import Addresses, WorkerProcesses
+from cpulaunch.serving import advice
 from cpulaunch.serving.front import Front
-from cpulaunch.serving.handoff import Handoff
-from cpulaunch.serving.judge import Source, Verdict
-from cpulaunch.serving.observe import Observer
-from cpulaunch.serving.steered_front import SteeredFront
+from cpulaunch.serving.kernel.front import SteeredFront
+from cpulaunch.serving.readiness import judge, notify
+from cpulaunch.serving.readiness.judge import Source, Verdict
+from cpulaunch.serving.readiness.observe import Observer
+from cpulaunch.serving.sockets.addresses import Addresses, WorkerProcesses
+from cpulaunch.serving.sockets.handoff import Handoff
 
 if TYPE_CHECKING:
-    from cpulaunch.serving.worker_metrics import WorkerMetrics
+    from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics
 
 _NATIVE_BIND_INTERVAL = 0.25
 
@@ -31,7 +32,7 @@ _NATIVE_BIND_INTERVAL = 0.25
 def _open_front(prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> Front:
     if not prepared.balancer:
         return SteeredFront(prepared, addresses, loop, console)
-    from cpulaunch.serving.haproxy_front import HaproxyFront  # Other launches start sooner without it.
+    from cpulaunch.serving.haproxy.front import HaproxyFront  # Other launches start sooner without it.
 
     return HaproxyFront(prepared, addresses, loop, console)
 
@@ -181,7 +182,7 @@ class Service:
 
     @cached_property
     def _worker_metrics(self) -> "WorkerMetrics":
-        from cpulaunch.serving.worker_metrics import WorkerMetrics  # Other launches start sooner without it.
+        from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics  # Other launches start sooner without it.
 
         return WorkerMetrics(self._loop, self._console, self._state)
 

@@ -3,28 +3,27 @@
 import time
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cpulaunch.core.model import Note, counted
 from cpulaunch.core.supervision import LEAVING, UP, Change, SlotId, State
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.serving import advice
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Client
-from cpulaunch.supervisor.events import ChangeEnded, ChangeRequested, ChangeStopped
-from cpulaunch.supervisor.output import Output
+from cpulaunch.supervisor.memory.room import Room
+from cpulaunch.supervisor.output.output import Output
+from cpulaunch.supervisor.processes.templates import Templates
+from cpulaunch.supervisor.processes.workers import Workers
 from cpulaunch.supervisor.replanning import CurrentPlan
-from cpulaunch.supervisor.room import Room
+from cpulaunch.supervisor.rules.events import ChangeEnded, ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.status import Status
-from cpulaunch.supervisor.templates import Templates
-from cpulaunch.supervisor.workers import Workers
 from cpulaunch.supervisor.working_folder import WorkingFolder
 
 if TYPE_CHECKING:
-    from cpulaunch.supervisor.mirror import Mirror
+    from cpulaunch.supervisor.mirror.mirror import Mirror
 
 _MAX_WAITING = 16
 _SLOW_TO_LEAVE = 6.0

@@ -3,11 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import counted
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.host import processes
 from cpulaunch.jobs.job import Job
 from cpulaunch.linux import affinity

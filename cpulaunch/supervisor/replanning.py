@@ -1,5 +1,7 @@
 """The one current plan of a running launch, and how it follows `scale` and the cgroup."""
 
+from collections.abc import Callable, Mapping
+
 from cpulaunch.console import Console
 from cpulaunch.core.model import Machine, Request
 from cpulaunch.core.supervision import SlotId
@@ -12,17 +14,18 @@ from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.prepare import prepare_again
 from cpulaunch.linux import affinity
-from cpulaunch.supervisor.descendants import Descendants
+
+ListProcesses = Callable[[], Mapping[int, SlotId]]  # returns the slot of each descendant, by pid
 
 
 class CurrentPlan:
     """Everything in the supervisor reads the plan from here."""
 
-    def __init__(self, prepared: Prepared, descendants: Descendants, console: Console) -> None:
+    def __init__(self, prepared: Prepared, list_processes: ListProcesses, console: Console) -> None:
         self.first = self.prepared = prepared
         self.jobs = prepared.started
         self.earlier_jobs: dict[int, Job] = {}  # the last job of each rank that a plan has dropped
-        self._descendants = descendants
+        self._list_processes = list_processes
         self._console = console
         self._mounts = Cgroups(Sysroot()).mounts
         self._limits: object = None
@@ -64,7 +67,7 @@ class CurrentPlan:
         self.earlier_jobs |= {rank: job for rank, job in earlier.items() if rank not in self.jobs}
         self._console.notes(claiming.hold(prepared.machine, prepared.request, prepared.plan, prepared.settings))
         refused = set()
-        for pid, key in self._descendants.refresh().items():
+        for pid, key in self._list_processes().items():
             job = self.jobs.get(running[key].rank) if key in running else None
             if job is None or not job.pinned:
                 continue

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from cpulaunch.core.supervision import UP, SlotId, State
 from cpulaunch.host import memory, processes, sizes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.serving import advice, judge
+from cpulaunch.serving import advice
+from cpulaunch.serving.readiness import judge
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Message
-from cpulaunch.supervisor.descendants import Descendants
+from cpulaunch.supervisor.processes.descendants import Descendants
+from cpulaunch.supervisor.processes.workers import Workers
 from cpulaunch.supervisor.replanning import CurrentPlan
-from cpulaunch.supervisor.workers import Workers
 
 # The name, the kind, the key of a worker's figure, and the help.
 _WORKER_METRICS = (

@@ -6,29 +6,31 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import LEAVING, Phase, SlotId
-from cpulaunch.core.tuples import NamedTuple
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
 from cpulaunch.serving.service import Service
-from cpulaunch.supervisor import control, events, lifecycle, sweep
+from cpulaunch.supervisor import control
 from cpulaunch.supervisor.changes import ChangeOrder, Changes
 from cpulaunch.supervisor.confinement import Confinement
-from cpulaunch.supervisor.descendants import Descendants
-from cpulaunch.supervisor.events import Action, Event, Exit, Report
-from cpulaunch.supervisor.loading import Loading
-from cpulaunch.supervisor.output import Output
+from cpulaunch.supervisor.memory.loading import Loading
+from cpulaunch.supervisor.memory.room import Room
+from cpulaunch.supervisor.output.output import Output
+from cpulaunch.supervisor.processes import sweep
+from cpulaunch.supervisor.processes.descendants import Descendants
+from cpulaunch.supervisor.processes.templates import Templates
+from cpulaunch.supervisor.processes.workers import Workers
 from cpulaunch.supervisor.replanning import CurrentPlan
-from cpulaunch.supervisor.room import Room
+from cpulaunch.supervisor.rules import events, lifecycle
+from cpulaunch.supervisor.rules.events import Action, Event, Exit, Report
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.systemd import Notifier
-from cpulaunch.supervisor.templates import Templates
-from cpulaunch.supervisor.workers import Workers
 
 # The kernel announces neither a new cpuset nor a moved thread, so both are polled.
 PATROL_INTERVAL = 1.0
@@ -66,7 +68,7 @@ class Supervisor:
             if os.getpid() != 1:  # That adopts them anyway.
                 self.console.warn("this kernel has no subreaper, so a daemon may outlive the launch; run as PID 1")
         self._descendants = Descendants()
-        self._current = CurrentPlan(prepared, self._descendants, self.console)
+        self._current = CurrentPlan(prepared, self._descendants.refresh, self.console)
         self._templates = Templates(self._current, self._loop, self.console, caller)
         self._held: frozenset[int] = frozenset()
         self._workers = Workers(self._descendants, self._output, self._current, self._templates)
@@ -79,7 +81,7 @@ class Supervisor:
         self._loading = Loading(self._current, self._workers, self._service, room, self.console)
         self._mirror = None
         if prepared.mirrors:
-            from cpulaunch.supervisor.mirror import Mirror  # Other launches start sooner without it.
+            from cpulaunch.supervisor.mirror.mirror import Mirror  # Other launches start sooner without it.
 
             self._mirror = Mirror(prepared, self._loop, self.console)
         self._changes = Changes(
@@ -89,7 +91,7 @@ class Supervisor:
         self._notifier = Notifier(prepared.inherited, self.console)
         self._recycling = None
         if policy.max_memory:
-            from cpulaunch.supervisor.recycling import Recycling  # Other launches start sooner without it.
+            from cpulaunch.supervisor.memory.recycling import Recycling  # Other launches start sooner without it.
 
             self._recycling = Recycling(policy.max_memory, self._descendants, self.console)
 
@@ -99,7 +101,7 @@ class Supervisor:
         self._status = Status(self._current, self._workers, self._descendants, self._service)
         self._metrics = None
         if address := prepared.settings.serving.metrics:
-            from cpulaunch.serving.metrics import MetricsServer  # Other launches start sooner without it.
+            from cpulaunch.serving.metrics.server import MetricsServer  # Other launches start sooner without it.
 
             self._metrics = MetricsServer(
                 address,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import State
-from cpulaunch.serving.notify import VARIABLE
+from cpulaunch.serving.readiness.notify import VARIABLE
 
 
 def withheld_from_workers(environ: Mapping[str, str]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cpulaunch.bench import other_work
+from cpulaunch.bench.trial import other_work
 from tests.support.running import run, until
 
 QUICK = "--rounds", 2, "--warmup", 0

@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from cpulaunch.bench import doubts, gate_summary, result_file
+from cpulaunch.bench import doubts
+from cpulaunch.bench.gate import result_file
 from cpulaunch.bench.measure import Measure, Sample
-from tests.bench.nights import night
+from cpulaunch.bench.report import gate_summary
+from tests.bench.gate.nights import night
 from tests.support.running import SERVE, free_ports, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]

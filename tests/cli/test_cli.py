@@ -196,8 +196,8 @@ def test_the_launch_path_loads_nothing_slow():
         return {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
 
     loaded = modules(CPULAUNCH, "-n", "2", "true") - modules("-c", "import click")
-    assert "cpulaunch.supervisor.lifecycle" in loaded
-    assert "cpulaunch.supervisor.lifecycle" not in modules(CPULAUNCH, "true")
+    assert "cpulaunch.supervisor.rules.lifecycle" in loaded
+    assert "cpulaunch.supervisor.rules.lifecycle" not in modules(CPULAUNCH, "true")
     libraries = (
         "asyncio click.shell_completion cpuinfo difflib importlib.metadata locale psutil shlex subprocess tarfile"
     )

@@ -1,13 +1,13 @@
 import pytest
 
 from tests.guest.cgroups import Cgroup
-from tests.preload.project import Project
+from tests.hook.preload.project import Project
 from tests.support.running import PATIENCE, ROOT, parse_reports, run
 
 
 @pytest.mark.thorough  # CI has it in the peers tier, unpinned.
 def test_forked_workers_compute_with_several_threads_in_every_library(tmp_path):
-    command = "-n", 2, "--preload", "--strict", "--", "python", "-m", "tests.preload.libraries"
+    command = "-n", 2, "--preload", "--strict", "--", "python", "-m", "tests.hook.preload.libraries"
     env = {"XDG_CACHE_HOME": str(tmp_path)}
     result = run(*command, cwd=ROOT, env=env, before=Cgroup("4-7").enter, timeout=2 * PATIENCE)
     assert result.returncode == 0, result.stderr

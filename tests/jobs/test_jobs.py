@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from cpulaunch.errors import UsageError
-from cpulaunch.jobs import malloc_and_openmp
+from cpulaunch.jobs.libraries import malloc_and_openmp
 from cpulaunch.jobs.settings import Environment
 from cpulaunch.planning.variables import THREAD_VARIABLES
 from tests.support.running import WORKER, assert_refused, parse_reports, reports, require, run, run_json, script

@@ -29,7 +29,7 @@ def openvino_folder():
 
 def onnx_programs():
     """Return a folder that holds Node, npm's ONNX Runtime 1.19.2, a C and a Node program on it, and a model."""
-    sources = [*HERE.glob("onnx_pool.*"), HERE / "pools.py", HERE.parent / "jobs" / "count_cpus.c"]
+    sources = [*HERE.glob("onnx_pool.*"), HERE / "pools.py", HERE.parent / "jobs" / "libraries" / "count_cpus.c"]
     with own_folder("native-onnx") as folder:
         last = folder / "relu.onnx"
         if not last.exists() or any(source.stat().st_mtime > last.stat().st_mtime for source in sources):
@@ -61,10 +61,11 @@ def both_onnx_programs(folder):
 
 
 def counting_program(folder, *flags):
-    """Compile tests/jobs/count_cpus.c into `folder`."""
+    """Compile tests/jobs/libraries/count_cpus.c into `folder`."""
     program = Path(folder, "count_cpus")
     subprocess.run(
-        [require("cc"), *flags, "-o", program, HERE.parent / "jobs" / "count_cpus.c", "-pthread"], check=True
+        [require("cc"), *flags, "-o", program, HERE.parent / "jobs" / "libraries" / "count_cpus.c", "-pthread"],
+        check=True,
     )
     return program
 

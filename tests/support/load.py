@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 
-from cpulaunch.bench.http_load import _UnixConnection
+from cpulaunch.bench.load.http_load import _UnixConnection
 from tests.support.running import PATIENCE, until
 
 _MAX_REQUESTS = 50_000

@@ -1,4 +1,4 @@
-"""Fork a worker, and give it all that an exec would have. supervisor/template.py is the other end."""
+"""Fork a worker, and give it all that an exec would have. supervisor/processes/template.py is the other end."""
 
 from __future__ import annotations
 

@@ -1,0 +1,157 @@
+"""The built-in client. Requests come at random times, each on a new connection, and wait for no earlier answer.
+
+It runs as a process of its own, so that the benchmark's own work delays no request, and prints a line of JSON a step.
+"""
+
+import http.client
+import json
+import pickle
+import random
+import resource
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from math import inf
+from pathlib import Path
+from typing import NamedTuple
+
+from cpulaunch.bench import statistics
+from cpulaunch.bench.load import capacity
+from cpulaunch.bench.load.capacity import Goal, Offer, Step
+from cpulaunch.errors import TrialError
+
+_MOST_AT_ONCE = 2000
+_FIRST_TIMEOUT, _TIMEOUT = 120.0, 10.0  # A server may load its model at the first request.
+_BUSY = 0.75  # of one CPU, which is all that Python's threads can use
+_LATE = 0.05
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: Mapping[str, bytes]
+    body: bytes | None
+
+
+class Order(NamedTuple):
+    """All that the client of one trial is told."""
+
+    request: Request
+    goal: Goal
+    seed: int = 0
+    addresses: Sequence[tuple[str, int]] = ()
+    workers: int = 1
+
+
+class _Exchange(NamedTuple):
+    due: float
+    sent: float
+    ended: float
+    failure: str
+    answer: str
+
+    @property
+    def latency(self) -> float:
+        return inf if self.failure else self.ended - self.due
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    """For an address that is a path, with port 0."""
+
+    def __init__(self, path: str, _: int, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._path = path
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._path)
+
+
+class Client:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self.threads = ThreadPoolExecutor(_MOST_AT_ONCE)
+        self._shown = 0
+        self._slowest_alone = 0.0
+
+    def _exchange(self, address: tuple[str, int], due: float, timeout: float) -> _Exchange:
+        sent, failure, answer, request = time.monotonic(), "", b"", self._order.request
+        connection = (http.client.HTTPConnection if address[1] else _UnixConnection)(*address, timeout=timeout)
+        try:
+            connection.request(request.method, request.path, request.body, request.headers)
+            with connection.getresponse() as response:
+                answer = response.read()
+            failure = "" if 200 <= response.status < 300 else f"status {response.status}"
+        except TimeoutError:
+            failure = f"no answer in {timeout:.0f} s"
+        except (OSError, http.client.HTTPException) as error:
+            failure = getattr(error, "strerror", None) or "the answer is cut short, or is not HTTP"
+        finally:
+            connection.close()
+        return _Exchange(due, sent, time.monotonic(), failure, answer[:300].decode(errors="replace") if failure else "")
+
+    def offer(self, offer: Offer) -> Step:
+        # Arms in one round get the same arrivals, so that luck in those cancels.
+        dice = random.Random(f"{self._order.seed} {self._shown} {offer.percentile}")
+        timeout = (
+            _FIRST_TIMEOUT if offer.requests == 1 else _TIMEOUT + 5 * (self._order.goal.limit or self._slowest_alone)
+        )
+        # Given their number, Poisson arrivals are uniform.
+        offsets = sorted(dice.random() * offer.requests / offer.rate for _ in range(offer.requests))
+        began, cpu_before = time.monotonic(), time.process_time()
+        sent: list[Future[_Exchange]] = []
+        judged = missed = 0
+        for offset in offsets:
+            time.sleep(max(0.0, began + offset - time.monotonic()))
+            sent.append(
+                self.threads.submit(self._exchange, dice.choice(self._order.addresses), began + offset, timeout)
+            )
+            while offsets[judged] + offer.limit < offset:
+                missed += not sent[judged].done() or sent[judged].result().latency > offer.limit
+                judged += 1
+            if missed > offer.requests / 10:
+                break
+        cpu = (time.process_time() - cpu_before) / max(_LATE, time.monotonic() - began)
+        exchanges = [one.result() for one in sent]
+        if offer.requests == 1:
+            self._slowest_alone = max(self._slowest_alone, exchanges[0].ended - began)
+        lateness = statistics.percentile(sorted(one.sent - one.due for one in exchanges), 90)
+        failed = next((one for one in exchanges if one.failure), exchanges[0])
+        latencies = sorted(one.latency for one in exchanges)
+        answers = sorted(one.ended for one in exchanges if not one.failure)
+        served = capacity.served(offer.rate, [one.due for one in exchanges], answers)
+        is_bound = cpu > _BUSY or lateness > min(_LATE, offer.limit / 4)
+        step = Step(offer.rate, latencies, served, failed.failure, failed.answer, is_bound)
+        if offer.percentile:
+            self._shown += 1
+            _print("step", _summary(step, offer.percentile))
+        return step
+
+
+def _summary(step: Step, wanted: int) -> dict[str, float | None]:
+    def milliseconds(percent: int) -> float | None:
+        latency = statistics.percentile(step.latencies, percent)
+        return None if latency == inf else 1000 * latency
+
+    percent = min(wanted, statistics.supported_percentile(len(step.latencies)))
+    counts = {"rate": step.rate, "requests": len(step.latencies), "failed": step.failed, "percentile": percent}
+    return {**counts, "latency": milliseconds(percent), "median": milliseconds(50)}
+
+
+def _print(kind: str, value: object) -> None:
+    print(json.dumps({kind: value}), flush=True)
+
+
+def main() -> None:
+    order: Order = pickle.loads(Path(sys.argv[1]).read_bytes())
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    threading.stack_size(512 << 10)
+    try:
+        _print("outcome", capacity.measure(Client(order).offer, order.goal, order.workers, time.monotonic))
+    except TrialError as error:
+        _print("error", [error.message, error.hint, error.output])

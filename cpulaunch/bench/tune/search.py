@@ -1,0 +1,226 @@
+"""`tune`'s search: race the layouts, then in spare time the libraries on the best, and confirm on fresh rounds."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import ceil, inf
+from typing import NamedTuple
+
+from cpulaunch.bench import statistics
+from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.results import Arm, Results, mean_latency, mean_score
+from cpulaunch.bench.rounds import Trial, run_round
+from cpulaunch.bench.tune.space import Choice
+from cpulaunch.core.model import Note, counted
+from cpulaunch.errors import TrialError
+
+_SURVIVING_FRACTION = 1 / 4
+_HOPELESS = 0.75  # of the leader's score
+_CLOSE = 0.95  # of the leader's score
+_FEWEST_ROUNDS = 2
+_FAILURES_BEFORE_GIVING_UP = 3
+_MORE_TIME = "raise --budget"
+
+
+class _Merit(NamedTuple):
+    """How good a candidate is. Any within the latency limit compares greater than all that are over it."""
+
+    meets_latency: bool
+    score: float  # over the limit, the inverse of the latency
+
+
+class Search:
+    """Fills in `results`. The trial and the clock are passed in, so that a simulated machine can stand in."""
+
+    def __init__(
+        self,
+        results: Results,
+        make_arm: Callable[[Choice], Arm],
+        trial: Trial,
+        clock: Callable[[], float],
+        budget: float,
+        rounds: int,
+        recorded: Callable[[], None] = lambda: None,
+        mirrored: Callable[[Choice, Sample], Choice | None] = lambda choice, sample: None,
+    ) -> None:
+        self._mirrored = mirrored
+        self._results = results
+        self._make_arm = make_arm
+        self._trial = trial
+        self._recorded = recorded
+        self._clock = clock
+        self._budget = budget
+        self._deadline = clock() + budget
+        self._rounds = rounds
+        self._durations: list[float] = []
+        self._untried = 0
+        self._last_tried = ""
+        self._failures = 0
+        self._most_workers = inf
+        self._last_failure = TrialError("no candidate was tried", _MORE_TIME)
+
+    def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
+        for _ in range(warmup):
+            with suppress(TrialError):  # The search will meet the failure again, and report it.
+                self._timed(self._arm(layouts[0]))
+        ranked = self._race(layouts, self._may_try_layout)
+        best, untried_layouts = ranked[0], self._untried
+        variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
+        # Three finalists may then need all their rounds.
+        leader = self._race([best, *variants], lambda _: self._affords(1 + 3 * self._rounds))[0]
+        finalists = dict.fromkeys([leader, *ranked[:2]])
+        arms = [self._arm(choice) for choice in reversed(finalists)]
+        self._confirm(self._with_simpler_rival(arms))
+        if untried_layouts:
+            message = f"the budget ran out with {counted(untried_layouts, 'layout')} of workers and threads untried"
+            self._results.notes.append(Note("budget", message, _MORE_TIME, warning=True))
+        elif self._untried:
+            message = f"there was no time left for {counted(self._untried, 'choice')} of allocator or the like"
+            self._results.notes.append(Note("budget", message, _MORE_TIME))
+
+    def _arm(self, choice: Choice) -> Arm:
+        if choice.name not in self._results.arms:
+            self._results.arms[choice.name] = self._make_arm(choice)
+        return self._results.arms[choice.name]
+
+    def _timed(self, arm: Arm) -> Sample:
+        self._last_tried = arm.name
+        began = self._clock()
+        try:
+            return self._trial(arm)
+        finally:
+            self._durations.append(self._clock() - began)
+
+    def _affords(self, trials: int, spare: float = 0.0) -> bool:
+        each = sum(self._durations) / max(1, len(self._durations))
+        return self._clock() + max(self._durations, default=0) + (trials - 1) * each <= self._deadline - spare
+
+    def _may_try_layout(self, is_first_look: bool) -> bool:
+        """Keep time to confirm two finalists: in all their rounds, or else in as many as a part of the budget holds."""
+        if not self._results.explored or self._affords(1 + 2 * self._rounds):
+            return True
+        if is_first_look and len(self._results.explored) == 1:
+            return self._affords(1)  # There is no winner to confirm yet.
+        return self._affords(1, spare=self._budget * (1 / 3 if is_first_look else 2 / 3)) and self._affords(
+            1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
+        )
+
+    def _race(self, choices: Sequence[Choice], may_try: Callable[[bool], bool]) -> list[Choice]:
+        """Try each once, and then again and again the best quarter. Return the last few, best first."""
+        explored = self._results.explored
+        racing = list(choices)
+        laps = 1
+        while True:
+            for choice in racing:
+                if len(explored.get(choice.name, ())) >= laps:
+                    continue
+                if choice.name not in explored and self._is_too_large(choice):
+                    self._results.left_out[choice.name] = f"at most {self._most_workers} of its workers fit in memory"
+                elif may_try(choice.name not in explored):
+                    sample = self._explore(choice)
+                    if laps == 1 and sample and (twin := self._mirrored(choice, sample)):
+                        racing.insert(racing.index(choice) + 1, twin)
+                elif choice.name not in explored:
+                    self._untried += 1
+            ranked = sorted((choice for choice in racing if choice.name in explored), key=self._merit, reverse=True)
+            if not ranked:
+                raise self._last_failure
+            lead = self._merit(ranked[0])
+            hopeless_below = _Merit(lead.meets_latency, lead.score * _HOPELESS)
+            close = [choice for choice in ranked if self._merit(choice) >= hopeless_below]
+            if len(close) == 1 or (len(ranked) <= 2 and laps > 1):
+                return ranked
+            survivors = max(2, ceil(len(ranked) * _SURVIVING_FRACTION))
+            racing = close[:survivors]
+            laps += 1
+
+    def _is_too_large(self, choice: Choice) -> bool:
+        is_open = self._most_workers < inf and choice.name not in self._results.left_out
+        return is_open and self._arm(choice).jobs > self._most_workers
+
+    def _merit(self, choice: Choice) -> _Merit:
+        samples = self._results.explored[choice.name]
+        if self._results.meets_latency(samples):
+            return _Merit(meets_latency=True, score=mean_score(samples))
+        latency = mean_latency(samples) or inf  # It has timed out.
+        return _Merit(meets_latency=False, score=1 / latency)
+
+    def _explore(self, choice: Choice) -> Sample | None:
+        try:
+            sample = self._timed(self._arm(choice))
+        except TrialError as error:
+            self._drop(choice.name, error)
+            return None
+        self._results.explored.setdefault(choice.name, []).append(sample)
+        self._recorded()
+        return sample
+
+    def _drop(self, name: str, error: TrialError) -> None:
+        """Many workers may not fit in memory, and that is an answer. A command that never works is not."""
+        self._last_failure = error
+        results = self._results
+        results.explored.pop(name, None)
+        results.samples.pop(name, None)
+        results.left_out[name] = error.message.partition(": ")[2]  # without the arm's name
+        results.last_output[name] = error.output.strip().rpartition("\n")[2][:200]
+        if error.fits and "--memory-allocator" not in results.arms[name].options:  # That changes a worker's size.
+            self._most_workers = min(self._most_workers, error.fits)
+        self._failures += not error.fits
+        if not results.explored and self._failures >= _FAILURES_BEFORE_GIVING_UP:
+            raise error
+
+    def _with_simpler_rival(self, finalists: list[Arm]) -> list[Arm]:
+        """A simpler launch that lost the search by a little may have lost by luck, so it gets fresh rounds too."""
+        results = self._results
+        lead = max(mean_score(results.explored[arm.name]) for arm in finalists)
+        close = []
+        for name, samples in results.explored.items():
+            if results.meets_latency(samples) and mean_score(samples) >= lead * _CLOSE:
+                close.append(results.arms[name])
+        simplest = min([*finalists, *close], key=_complexity)
+        if simplest in finalists or not self._affords((len(finalists) + 1) * _FEWEST_ROUNDS):
+            return finalists
+        return [simplest, *finalists]
+
+    def _confirm(self, arms: list[Arm]) -> None:
+        """The search favours lucky samples, so the verdict rests on new ones alone."""
+        done = 0
+        while arms and done < self._rounds and self._affords(len(arms)):
+            try:
+                run_round(arms, done, self._timed, self._results.samples, self._recorded)
+                done += 1
+            except TrialError as error:
+                self._drop(self._last_tried, error)
+                arms = [arm for arm in arms if arm.name != self._last_tried]
+        if not arms:
+            raise self._last_failure
+        if done < min(_FEWEST_ROUNDS, self._rounds):
+            message = "the budget left no time to confirm the result"
+            self._results.notes.append(Note("unconfirmed", message, _MORE_TIME, warning=True))
+
+
+def _complexity(arm: Arm) -> tuple[int, int]:
+    """Fewer options are simpler, and then fewer workers, each of which holds a model."""
+    return sum(word.startswith("--") for word in arm.options), len(arm.plan.get("workers", ()))
+
+
+def recommended(results: Results) -> Arm | None:
+    """Return the simplest of the arms that tie for the fastest."""
+    return None if results.is_busy else min(tied_for_fastest(results), key=_complexity, default=None)
+
+
+def tied_for_fastest(results: Results) -> list[Arm]:
+    """List them within the latency limit, fastest first: by fresh rounds if there were any, else by the search."""
+    fresh = results.samples if all(results.samples.values()) else {}
+    others = {name: samples for name, samples in results.explored.items() if name not in fresh}
+    for samples in fresh, others:
+        within = [name for name in samples if results.meets_latency(samples[name])]
+        within.sort(key=lambda name: mean_score(samples[name]), reverse=True)
+        if within:
+            fastest = samples[within[0]]
+            return [results.arms[name] for name in within if _ties(samples[name], fastest, samples is fresh)]
+    return []
+
+
+def _ties(ours: Sequence[Sample], fastest: Sequence[Sample], in_same_rounds: bool) -> bool:
+    is_beaten = in_same_rounds and statistics.beats([one.score for one in fastest], [one.score for one in ours])
+    return mean_score(ours) >= _CLOSE * mean_score(fastest) and not is_beaten

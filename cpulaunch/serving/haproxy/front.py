@@ -1,0 +1,160 @@
+"""HAProxy as the front: it has the address of `--listen`, and each worker a loopback port to itself."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from cpulaunch.console import Console
+from cpulaunch.core.model import Address
+from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State, Traffic
+from cpulaunch.jobs.job import Prepared
+from cpulaunch.linux.endpoints import Endpoint
+from cpulaunch.linux.loop import Loop
+from cpulaunch.serving import client_affinity
+from cpulaunch.serving.haproxy import private_ports
+from cpulaunch.serving.haproxy.controller import Haproxy
+from cpulaunch.serving.readiness import judge
+from cpulaunch.serving.sockets.addresses import Addresses
+from cpulaunch.serving.sockets.listener import Listener, Seat
+from cpulaunch.serving.sockets.named import open_named
+
+_HAPROXY: SlotId = 0  # the first seat, which is made with the listener
+
+
+class HaproxyFront:
+    """Requests wait in HAProxy's one queue, and go to a worker that has a free place."""
+
+    def __init__(self, prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> None:
+        self._addresses = addresses
+        self._console = console
+        self._public = open_named(prepared, console.warn)[0]
+        self._public.steer({_HAPROXY})
+        self.endpoint: Endpoint | None = self._public.endpoint
+        self._serving = prepared.settings.serving
+        self._chosen: dict[SlotId, Address] = {}  # the workers that get requests
+        self._by_rank: list[SlotId] = []
+        self._private_ports: dict[SlotId, int] = {}
+        self._found: dict[SlotId, Address] = {}  # where each worker has bound its private port
+        self._quiet_since: float | None = None  # in a stop
+        self._haproxy = Haproxy(prepared, self._public.seats[_HAPROXY].socket, loop, console)
+        self._haproxy.start()
+
+    def private_port(self, key: SlotId) -> int:
+        self.ended(key)
+        self._private_ports[key] = private_ports.choose(self._private_ports.values())
+        return self._private_ports[key]
+
+    def ended(self, key: SlotId) -> None:
+        if self._private_ports.pop(key, None):
+            self._found.pop(key, None)
+            self._haproxy.retire(key)
+
+    def _reachable(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> dict[SlotId, Address]:
+        """Return where the workers accept connections. One that was told `localhost` may have taken ::1."""
+        up = (state.ids(*UP) & self._private_ports.keys()) - self._found.keys()
+        new = [key for key in up if verdicts[key].state == "serving"]
+        for key, ports in self._addresses.own_ports(new).items() if new else ():
+            for own in reversed(ports):
+                if own.endpoint.port == self._private_ports[key]:
+                    self._found[key] = Address(*own.endpoint.nearby[1][:2])
+        held = ((key, one, seat) for one in self._addresses.listeners.values() for key, seat in one.seats.items())
+        return self._found | {
+            key: Address(*one.endpoint.address)
+            for key, one, seat in held
+            if seat.probe.accepted and not one.is_for_metrics
+        }
+
+    def add(self, key: SlotId, wanted: Endpoint | None = None) -> Seat:
+        for listener, _ in self._addresses.places_of(key):
+            if not listener.is_for_metrics:
+                return listener.seat_for(key)
+        listener = Listener.private(key, self._console.warn)
+        self._addresses.listeners[listener.endpoint] = listener
+        return listener.seats[key]
+
+    def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
+        reachable = self._reachable(state, verdicts)
+        if state.stopping:  # They work off the queue together.
+            chosen = self._chosen.keys() & state.ids(Phase.DRAINING) & reachable.keys()
+        elif self._serving.balance == "clients":
+            self._by_rank = client_affinity.worker_of_each_rank(
+                state, {key: verdicts[key] for key in reachable.keys() & verdicts}
+            )
+            chosen = set(self._by_rank)
+        else:
+            chosen = judge.receivers({key: verdicts[key] for key in reachable.keys() & verdicts})
+        self._chosen = {key: reachable[key] for key in chosen}
+        self._haproxy.steer(self._chosen, self._by_rank)
+        listeners = {
+            key: one for one in self._addresses.listeners.values() if not one.is_for_metrics for key in one.seats
+        }
+        for listener in self._addresses.listeners.values():
+            if listener.is_for_metrics:
+                listener.steer({key for key, seat in listener.seats.items() if seat.probe.accepted})
+        for key, listener in listeners.items():
+            if not listener.seats[key].taken:
+                self._haproxy.retire(key)
+                self._hand_back(listener.seats[key])
+        self._addresses.close_empty()
+
+    def _hand_back(self, seat: Seat) -> None:
+        """What a worker has left unaccepted never reached it, so any other may have it, whatever its method."""
+        if not (seat.listens and seat.waiting()):
+            return
+        descriptor = seat.socket.fileno()
+        blocking = os.get_blocking(descriptor)
+        os.set_blocking(descriptor, False)
+        with contextlib.suppress(OSError):  # The queue is empty.
+            while True:
+                self._haproxy.hand_back(seat.socket.accept()[0])
+        os.set_blocking(descriptor, blocking)
+
+    def drain(self, state: State, now: float) -> frozenset[SlotId]:
+        """A worker has drained when it has answered all that it was sent. In a stop, the queue must be empty too."""
+        is_known, traffic = self._haproxy.count(), self._haproxy.traffic
+        done = {key for key in state.ids(Phase.DRAINING) if is_known and not traffic.active.get(key)}
+        if state.stopping and self._haproxy.is_silent:
+            done = set(state.ids(Phase.DRAINING))  # A stop does not wait for an HAProxy that hangs.
+        elif state.stopping and not self._has_finished(traffic, now):
+            done -= self._chosen.keys()
+        return frozenset(done)
+
+    def unanswered(self, key: SlotId) -> int:
+        return self._haproxy.traffic.active.get(key, 0)
+
+    def _has_finished(self, traffic: Traffic, now: float) -> bool:
+        """In a stop, keep new clients at the gate, and wait until those that are in have their answers."""
+        if self._quiet_since is None:
+            self._quiet_since = now
+            self._haproxy.end_keep_alive()
+        if self._public.turn_clients_away() or traffic.queued or any(traffic.active.values()):
+            self._quiet_since = now
+        return self._haproxy.counted_at >= self._quiet_since + SETTLE
+
+    def remove(self, key: SlotId) -> None:
+        if not self._haproxy.is_busy:  # Until then it may still send requests there. The service asks again.
+            for listener, _ in self._addresses.places_of(key):
+                listener.discard(key)
+
+    def load(self) -> Traffic:
+        self._haproxy.count()
+        return self._haproxy.traffic
+
+    def give_way(self, rank: int) -> str:
+        return (
+            f"worker {rank} binds port {self._public.endpoint.port} by itself, as granian and gRPC do, "
+            "so HAProxy cannot stand in front of it; write {port} where its command has that number"
+        )
+
+    def adopt(self, prepared: Prepared) -> None:
+        self._haproxy.adopt(prepared)
+
+    def patrol(self) -> str | None:
+        self._haproxy.patrol()
+        fault, self._haproxy.fault = self._haproxy.fault, None
+        return fault
+
+    def close(self) -> None:
+        self._haproxy.turn_away_the_rest()
+        self._haproxy.close()
+        self._public.close()

@@ -1,0 +1,57 @@
+"""Count what one worker has to do, from the kernel's figures."""
+
+from collections.abc import Mapping, Sequence
+
+from cpulaunch.core.supervision import Connection
+from cpulaunch.host import network
+from cpulaunch.serving.kernel import least_busy
+from cpulaunch.serving.sockets.listener import Seat
+
+
+class Workload:
+    """A survey of connections is too slow for each arrival. In between, every new descriptor counts as a request."""
+
+    def __init__(self, seats: Sequence[Seat]) -> None:
+        self.seats = seats
+        self._pids: list[int] = []
+        self._sockets: set[int] = set()
+        self._idle_descriptors = self._in_use = 0
+        self.unanswered = self._queued = 0
+        self.idle_at = 0.0
+        self.is_hidden = False  # as the descriptors of another user's process are
+
+    @property
+    def load(self) -> float:
+        return least_busy.load(self.unanswered, self._queued, self._in_use)
+
+    def list_sockets(self, pids: Sequence[int]) -> None:
+        """Begin a survey. Only the processes that hold a seat can accept connections."""
+        self._pids, self._sockets, self._idle_descriptors = [], set(), 0
+        for pid in pids:
+            sockets, descriptors = network.sockets_and_descriptors(pid)
+            if any(seat.inode in sockets for seat in self.seats):
+                self._pids.append(pid)
+                self._sockets |= sockets
+                self._idle_descriptors += descriptors
+        self.is_hidden = bool(pids) and not self._pids and network.may_hold(pids, self.seats[0].inode)
+
+    @property
+    def is_visible(self) -> bool:
+        """A worker that is still loading has no seat yet."""
+        return bool(self._pids)
+
+    def survey(self, connections: Mapping[int, Connection]) -> None:
+        own = [connections[inode] for inode in self._sockets & connections.keys()]
+        self._idle_descriptors -= sum(map(least_busy.is_unanswered, own))
+        self._in_use = sum(map(least_busy.is_in_use, own))
+
+    def count(self, now: float) -> int:
+        """Return by how many requests the load has risen."""
+        before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
+        # Last, or one that is accepted meanwhile would count twice.
+        self._queued = sum(seat.queued for seat in self.seats)
+        self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
+        self._idle_descriptors = min(self._idle_descriptors, descriptors)
+        self.unanswered = self._queued + descriptors - self._idle_descriptors
+        self.idle_at = self.idle_at if self.load else now
+        return max(0, self.unanswered - before)

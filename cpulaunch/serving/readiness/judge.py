@@ -1,0 +1,132 @@
+"""Decide a worker's state from what it has told and what has been seen. Pure: this is the only place that does."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from math import inf
+from typing import NamedTuple
+
+from cpulaunch.core.supervision import UP, Connection, Phase, Slot, SlotId
+
+STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
+# Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
+PASSED_OVER_AFTER, REPORTED_AFTER = 2.0, 5.0
+SLOW_START = 30.0  # A worker that does not serve by then is named, with what is missing.
+_LONGEST_PAUSE = 5.0  # in an answer
+
+_STATE_OF_PHASE = {
+    Phase.WAITING: "waiting",
+    Phase.DRAINING: "draining",
+    Phase.STOPPING: "stopping",
+    Phase.DONE: "ended",
+}
+
+
+class Source(Enum):
+    """What shows that a worker serves."""
+
+    HEALTH = auto()
+    NOTIFY = auto()
+    TIME = auto()
+    PORT = auto()
+
+
+class Rules(NamedTuple):
+    """Chosen once for the launch."""
+
+    source: Source
+    ready_after: float = 0.0
+    health_timeout: float = inf
+
+
+class Observation(NamedTuple):
+    """All that is known of one worker."""
+
+    ports: int = 0  # that it was given, or has been seen to accept on; 1 if one is still to come
+    accepting: int = 0  # those of them on which it has accepted a connection
+    earlier_ports: int = 0  # of the worker that last served in its place
+    notified: bool = False
+    healthy: bool = False  # its last answer to --health was a 2xx
+    healthy_at: float | None = None  # of the last 2xx that came from this worker for certain
+    advanced_at: float = -inf  # when it was last seen to take connections from a queue
+    stuck_since: float = inf  # connections have waited since then, and it has taken none
+
+
+class Verdict(NamedTuple):
+    """`preference` orders workers for new connections, and is None for one that must get none."""
+
+    state: str
+    preference: tuple[bool, bool] | None = None
+    is_hung: bool = False
+    is_not_accepting: bool = False
+    can_be_replaced: bool = True  # something would show that a successor serves
+
+
+def rules(
+    *, health: bool, notify: bool, ready_after: float | None, ready_timeout: float, health_timeout: float
+) -> Rules:
+    if health:
+        return Rules(Source.HEALTH, health_timeout=health_timeout)
+    if notify:
+        return Rules(Source.NOTIFY)
+    if ready_after is not None or not ready_timeout:
+        return Rules(Source.TIME, ready_after or 0.0)
+    return Rules(Source.PORT)
+
+
+def judge(rules: Rules, slot: Slot, seen: Observation, now: float) -> Verdict:
+    is_known = rules.source is not Source.PORT or seen.ports > 0
+    if slot.phase not in UP:
+        return Verdict(_STATE_OF_PHASE[slot.phase], can_be_replaced=is_known or slot.phase is not Phase.WAITING)
+    serves = _serves(rules, slot, seen, now)
+    if serves:
+        state = "serving"
+    elif not is_known:
+        state = "running"
+    else:
+        state = "starting" if slot.phase is Phase.STARTING else "unresponsive"
+    stuck_for = now - seen.stuck_since
+    # A successor can still be taken away, so it gets connections only if no other does.
+    preference = slot.replaces is None, stuck_for < PASSED_OVER_AFTER
+    return Verdict(
+        state,
+        preference if serves or rules.source is Source.PORT else None,
+        is_hung=now >= hung_at(rules, seen),
+        is_not_accepting=stuck_for >= REPORTED_AFTER,
+        can_be_replaced=is_known,
+    )
+
+
+def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
+    if rules.source is Source.HEALTH:
+        return seen.healthy
+    if rules.source is Source.NOTIFY:
+        return seen.notified
+    if rules.source is Source.TIME:
+        return slot.phase is Phase.RUNNING or now >= slot.spawned + rules.ready_after
+    is_new = slot.on_trial and slot.phase is Phase.STARTING
+    return seen.accepting >= max(1, seen.ports, seen.earlier_ports if is_new else 0)
+
+
+def hung_at(rules: Rules, seen: Observation) -> float:
+    """The clock starts at the first 2xx. A worker that works off a queue will reach the check in it."""
+    if seen.healthy_at is None:
+        return inf
+    return max(seen.healthy_at, seen.advanced_at if seen.healthy else -inf) + rules.health_timeout
+
+
+def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:
+    """Choose, of the workers that accept on a port, those that get its new connections."""
+    best = max((verdict.preference for verdict in accepting.values() if verdict.preference), default=None)
+    return {key for key, verdict in accepting.items() if best and verdict.preference == best}
+
+
+def is_owed(connection: Connection, cut_off: float, limit: float) -> bool:
+    """Whether a drain, which began `cut_off` seconds ago and may take `limit`, must wait for this connection.
+
+    Requests after a first one do not count, or a keep-alive client could hold a worker for ever.
+    """
+    if not connection.has_received:
+        return False
+    if not connection.has_sent or connection.last_received < connection.last_sent:
+        return connection.last_sent > cut_off
+    return connection.last_received > cut_off and connection.last_sent < min(_LONGEST_PAUSE, limit / 3)

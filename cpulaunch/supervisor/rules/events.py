@@ -1,0 +1,118 @@
+"""What the lifecycle is told, and what it answers."""
+
+from signal import Signals
+from typing import NamedTuple
+
+from cpulaunch.core.supervision import Change, SlotId
+
+
+class Exit(NamedTuple):
+    """A worker's end. `status` is 128+n after signal n."""
+
+    slot: SlotId
+    status: int
+    cause: str
+    unanswered: int = 0
+    is_for_memory: bool = False
+
+
+class Exited(NamedTuple):
+    exits: tuple[Exit, ...]
+
+
+class StopRequested(NamedTuple):
+    """`informed` holds the workers that got the signal from the terminal already. `killed` get no grace."""
+
+    signal: int
+    informed: frozenset[SlotId] = frozenset()
+    status: int = 0
+    killed: frozenset[SlotId] = frozenset()
+
+
+class StartOver(NamedTuple):
+    """In the first start, end these workers. Those of the `wanted` ranks start again, and `killed` get no grace."""
+
+    slots: frozenset[SlotId]
+    wanted: frozenset[int]
+    killed: frozenset[SlotId]
+
+
+class HungUp(NamedTuple):
+    """HUP has been relayed. A worker that dies of it ends the launch, whatever the restart policy."""
+
+
+class ChangeRequested(NamedTuple):
+    """Only while no other change is under way. Each is answered by exactly one ChangeEnded."""
+
+    change: Change
+    stale: frozenset[SlotId]
+
+
+class PortKnown(NamedTuple):
+    """The launcher knows of a port, on which it can see what a worker owes."""
+
+
+class Serving(NamedTuple):
+    """These workers serve now, and no others."""
+
+    slots: frozenset[SlotId]
+
+
+class Drained(NamedTuple):
+    """These draining workers owe no answer."""
+
+    slots: frozenset[SlotId]
+
+
+class Paused(NamedTuple):
+    """The launch, or only these workers, stood still for this long, which no worker is to blame for."""
+
+    seconds: float
+    slots: frozenset[SlotId] | None = None
+
+
+class Tick(NamedTuple):
+    """Time has passed. Workers of the `held` ranks cannot be started yet."""
+
+    held: frozenset[int] = frozenset()
+
+
+class Spawn(NamedTuple):
+    slot: SlotId
+
+
+class Send(NamedTuple):
+    slot: SlotId
+    signal: int
+
+
+class Report(NamedTuple):
+    message: str
+    event: str
+    rank: int | None = None
+    error: bool = False
+
+
+class ChangeStopped(NamedTuple):
+    """A change has failed. With `rolls_back`, the earlier plan holds again."""
+
+    blamed: SlotId | None
+    rolls_back: bool
+
+
+class ChangeEnded(NamedTuple):
+    """The last worker that the change has retired is gone."""
+
+    failure: str | None
+    cut_short: frozenset[int] = frozenset()
+
+
+Event = Exited | StopRequested | StartOver | HungUp | ChangeRequested | PortKnown | Serving | Drained | Paused | Tick
+Action = Spawn | Send | Report | ChangeStopped | ChangeEnded
+
+
+def describe(signal: int) -> str:
+    try:
+        return Signals(signal).name
+    except ValueError:
+        return f"signal {signal}"
