@@ -1,1 +1,1 @@
-"""`--preload`, inside the user's Python: a template imports a program's libraries, and workers are forked from it."""
+"""`--preload`: a template process imports the program's libraries, and forks the workers. Start at `template.py`."""

@@ -12,7 +12,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Collection, Container
 
-from .. import protocol, start
+from .. import patching, protocol
 from ..temporary import SharedFolders
 from . import effects, forking, too_late
 from .libraries import LAZY_PARTS, PATCHERS, SAFE
@@ -92,7 +92,7 @@ def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> tuple[di
     """Return what each import has read, and the listed libraries that are left to the workers."""
     folders = _first_folders(brief)
     _refuse_shadows(folders, loaded_at_start)
-    start.watch_seeds()
+    patching.arrange(patching.SEEDS, ["random", "numpy.random", "torch"])  # to learn which the imports give a seed
     sys.path[:0] = folders
     temporary, program = SharedFolders(), Program(brief)
     reads = _import_all(brief, program.imports, temporary)

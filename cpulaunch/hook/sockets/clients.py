@@ -10,7 +10,7 @@ import os
 import sys
 import time
 
-from . import protocol, worker
+from .. import protocol, worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import os
 import stat
 import time
 
-from . import protocol, worker
+from .. import protocol, worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

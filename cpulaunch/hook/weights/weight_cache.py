@@ -15,9 +15,9 @@ import shutil
 import time
 from typing import Any, Callable, Iterator
 
-from . import worker
-from .cache import private_folder
-from .temporary import remove_after_use
+from .. import worker
+from ..cache import private_folder
+from ..temporary import remove_after_use
 
 LIMIT = 8 << 30
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished"

@@ -15,7 +15,8 @@ import os
 import weakref
 from typing import Any, Callable
 
-from . import onnx_file, weight_cache, worker
+from .. import worker
+from . import onnx_file, weight_cache
 
 _FORMAT = 1  # Raise it when entries change.
 _OLDEST = 1, 21  # the first release that saves packed weights

@@ -7,7 +7,7 @@ import errno
 import os
 import sys
 
-from . import protocol, worker
+from .. import protocol, worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
