@@ -1,6 +1,6 @@
 """All that passes between the launcher and the hook: settings in one variable, and a few messages. Both are JSON.
 
-Every Python in a worker reads the settings as it starts, so this file imports nothing that Python has not loaded.
+Every Python in a worker reads the settings as it starts, so `json` is imported only where it is used.
 """
 
 import sys
@@ -138,36 +138,22 @@ class Order(Record):
 
 def decode(text: str) -> Record:
     """Raise ValueError for what `encode` has not written."""
+    import json
+
     kinds = {kind.__name__: kind for kind in Record.__subclasses__()}
     try:
-        fields = _parse(text)
+        fields = json.loads(text)
         return kinds[fields.pop("record")](**fields)
-    except (AttributeError, KeyError, TypeError, RecursionError, StopIteration, SystemError) as error:
+    except (AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a record: {text[:80]!r}") from error
 
 
 def settings_in(environ: "Mapping[str, str]") -> Settings:
-    """A wrapper may have dropped the variable, or mangled its quotes."""
+    """Return the settings in `environ`, or the defaults if it has none. Report unreadable ones on stderr."""
     try:
-        settings = decode(environ[VARIABLE])
-    except (KeyError, ValueError):
+        return Settings.read(environ[VARIABLE].encode()) if environ.get(VARIABLE) else Settings()
+    except ValueError:  # The message leaves out the value, which holds the worker's secret.
+        if sys.stderr:
+            effect = "so its settings, such as a shared port, do not apply"
+            sys.stderr.write(f"cpulaunch: cannot read {VARIABLE}, {effect}; have wrappers pass it on unchanged\n")
         return Settings()
-    return settings if isinstance(settings, Settings) else Settings()
-
-
-def with_first_python(encoded: str, pid: int) -> str:
-    """Add that field to settings without the json module."""
-    return f'{encoded[:-1]}, "first_python": {pid}}}'
-
-
-class _ScannerOptions:
-    strict = True
-    object_hook = object_pairs_hook = parse_constant = None
-    parse_int, parse_float = int, float
-
-
-def _parse(text: str) -> "Any":
-    """The json module would add milliseconds to every Python's start, and hide a program's own enum.py or re.py."""
-    if sys.implementation.name != "cpython":
-        return __import__("json").loads(text)
-    return __import__("_json").make_scanner(_ScannerOptions)(text, 0)[0]

@@ -10,8 +10,12 @@ _TEMPLATE_FAILED = 125
 
 
 def size_pools() -> None:
-    """Size the pools that read no variable. `cpulaunch.pin` calls this too."""
+    """Read the settings again, and size the pools that read no variable. `cpulaunch.pin` calls this."""
     worker.read_settings()
+    _patch_pools()
+
+
+def _patch_pools() -> None:
     patching.arrange(patching.POOLS, ["onnxruntime", "duckdb", "torch"], if_loaded=False)  # Their pools may be running.
     patching.arrange(patching.POOLS, ["numba", "joblib._parallel_backends", "openvino"])
     patching.arrange(patching.POOLS, ["llama_cpp", "llama_cpp.server.settings"])
@@ -76,14 +80,14 @@ def _run_template(settings: protocol.Settings) -> None:
 
 def start() -> None:
     """In a template this returns in each forked worker, whose Python then runs the program as usual."""
-    worker.read_settings()
+    worker.read_settings_before_program()
     settings = worker.settings
     if protocol.REDIRECT_PYTHON in os.environ and getattr(sys, "argv", [])[:1] == ["-m"]:
         from .redirect import redirect
 
         redirect()
     if "CPULAUNCH_WORKER_THREADS" in os.environ:
-        size_pools()
+        _patch_pools()
     if settings.cache:
         patching.arrange(patching.WEIGHTS, ["onnxruntime"])
     if settings.launcher or settings.template_channel:

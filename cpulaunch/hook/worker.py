@@ -10,12 +10,26 @@ settings = protocol.Settings()
 
 
 def read_settings() -> None:
-    """The first Python to do so marks them, so that those which it starts know that they are not the first."""
+    """Read the settings. A worker's first Python adds its pid, so that its children know that they are not first."""
     global settings
     settings = protocol.settings_in(os.environ)
     if settings.secret and not settings.first_python:
-        os.environ[protocol.VARIABLE] = protocol.with_first_python(os.environ[protocol.VARIABLE], os.getpid())
-        settings = settings.replace(first_python=os.getpid())
+        pass_on(settings.replace(first_python=os.getpid()))
+
+
+def read_settings_before_program() -> None:
+    """Read the settings with the standard library's `json`, and then unload whatever that has imported.
+
+    The program may have a json.py or an enum.py of its own, which must neither run now nor be hidden later.
+    """
+    loaded = set(sys.modules)
+    sys.path.insert(0, os.path.dirname(os.__file__))
+    try:
+        read_settings()
+    finally:
+        del sys.path[0]
+        for name in sys.modules.keys() - loaded:
+            del sys.modules[name]
 
 
 def pass_on(changed: protocol.Settings) -> None:

@@ -1,6 +1,5 @@
 """Block signals from the first moment, and give workers the signal state of the launcher's caller."""
 
-import _signal  # type: ignore[import-not-found]
 import os
 import signal
 import struct
@@ -9,9 +8,8 @@ from typing import NamedTuple
 
 STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
 SUSPENDING = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
-# Whole masks go through `_signal`, since `signal` takes half a millisecond to turn one into members of its enum.
 # A real fault still ends the launcher: the kernel does not let its signal be blocked.
-HANDLED: frozenset[int] = frozenset(_signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+HANDLED: frozenset[int] = frozenset(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 
 # Python ignores these before any of our code runs, so what the caller had is unknown. The default is the norm.
 _IGNORED_BY_PYTHON = signal.SIGPIPE, signal.SIGXFSZ
@@ -28,7 +26,7 @@ class CallerSignals(NamedTuple):
 
     def release(self) -> None:
         """Let signals through again, in a process that goes on running Python."""
-        _signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
     def restore_for_exec(self) -> None:
         for number in _IGNORED_BY_PYTHON:
@@ -44,7 +42,7 @@ def hold(callers_mask: Iterable[int] | None = None) -> CallerSignals:
 
     `callers_mask` is for an entry point that has blocked them already.
     """
-    blocked = _signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
     ignored = frozenset(number for number in HANDLED if signal.getsignal(number) == signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would discard the workers' statuses.
     return CallerSignals(frozenset(blocked if callers_mask is None else callers_mask), ignored)

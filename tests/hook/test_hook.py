@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-from tests.support.running import run
+from cpulaunch.hook import protocol
+from tests.support.load import answering_pids
+from tests.support.running import ROOT, free_ports, run
 
 OLD_ONNX = """
 __version__ = "1.19.2"
@@ -52,9 +54,23 @@ class Llama:
 
 
 def test_it_imports_nothing_early_and_leaves_the_path_clean(worker):
-    code = "OURS = 'sitecustomize', '_cpulaunch_hook', '_json'\n"
+    code = "OURS = 'sitecustomize', '_cpulaunch_hook'\n"
     code += "import sys; print(sorted(name for name in sys.modules if not name.startswith(OURS)), sys.path)"
     assert worker(code, onnxruntime=OLD_ONNX).stdout == worker(code, "--no-python-hook").stdout
+
+
+@pytest.mark.parametrize("name", ["json", "keyword"])  # json imports keyword.
+def test_a_module_named_like_one_of_pythons_runs_only_when_the_program_imports_it(worker, name):
+    code = f"import sys; print(sys.modules['_cpulaunch_hook.worker'].settings.log); import {name}"
+    result = worker(code, **{name: "print('theirs')"})
+    assert (result.stdout, result.stderr) == ("quiet\ntheirs\n", "")
+
+
+@pytest.mark.parametrize("value", ["{record: Settings}", "[]", '{"record": "Closed"}', "\udcff"], ids=ascii)
+def test_settings_that_a_wrapper_has_garbled_are_reported_once_and_the_program_runs(worker, value):
+    result = worker("print('on')", "--", "env", f"{protocol.VARIABLE}={value}")
+    assert (result.returncode, result.stdout) == (0, "on\n")
+    assert result.stderr.count(f"cpulaunch: cannot read {protocol.VARIABLE}") == result.stderr.count("\n") == 1
 
 
 def test_it_chains_to_the_users_sitecustomize(worker):
@@ -128,11 +144,26 @@ def test_a_count_that_the_program_gives_openmp_reaches_the_variables_that_beat_i
     assert worker(code, "--env", "OPENBLAS_NUM_THREADS=3").stdout == "3 2\n"
 
 
-@pytest.mark.peers
-@pytest.mark.parametrize("version", ["2.7", "3.6", "3.7", "3.8", "3.13"])
-def test_any_python_prints_nothing_and_runs_its_own_sitecustomize(tmp_path, version):
+def find_python(version):
     found = glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python"))
-    python = found[0] if found else shutil.which(f"python{version}") or pytest.skip(f"needs Python {version}")
+    return found[0] if found else shutil.which(f"python{version}") or pytest.skip(f"needs Python {version}")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("version", ["3.8", "3.15"])
+@pytest.mark.parametrize("options", [(), ("--preload", "--strict")], ids=["exec", "fork"])
+def test_workers_on_the_oldest_and_the_newest_python_share_a_port(launch, two_cpus, version, options):
+    port = free_ports()
+    running = launch("-n", 2, *options, "--", find_python(version), ROOT / "tests/support/http_server.py", port)
+    running.expect("all 2 workers serve")
+    assert len(answering_pids(port, 2)) == 2
+    assert "warning" not in running.text
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.7", "3.8", "3.13", "3.15"])
+def test_any_python_prints_nothing_and_runs_its_own_sitecustomize(tmp_path, version):
+    python = find_python(version)
     command = "-q", "--supervise", python, "-B", "-c", "import socket, subprocess, ctypes; print('program')"
     for expected in "program\n", "theirs\nprogram\n":
         result = run("--env", f"PYTHONPATH={tmp_path}", *command)

@@ -13,13 +13,9 @@ _OLDEST_HOOKED = 3, 8
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _hook = None
 if sys.version_info >= _OLDEST_HOOKED:
-    # importlib.util has both, but would load more modules.
-    from _frozen_importlib import module_from_spec
-    from _frozen_importlib_external import spec_from_file_location
-
-    _spec = spec_from_file_location(_PACKAGE, os.path.join(os.path.dirname(_HERE), "__init__.py"))
-    assert _spec
-    sys.modules[_PACKAGE] = module_from_spec(_spec)
+    # The package is made by hand, since importlib.util would load modules that the program may have its own of.
+    sys.modules[_PACKAGE] = type(sys)(_PACKAGE)
+    sys.modules[_PACKAGE].__path__ = [os.path.dirname(_HERE)]
     _hook = __import__(_PACKAGE + ".start").start
 
 # Python runs only the first sitecustomize on its path, so the user's is ours to run.
