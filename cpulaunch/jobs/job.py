@@ -1,16 +1,14 @@
 """What `prepare` decides: each worker's job, and the launch that they make up."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
+from cpulaunch.jobs import balancing
 from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.python_command import PythonCommand
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes
-
-if TYPE_CHECKING:
-    from cpulaunch.jobs.balancing import Balancer
-    from cpulaunch.jobs.python_command import PythonCommand
 
 PLAN_SCHEMA = 1
 
@@ -30,7 +28,7 @@ class Job(NamedTuple):
     inherited: Mapping[str, str]
     node: int | None = None  # if it is pinned to one of several
     # Both are set if the worker is to be forked. Jobs that one template can serve have an equal `template`.
-    python: "PythonCommand | None" = None
+    python: PythonCommand | None = None
     template: Hashable = None
 
     @property
@@ -75,7 +73,7 @@ class Prepared(NamedTuple):
     backend: Backend
     jobs: tuple[Job, ...]
     notes: tuple[Note, ...]
-    balancer: "Balancer | None" = None
+    balancer: balancing.Balancer | None = None
     claims: tuple[Claim, ...] = ()  # of the other launches, when this one was first planned
 
     @property
@@ -120,8 +118,6 @@ class Prepared(NamedTuple):
             "memory": self.machine.memory and self.machine.memory._asdict(),
         }
         if self.balancer:
-            from cpulaunch.jobs import balancing
-
             document["balancer"] = {**self.balancer._asdict(), "cpus": list(balancing.cpus(self.plan))}
         return document
 

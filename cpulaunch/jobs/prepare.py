@@ -1,7 +1,4 @@
-"""Turn a request into each worker's exact command and variables. Nothing here starts a worker.
-
-What only an option needs is imported under that option, so that other launches start sooner.
-"""
+"""Turn a request into each worker's exact command and variables. Nothing here starts a worker."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,14 +10,10 @@ from cpulaunch.errors import NotFoundError, UsageError
 from cpulaunch.hook.protocol import LISTEN_FD, REDIRECT_PYTHON
 from cpulaunch.host import executables, processes
 from cpulaunch.host.sysroot import Sysroot
-from cpulaunch.jobs import (
-    backends,
-    claiming,
-    placeholders,
-    python_hook,
-)
+from cpulaunch.jobs import backends, balancing, claiming, mirroring, placeholders, preload, python_hook
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import Asked, Job, Prepared
+from cpulaunch.jobs.libraries import hidden_cpus, malloc_and_openmp
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
@@ -70,14 +63,10 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
         given = dict(settings.environment.env)
         notes += tuple(variables.explain(started, inherited, settings.environment.keep_env, given))
     if settings.environment.hide_other_cpus:
-        from cpulaunch.jobs.libraries import hidden_cpus
-
         notes += tuple(hidden_cpus.notes(programs, environ))
     jobs = _jobs(machine, plan, request, settings, inherited, backend)
     notes += _mirror_notes(machine, settings, jobs)
     if settings.program.preload and settings.program.command and not settings.sysroot:
-        from cpulaunch.jobs import preload  # Other launches start sooner without it.
-
         forked = tuple(map(preload.forked, jobs))
         if obstacle := preload.obstacle(forked[0]):
             notes += (obstacle,)
@@ -87,11 +76,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
         refuse_warnings(notes)
     if not settings.program.expand:
         notes += tuple(placeholders.unexpanded([*settings.program.command, *dict(settings.environment.env).values()]))
-    balancer = None
-    if settings.serving.haproxy_is_for:
-        from cpulaunch.jobs import balancing
-
-        balancer = balancing.balancer(settings, len(started), inherited)
+    balancer = balancing.balancer(settings, len(started), inherited) if settings.serving.haproxy_is_for else None
     return Prepared(asked.request, request, settings, inherited, machine, plan, backend, jobs, notes, balancer, claims)
 
 
@@ -102,13 +87,9 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     plan = _plan(machine, request, before.settings, claims, staying)
     jobs = _jobs(machine, plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
-        from cpulaunch.jobs import preload
-
         jobs = tuple(map(preload.forked, jobs))
     notes = plan.notes
     if before.mirrors:
-        from cpulaunch.jobs import mirroring
-
         notes += tuple(mirroring.left_out(jobs))
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=notes)
 
@@ -117,8 +98,6 @@ def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> 
     """A wrong path is refused on one node too, so that it shows before the program reaches a larger machine."""
     if not (paths := settings.environment.mirror) or settings.sysroot:
         return ()
-    from cpulaunch.jobs import mirroring
-
     for path in paths:
         mirroring.require(path)
     return tuple(mirroring.notes(paths, jobs)) if machine.has_several_nodes else ()
@@ -207,8 +186,6 @@ def _jobs(
         node = None if settings.plain or backend.name == "none" else _one_of_several_nodes(machine, worker)
         assign |= python_hook.variables(settings, environ, variables.followers(changes), node)
         if settings.environment.mirror and node is not None:
-            from cpulaunch.jobs import mirroring
-
             assign |= mirroring.variables(environ, executables.which(command[0], environ) if command else None, node)
         remove = tuple(name for name in changes.remove if name not in assign)
         job = Job(
@@ -256,17 +233,10 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
     environ = {**inherited, **dict(wanted.env)}
     found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
     if settings.plain:
-        from cpulaunch.jobs.libraries import hidden_cpus
-
         return found | hidden_cpus.LIBRARY.removed_from(environ)
     program = executables.which(command[0], environ) if command else None
-    if wanted.memory_allocator != "auto" or wanted.omp_runtime != "auto":
-        from cpulaunch.jobs.libraries import malloc_and_openmp
-
-        found |= malloc_and_openmp.variables(wanted, environ, program)
+    found |= malloc_and_openmp.variables(wanted, environ, program)
     if wanted.hide_other_cpus:
-        from cpulaunch.jobs.libraries import hidden_cpus
-
         found |= hidden_cpus.LIBRARY.variables(environ | found, program)
     if settings.program.preload:
         # ONNX Runtime's telemetry starts a thread and opens a database at import, and neither survives a fork.

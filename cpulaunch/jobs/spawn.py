@@ -13,7 +13,7 @@ from cpulaunch.errors import CpulaunchError, NotExecutableError, NotFoundError
 from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Job
-from cpulaunch.linux import descriptors, libc
+from cpulaunch.linux import descriptors, fence, libc
 from cpulaunch.linux.signals import CallerSignals
 
 
@@ -34,8 +34,6 @@ def exec_in_place(job: Job, caller: CallerSignals, environ: Mapping[str, str]) -
     if job.backend == "syscall" or (job.fenced and job.pinned):
         _pin(job.worker.cpus)
     if job.fenced:
-        from cpulaunch.linux import fence
-
         fence.install()
     program = executables.which(job.argv[0], environ) or executables.require(job.argv[0], environ)
     caller.restore_for_exec()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+from zlib import crc32
 
 from cpulaunch.core.cpuset import CpuSet, RankSet
 from cpulaunch.core.model import Limit, Machine, Note, Request
@@ -40,8 +41,6 @@ class OuterRank(NamedTuple):
 
 def _mark(name: str, value: str) -> str:
     """Use a checksum, because a value may be a secret and the plan shows this variable."""
-    from zlib import crc32  # Most launches have nothing to mark.
-
     return f"{name}:{crc32(value.encode(errors='surrogateescape')):x}"
 
 

@@ -134,10 +134,12 @@ def test_a_file_named_like_a_standard_module_or_a_listed_library_still_wins(proj
     assert "ast.py has the name" in project.said
 
 
-def test_a_launch_without_the_flag_loads_none_of_this():
-    command = [sys.executable, "-X", "importtime", "-m", "cpulaunch", "-n", "2", "true"]
-    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
-    assert not {"cpulaunch.jobs.preload", "cpulaunch.supervisor.processes.template"} & set(loaded)
+def test_a_launch_without_the_flag_loads_no_code_of_a_template_in_the_launcher_or_a_worker():
+    python = sys.executable, "-X", "importtime"
+    command = [*python, "-m", "cpulaunch", "-n", "2", "--", *python, "-c", "import random, socket"]
+    loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stderr.split())
+    assert "_cpulaunch_hook.start" in loaded
+    assert not {"cpulaunch.hook.preload", "_cpulaunch_hook.preload", "cpulaunch.supervisor.processes.template"} & loaded
 
 
 def test_a_listed_library_that_only_a_function_imports_is_named_and_can_be_added(project):
