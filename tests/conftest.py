@@ -18,6 +18,13 @@ for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP:
 os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
 
+def pytest_collection_modifyitems(config, items):
+    """Deselect the `thorough` tests unless THOROUGH is set. A skip would fail in CI."""
+    if not os.environ.get("THOROUGH"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """In CI a missing tool is a failure: a skipped test protects nothing."""

@@ -8,7 +8,7 @@ jobs:
     steps:
       - uses: actions/checkout@v7
         with: {fetch-depth: 0}
-      - uses: actions/cache@v5 # keeps the last commit that passed
+      - uses: actions/cache@v6 # keeps the last commit that passed
         with: {path: .passed, key: "bench-${{ github.run_id }}", restore-keys: bench-}
       - run: pipx install .
       - run: |

@@ -19,8 +19,8 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11" # the one for which tests/peers/requirements.txt is pinned
-      - name: Install micromamba, with which .ci/run gets the old Pythons and llama-server
-        uses: mamba-org/setup-micromamba@v2
+      - name: Install micromamba, with which .ci/run gets the other Pythons and llama-server
+        uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
       - name: Allow user namespaces, in which tests mount files

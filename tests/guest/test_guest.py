@@ -29,8 +29,6 @@ def in_guest(*tests, options=(), **env):
     inside += ["--durations=12", "--durations-min=3"]
     if os.environ.get("THOROUGH"):
         env["THOROUGH"] = 1
-    else:
-        inside += ["-m", "not thorough"]
     command = ["env", *(f"{name}={value}" for name, value in env.items()), *inside, *(HERE / test for test in tests)]
     boot = [
         sys.executable,
@@ -51,11 +49,10 @@ def test_cgroups(version):
     in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", version])
 
 
-if os.environ.get("THOROUGH"):  # It takes a boot of its own, and the quick tier plans for such machines.
-
-    @pytest.mark.parametrize("version", ["v1", "v2"])
-    def test_a_node_without_memory(version):
-        in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
+@pytest.mark.thorough  # It takes a boot of its own, and the quick tier plans for such machines.
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_node_without_memory(version):
+    in_guest("inside_memoryless.py", options=["--cgroup", version, "--memoryless-node"])
 
 
 @pytest.mark.first_lane
