@@ -1,4 +1,4 @@
-"""The folder in which `--preload` and `--mirror` keep weights. Nobody but the user may read or write there."""
+"""Make the cache folder in which `--preload` and `--mirror` keep weights. Only its user may read or write there."""
 
 import errno
 import os

@@ -37,7 +37,7 @@ def restore_order() -> None:
 
 
 def _in_order(environ: Any) -> Any:
-    """Take a child's variables, where None stands for this process's own."""
+    """Return a child's variables with the hook first. For None, which means this process's own, reorder those."""
     if environ is None:
         restore_order()
         return None
@@ -46,7 +46,7 @@ def _in_order(environ: Any) -> Any:
 
 
 def execute(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Call `os.execv` or `os.execve`."""
+    """Call `os.execv` or `os.execve` with the hook first on the new program's PYTHONPATH."""
     if len(args) == 3:
         args = *args[:2], _in_order(args[2])
     elif "env" in kwargs:

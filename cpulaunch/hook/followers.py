@@ -1,4 +1,4 @@
-"""Let an OMP_NUM_THREADS that a wrapper or the program sets count, although the launcher set variables that beat it."""
+"""Pass a changed OMP_NUM_THREADS on to its followers: the variables that the launcher set to the same count."""
 
 import os
 

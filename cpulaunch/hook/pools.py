@@ -39,7 +39,7 @@ def _patch_onnxruntime(module: Any) -> None:
 
 
 def _patch_duckdb(module: Any) -> None:
-    """The default connection, behind `duckdb.sql`, stays as it is: opening it here would break a later fork."""
+    """Give `duckdb.connect` a thread count. Leave `duckdb.sql` alone: opening its connection would break a fork."""
     original, threads = module.connect, _threads()
     if not threads:
         return
@@ -58,7 +58,7 @@ def _patch_duckdb(module: Any) -> None:
 
 
 def _patch_torch(module: Any) -> None:
-    """torch takes an inter-op count only once, so ours is given as late as possible: when the pool may start."""
+    """Set torch's inter-op thread count just before that pool may start, since torch accepts a count only once."""
     native, threads = module._C, _threads()
     if not threads:
         return
@@ -67,7 +67,7 @@ def _patch_torch(module: Any) -> None:
     originals = [(owner, name, vars(owner)[name]) for owner, name in starters]
     decided_by: list[str] = []
 
-    def step_aside(who: str) -> None:
+    def restore_originals(who: str) -> None:
         decided_by.append(who)
         for owner, name, original in originals:
             setattr(owner, name, original)
@@ -75,7 +75,7 @@ def _patch_torch(module: Any) -> None:
     def starter(original: Callable[..., Any]) -> Callable[..., Any]:
         def first_use(*args: Any, **kwargs: Any) -> Any:
             if not decided_by:
-                step_aside("hook")
+                restore_originals("hook")
                 try:
                     real_set(threads)
                 except RuntimeError:
@@ -92,7 +92,7 @@ def _patch_torch(module: Any) -> None:
     def set_num_interop_threads(count: int) -> None:
         if decided_by[:1] != ["hook"]:
             real_set(count)
-            step_aside("program")
+            restore_originals("program")
         elif count != threads:
             warn(f"torch's inter-op pool already has {threads} threads; set it before the first TorchScript call")
 
@@ -102,7 +102,7 @@ def _patch_torch(module: Any) -> None:
 
 
 def _patch_numba(module: Any) -> None:
-    """numba's pool cannot grow, and it refuses a larger count that would have worked on the whole machine."""
+    """Cap `numba.set_num_threads` at the pool's size, since numba refuses a count that suits the whole machine."""
     ufunc = module.np.ufunc
     original, parallel = module.set_num_threads, ufunc.parallel
 
@@ -120,13 +120,13 @@ def _patch_numba(module: Any) -> None:
 
 
 def _patch_joblib(backends: Any) -> None:
-    """A negative `n_jobs` counts back from this. The program's own `joblib.cpu_count()` is another function."""
+    """Cap the count from which a negative `n_jobs` counts back. The program's `joblib.cpu_count()` is unchanged."""
     original = backends.cpu_count
     backends.cpu_count = lambda *args, **kwargs: min(original(*args, **kwargs), _threads() or sys.maxsize)
 
 
 def _patch_openvino(module: Any) -> None:
-    """These become the device's defaults, which the program's `set_property` or a model's own config replaces."""
+    """Set the CPU device's default thread count, which `set_property` or a model's own config can replace."""
     original = module.Core.__init__
 
     @functools.wraps(original)
@@ -169,7 +169,7 @@ def _patch_llama_cpp(module: Any) -> None:
 
 
 def _patch_llama_cpp_server(module: Any) -> None:
-    """The server works out defaults of its own, which `Llama` would take for the program's choice."""
+    """Replace the server's default thread counts, which `Llama` would take for the program's own choice."""
     threads = _threads("LLAMA_ARG_THREADS")
     if not threads:
         return

@@ -1,4 +1,4 @@
-"""All that passes between the launcher and the hook: settings in one variable, and a few messages. Both are JSON.
+"""The JSON records that pass between the launcher and the hook: settings in one variable, and a few messages.
 
 Every Python in a worker reads the settings as it starts, so `json` is imported only where it is used.
 """
@@ -39,12 +39,12 @@ class Record:
         return json.dumps({"record": type(self).__name__, **vars(self)})
 
     def line(self) -> bytes:
-        """For a stream, where `read` takes it."""
+        """Return the record as one line for a stream, which `read` parses."""
         return self.encode().encode() + b"\n"
 
     @classmethod
     def read(cls, line: bytes) -> "Self":
-        """Raise ValueError for anything but a record of this kind."""
+        """Parse a line as a record of this class. Raise ValueError for anything else."""
         record = decode(line.decode())
         if not isinstance(record, cls):
             raise ValueError(f"not a {cls.__name__}: {line[:80]!r}")
@@ -118,13 +118,13 @@ class Unfit(Record):
 
 
 class Forked(Record):
-    """A new worker's first words, on that socket. The answer is its descriptors, and then an Order."""
+    """A forked worker sends this first, on that socket. The answer is its descriptors, and then an Order."""
 
     pid: int
 
 
 class Order(Record):
-    """What an exec would have given a forked worker."""
+    """The launcher gives a forked worker the variables, arguments and limits that an exec would have given it."""
 
     variables: "dict[str, str]"  # only those that differ from the template's, so that what a library has set stays
     unset: "list[str]"
@@ -137,7 +137,7 @@ class Order(Record):
 
 
 def decode(text: str) -> Record:
-    """Raise ValueError for what `encode` has not written."""
+    """Parse a record of any class. Raise ValueError for text that `encode` has not written."""
     import json
 
     kinds = {kind.__name__: kind for kind in Record.__subclasses__()}

@@ -22,7 +22,7 @@ def _patch_pools() -> None:
 
 
 def _correct_listen_variables() -> None:
-    """Behind a wrapper that does not exec, LISTEN_PID names the wrapper, and fd 3 may have been closed."""
+    """Correct LISTEN_PID and UVICORN_FD after a wrapper that did not exec, and that may have closed fd 3."""
     try:
         has_socket = stat.S_ISSOCK(os.fstat(protocol.LISTEN_FD).st_mode)
     except OSError:
@@ -34,7 +34,7 @@ def _correct_listen_variables() -> None:
 
 
 def stay_first() -> None:
-    """The user's sitecustomize may have put its folder first again, for this program's children."""
+    """Put the hook first on PYTHONPATH again, if the user's sitecustomize has put its own folder there."""
     if not os.environ.get("PYTHONPATH", __file__).startswith(os.path.dirname(__file__)):
         from .children import restore_order
 
@@ -42,7 +42,7 @@ def stay_first() -> None:
 
 
 def _watch_exec(name: str) -> None:
-    """`os` is always loaded, so its patch is read only at an exec. The other exec functions call these two."""
+    """Wrap `os.execv` or `os.execve`, which the other exec functions call, to keep the hook first on PYTHONPATH."""
     original = getattr(os, name)
 
     def execute(*args: object, **kwargs: object) -> None:
@@ -79,7 +79,7 @@ def _run_template(settings: protocol.Settings) -> None:
 
 
 def start() -> None:
-    """In a template this returns in each forked worker, whose Python then runs the program as usual."""
+    """Arrange the patches. A template returns from here only in each forked worker, which then runs the program."""
     worker.read_settings_before_program()
     settings = worker.settings
     if protocol.REDIRECT_PYTHON in os.environ and getattr(sys, "argv", [])[:1] == ["-m"]:

@@ -9,12 +9,12 @@ import tempfile
 import weakref
 from typing import Any
 
-# The shell leaves a job behind that is nobody's child. It outlasts a TERM to all of a launch, and waits for the pipe.
+# An orphaned background job removes the folder when the pipe closes. It ignores a TERM that is sent to a whole launch.
 _REMOVER = 'trap "" HUP INT TERM; exec 3<&0; (read -r _ <&3; command -p rm -rf -- "$0") &'
 
 
 def remove_after_use(folder: str) -> int:
-    """Return a descriptor. The folder goes when that is closed, here and in each process forked from here."""
+    """Return a descriptor, and have the folder removed once this process and all its forks have closed that."""
     reader, writer = os.pipe()
     with contextlib.suppress(OSError):  # Without a shell the folder stays.
         subprocess.run(
@@ -30,7 +30,7 @@ def remove_after_use(folder: str) -> int:
 
 
 class SharedFolders:
-    """The temporary folders that a template's imports make. They last as long as it or one of its workers does."""
+    """Keeps the temporary folders that a template's imports make until it and all its workers have ended."""
 
     def __init__(self) -> None:
         self.descriptors: set[int] = set()
@@ -45,7 +45,7 @@ class SharedFolders:
         return folder
 
     def stop_watching(self) -> None:
-        """Also keep the first worker that ends from deleting them for all."""
+        """Restore `mkdtemp`, and detach the finalizers by which the first worker to end would delete the folders."""
         tempfile.mkdtemp, self._is_watching = self._make, False
         for finalizer in list(getattr(weakref.finalize, "_registry", ())):
             details = finalizer.peek()

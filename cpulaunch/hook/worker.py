@@ -1,4 +1,4 @@
-"""The worker that this process belongs to: its settings, what it is lent, and how it warns."""
+"""The settings of the worker that this process belongs to, and the helpers that all patches use."""
 
 import os
 import sys
@@ -40,7 +40,7 @@ def pass_on(changed: protocol.Settings) -> None:
 
 
 def replace_descriptor(own: int, lent: int) -> None:
-    """Put a socket from the launcher in the place of the program's, as that was set up."""
+    """Put the launcher's socket in the place of the program's, and keep its blocking and inheritance flags."""
     is_blocking = os.get_blocking(own)
     os.dup2(lent, own, os.get_inheritable(own))
     os.close(lent)
@@ -48,7 +48,7 @@ def replace_descriptor(own: int, lent: int) -> None:
 
 
 def warn(message: str) -> None:
-    """Write as the launcher's `-q` and `--log-format` ask."""
+    """Write a warning to stderr, as the launcher's `-q` and `--log-format` ask."""
     line = f"cpulaunch: warning: {message}"
     if settings.log == "json":
         import json

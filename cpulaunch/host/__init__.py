@@ -1,1 +1,1 @@
-"""Reads the machine and changes nothing."""
+"""Reads the machine and its processes from /proc and /sys, and changes nothing. Start reading at `machine.py`."""

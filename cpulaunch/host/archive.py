@@ -22,7 +22,7 @@ def _past(limit: str) -> LimitError:
 
 class _Member(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """This is tarfile's hook for subclasses. It would read an extended header whole, whatever its size."""
+        """Refuse a huge extended header, which tarfile would read whole. tarfile offers this method to subclasses."""
         if self.size < 0 or (self.type in _EXTENDED_HEADERS and self.size > _HEADER_LIMIT):
             raise tarfile.ReadError("a header has an impossible size")
         member: tarfile.TarInfo = super()._proc_member(archive)  # type: ignore[misc]
@@ -30,7 +30,7 @@ class _Member(tarfile.TarInfo):
 
 
 class Archive(Sysroot):
-    """Raises tarfile's and the compressors' own errors for a file that is damaged or cut."""
+    """A Sysroot read from a tar file. A damaged or cut file raises tarfile's or the compressor's own error."""
 
     def __init__(self, path: str) -> None:
         super().__init__("")
@@ -70,7 +70,7 @@ class Archive(Sysroot):
             raise _past(f"{_ENTRY_LIMIT:,} files and folders")
 
     def _folder_of_the_dump(self) -> str:
-        """`tar -cf dump.tar dump/` puts a folder around `proc/` and `sys/`. Of several, none is chosen."""
+        """Return the folder that `tar -cf dump.tar dump/` puts around `proc/` and `sys/`, if there is just one."""
         top = ""
         while not self._folders.get(top or "/", set()) & {"proc", "sys"}:
             inner = [f"{top}/{name}" for name in self._folders.get(top or "/", ()) if f"{top}/{name}" in self._folders]
@@ -109,7 +109,7 @@ def _check_before_opening(path: str) -> None:
 
 
 def _read_to_end(archive: tarfile.TarFile, room: int) -> None:
-    """tarfile takes a cut or a bad header for the end, and a compressor checks its sum only at the real one."""
+    """Read on to the real end, where a compressor checks its sum. tarfile takes a cut or bad header for the end."""
     assert archive.fileobj is not None
     padding = 0
     while chunk := archive.fileobj.read(1 << 20):

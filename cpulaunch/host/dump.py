@@ -96,7 +96,7 @@ def _sysfs_paths(root: Sysroot) -> Iterator[str]:
 
 
 def _summaries(root: Sysroot) -> Iterator[tuple[str, str]]:
-    """Write the files that would hold names anew, with only their limits in them."""
+    """Yield anonymous versions of the files that would hold names, with only their limits in them."""
     yield "/proc/cpuinfo", _anonymous_cpuinfo(root)
     nodes = fields(root.text(STATUS)).get("Mems_allowed_list")
     status = {"Cpus_allowed_list": read_affinity(root), "Mems_allowed_list": nodes}

@@ -114,7 +114,7 @@ def is_native(path: str) -> bool:
 
 
 def _own_head() -> bytes:
-    """After a change of user, the interpreter's folder may be closed, and its link in /proc still open."""
+    """Return the first bytes of this interpreter. Its link in /proc may be readable when its folder is not."""
     return _head(sys.executable) or _head("/proc/self/exe") or b""
 
 

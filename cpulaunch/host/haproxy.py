@@ -18,7 +18,7 @@ _VERSION_TIMEOUT = 60
 
 
 def find(environ: Mapping[str, str], wanted_for: str = "--balance requests") -> str:
-    """Return its path. Distributions put it in an sbin, which is on the PATH of root alone."""
+    """Return the path of HAProxy. Also search the sbin folders, which are usually on the PATH of root alone."""
     folders = environ.get("PATH", os.defpath).split(":")
     beside = [os.path.join(folder.removesuffix("/")[:-3], "sbin") for folder in folders if _is_bin(folder)]
     path = executables.which("haproxy", {"PATH": ":".join(folders + beside)})

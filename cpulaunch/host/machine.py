@@ -102,7 +102,7 @@ def _status_ids(root: Sysroot, name: str, kind: type[_Ids]) -> _Ids | None:
 
 
 def _real_online(root: Sysroot, topology: Topology, granted: CpuSet | None) -> CpuSet:
-    """See through lxcfs, which shows a container's CPUs renumbered from 0."""
+    """Return the CPUs that are really online, even under lxcfs, which renumbers a container's CPUs from 0."""
     online = topology.online()
     if granted and not granted <= online:
         renumbered = len(online) == len(granted) and online == CpuSet(range(len(online)))

@@ -59,7 +59,7 @@ def _used_and_mapped(root: Sysroot, cgroups: Cgroups, folder: str) -> tuple[int,
     stat = cgroups.counters(f"{folder}/memory.stat")
 
     def total(*names: str) -> int:
-        """In v1, the plain names leave out the cgroups below."""
+        """Add up these counters. In v1, use their `total_` forms, which include the cgroups below."""
         return sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in names)
 
     reclaimable = total("active_file", "inactive_file", "slab_reclaimable")

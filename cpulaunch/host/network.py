@@ -20,7 +20,7 @@ class Listening(NamedTuple):
 
 
 def listening_sockets() -> dict[int, Listening]:
-    """Return those of this network namespace, by inode."""
+    """Return the listening TCP sockets of this network namespace, by inode."""
     sockets = {}
     for table in "/proc/net/tcp", "/proc/net/tcp6":
         try:
@@ -48,7 +48,7 @@ def connections_to(name: Any) -> set[int]:
 
 
 def _host(digits: str) -> str:
-    """The kernel prints an address as 32-bit numbers in the machine's own byte order."""
+    """Decode an address of /proc/net, which is printed as 32-bit numbers in the machine's own byte order."""
     words = [int(digits[start : start + 8], 16) for start in range(0, len(digits), 8)]
     family = socket.AF_INET if len(words) == 1 else socket.AF_INET6
     return socket.inet_ntop(family, struct.pack(f"={len(words)}I", *words)).removeprefix("::ffff:")
@@ -90,7 +90,7 @@ def count_descriptors(pid: int) -> int:
 
 
 def may_hold(pids: Collection[int], inode: int) -> bool:
-    """Tell whether any of the processes has a socket open. One that cannot be looked into may have."""
+    """Tell whether any of the processes may have a socket open. One whose descriptors are hidden counts as yes."""
     if not pids:
         return True  # Without /proc, a worker's processes are unknown.
     try:

@@ -1,4 +1,4 @@
-"""The one view of the process tree. It reads /proc itself, since a launch must not load psutil."""
+"""Read the process tree straight from /proc, since a launch must not load psutil."""
 
 import os
 from collections import defaultdict
@@ -12,7 +12,7 @@ class Process(NamedTuple):
     pid: int
     parent: int
     session: int
-    started: int  # in clock ticks since boot; with the pid, it names a process for good
+    started: int  # in clock ticks since boot; with the pid, it identifies a process even after pid reuse
     zombie: bool
 
 
@@ -65,7 +65,7 @@ def process(pid: int) -> Process | None:
 
 
 def can_be_listed() -> bool:
-    """A /proc from another PID namespace would mislead, so it counts as none."""
+    """Tell whether /proc lists the processes of this PID namespace. One from another namespace would mislead."""
     try:
         return os.readlink("/proc/self") == str(os.getpid())
     except OSError:

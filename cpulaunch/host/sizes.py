@@ -9,7 +9,7 @@ from cpulaunch.host import processes
 
 
 class Resident(NamedTuple):
-    """Counters that cost nothing to read. A page that several of the processes share counts in each."""
+    """The resident memory of some processes, which is cheap to read. A page that several share counts in each."""
 
     unreclaimable: int
     files: int
@@ -22,7 +22,7 @@ def _sizes(pid: int, name: str) -> Counter[bytes]:
 
 
 def _unreclaimable(status: Counter[bytes]) -> int:
-    """Shared memory counts with the files: weights in /dev/shm are there once, however many workers map them."""
+    """Return the memory that the kernel cannot drop. Shared memory is left out, as it exists once for all workers."""
     return status[b"RssAnon"] + status[b"VmPTE"]
 
 
@@ -32,7 +32,7 @@ def resident(pids: Iterable[int]) -> Resident:
 
 
 def proportional(pids: Iterable[int]) -> int:
-    """Divide each shared page among its users, where the kernel shows that. It walks the page tables, so ask rarely."""
+    """Return the PSS, which divides each shared page among its users. It walks the page tables, so ask rarely."""
     return sum(_sizes(pid, "smaps_rollup")[b"Pss"] or processes.resident_bytes(pid) for pid in pids)
 
 

@@ -21,7 +21,7 @@ _EFFICIENT_BELOW = 0.6
 
 
 class Topology:
-    """Reads each file at most once a group, so that the work grows in step with the number of CPUs."""
+    """Reads how the CPUs are grouped. It reads a file once a group, so the work is linear in the number of CPUs."""
 
     def __init__(self, root: Sysroot) -> None:
         self._root = root

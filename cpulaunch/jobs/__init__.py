@@ -1,1 +1,1 @@
-"""The exec layer: decide each worker's backend, command and variables, and start it."""
+"""Decides each worker's backend, command and variables, and starts it. Start reading at `prepare.py`."""

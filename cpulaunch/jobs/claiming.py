@@ -1,4 +1,4 @@
-"""Plan beside the other launches on the machine, and hold what the plan takes."""
+"""Read the CPUs that other launches hold, and claim the CPUs of this launch's plan."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def turn(request: Request, settings: Settings, patience: float = 30.0) -> Iterat
 
 
 def hold(machine: Machine, request: Request, plan: Plan, settings: Settings) -> tuple[Note, ...]:
-    """Claim the CPUs of the workers that this launch starts. Workers that a quota leaves to roam hold none."""
+    """Claim the CPUs of the workers that this launch starts. Under a quota their masks are wide, and claim none."""
     cpus: set[int] = set()
     if _takes_part(settings) and not has_wide_masks(machine, request):
         cpus = {cpu for one in plan.workers if request.starts(one.rank) for cpu in one.cpus}

@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
 
 class Asked(NamedTuple):
-    """A launch as the user asked for it, with what there is to say about the options themselves."""
+    """A launch as the user asked for it, with any notes about the options themselves."""
 
     request: Request
     settings: Settings

@@ -23,7 +23,7 @@ _SQLITE, _LMDB = b"SQLite format 3\0", (0xBEEFC0DE).to_bytes(4, sys.byteorder)
 
 
 class Source(NamedTuple):
-    """A file as it was when it was found."""
+    """A file to copy, with the identity and size that it had when it was found."""
 
     path: str
     name: str  # of its copies
@@ -35,7 +35,7 @@ def copy_name(status: os.stat_result) -> str:
 
 
 def was_written(source: Source) -> bool:
-    """Tell whether it is still the same file, with another size or time of writing."""
+    """Tell whether a source was written in place: it is the same file, with another size or time of writing."""
     then, now = source.name.split("_"), copy_name(os.stat(source.path)).split("_")
     return then[:2] == now[:2] and then[2:4] != now[2:4]
 
@@ -86,7 +86,7 @@ def _large_files(top: str, cache: str) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _is_database(path: str) -> bool:
-    """Their readers map them, and must see what is written later."""
+    """Tell whether a file is an SQLite or LMDB database, whose readers map it and must see later writes."""
     with open(path, "rb") as file:
         head = file.read(20)
     return head[:16] == _SQLITE or head[16:] == _LMDB
@@ -99,7 +99,7 @@ def left_out(jobs: Sequence[Job]) -> Iterator[Note]:
 
 
 def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
-    """For a machine with several nodes."""
+    """Yield the notes on what `--mirror` copies and what it cannot, on a machine with several nodes."""
     environ = jobs[0].environ
     yield from left_out(jobs)
     for message in LIBRARY.unreached({word for job in jobs for word in job.command[:1]}, environ):

@@ -1,4 +1,4 @@
-"""Replace `{rank}` and its kin in arguments and `--env` values."""
+"""Replace `{rank}` and the other placeholders in arguments and `--env` values."""
 
 import re
 from collections.abc import Iterable

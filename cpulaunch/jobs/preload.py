@@ -31,7 +31,7 @@ def obstacle(job: Job) -> Note | None:
     environ = job.environ
     bindings = [name for name in variables.harmful(environ, job.worker.threads) if name in _BINDING_VARIABLES]
     if not executables.which(job.command[0], environ):
-        return None  # The launch has a better message.
+        return None  # The launch itself reports the missing program.
     if job.python is None:
         cause = f"{job.command[0]!r} is neither Python with a program, nor a script for Python"
         hint = "start Python itself, with --env for what a wrapper would set"
@@ -50,7 +50,7 @@ def obstacle(job: Job) -> Note | None:
 
 
 def _loads_the_hook(interpreter: tuple[str, ...], environ: Mapping[str, str]) -> bool:
-    """A template in which the hook did not take over would run the program."""
+    """Tell whether an interpreter loads the hook. A template that did not would run the program itself."""
     trial = {**environ, protocol.VARIABLE: protocol.Settings(trial_of=os.getpid()).encode()}
     try:
         return trial_run.running([*interpreter, "-c", "raise SystemExit(1)"], trial).outcome()[0] is None

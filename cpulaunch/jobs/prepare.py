@@ -83,7 +83,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
 def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepared:
     """Plan a running launch anew, with the backend that is already known to work."""
     claims = claiming.others(machine, before.settings)
-    staying = [worker.cpus for worker in before.plan.workers] if claims or _has_made_way(before) else []
+    staying = [worker.cpus for worker in before.plan.workers] if claims or _has_avoided_other_launches(before) else []
     plan = _plan(machine, request, before.settings, claims, staying)
     jobs = _jobs(machine, plan, request, before.settings, before.inherited, before.backend)
     if before.forks:
@@ -95,7 +95,7 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
 
 
 def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> tuple[Note, ...]:
-    """A wrong path is refused on one node too, so that it shows before the program reaches a larger machine."""
+    """Return the notes of `--mirror`. Refuse a wrong path on one node too, so that it shows before deployment."""
     if not (paths := settings.environment.mirror) or settings.sysroot:
         return ()
     for path in paths:
@@ -103,7 +103,7 @@ def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> 
     return tuple(mirroring.notes(paths, jobs)) if machine.has_several_nodes else ()
 
 
-def _has_made_way(prepared: Prepared) -> bool:
+def _has_avoided_other_launches(prepared: Prepared) -> bool:
     """Tell whether a launch is on other cores than it would have taken alone."""
     alone = _plan(prepared.machine, prepared.request._replace(strict=False), prepared.settings)
     return alone.workers != prepared.plan.workers

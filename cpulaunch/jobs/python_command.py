@@ -14,7 +14,7 @@ _OPTION = re.compile(r"-[bBdEiIOPqRsSuv]*(?:([cmWX])(.*))?", re.DOTALL)
 
 
 class PythonCommand(NamedTuple):
-    """`python -u -m app --fast` is ("python", "-u"), "module", "app" and ("--fast",)."""
+    """A parsed Python command. `python -u -m app --fast` is ("python", "-u"), "module", "app" and ("--fast",)."""
 
     interpreter: tuple[str, ...]
     kind: str  # script, module or code
@@ -27,7 +27,7 @@ def is_python(word: str) -> bool:
 
 
 def read(command: Sequence[str], environ: Mapping[str, str]) -> PythonCommand | None:
-    """Return None unless the command is Python with a program, or a script whose #! line names Python."""
+    """Parse Python with a program, or a script whose #! line names Python. Return None for any other command."""
     if is_python(command[0]):
         return _after_options(command)
     path = executables.which(command[0], environ)

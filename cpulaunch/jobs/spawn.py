@@ -1,4 +1,4 @@
-"""Become a worker, in this process or in a child."""
+"""Exec a worker, in this process or in a child."""
 
 import errno
 import os
@@ -18,7 +18,7 @@ from cpulaunch.linux.signals import CallerSignals
 
 
 class Start(NamedTuple):
-    """What belongs to one start of a job, and not to the job: its links to the supervisor."""
+    """The links to the supervisor that one start of a job gets."""
 
     descriptors: Mapping[int, int]  # from the number that the worker sees to the launcher's
     variables: Mapping[str, str]

@@ -11,7 +11,7 @@ _REPIN_PASSES = 5
 
 
 def pin(thread: int, cpus: CpuSet) -> bool:
-    """Return False if the kernel refuses. A thread that has ended needs no pinning."""
+    """Pin one thread, and return False if the kernel refuses. A thread that has ended counts as pinned."""
     try:
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(thread, cpus)

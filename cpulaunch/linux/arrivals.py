@@ -16,13 +16,13 @@ _RECORD = struct.Struct("20xi104x")  # of a signalfd: the descriptor that is rea
 
 
 class Arrivals:
-    """Readable when a connection has come."""
+    """A descriptor that becomes readable when a connection arrives on an announced socket."""
 
     def __init__(self) -> None:
         self.descriptor = libc.signalfd({signal.SIGIO})
 
     def take(self) -> int | None:
-        """Return the descriptor of the socket that was first."""
+        """Return the descriptor of the first socket that got a connection, or None if none has."""
         try:
             descriptor: int = _RECORD.unpack(os.read(self.descriptor, _RECORD.size))[0]
         except BlockingIOError:
@@ -31,7 +31,7 @@ class Arrivals:
 
 
 def announce(listening: socket.socket, wanted: bool) -> None:
-    """Unlike F_SETFL, the ioctl cannot undo a flag that the worker sets at the same moment."""
+    """Turn a socket's SIGIO on or off. Unlike F_SETFL, the ioctl cannot undo a flag that the worker is setting."""
     if wanted:
         fcntl.fcntl(listening, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(listening, fcntl.F_SETSIG, signal.SIGIO)  # Only a chosen signal names its descriptor.

@@ -51,7 +51,7 @@ def keep_through_exec() -> None:
 
 
 def of_others(online: CpuSet) -> tuple[Claim, ...]:
-    """List the claims in this network namespace, but for those of this launch, and any around it or in it."""
+    """List the claims in this network namespace, except those of this launch, its ancestors and its descendants."""
     table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
     if _PREFIX not in table:
         return ()
@@ -60,7 +60,7 @@ def of_others(online: CpuSet) -> tuple[Claim, ...]:
     held: dict[tuple[int, int, str], set[int]] = defaultdict(set)
     for inode, namespace, pid, serial, cpus in names:
         if int(inode) not in ours:
-            with contextlib.suppress(CpulaunchError):  # Anyone can take any name.
+            with contextlib.suppress(CpulaunchError):  # Any process can bind a malformed name.
                 held[int(namespace), int(pid), serial] |= CpuSet.parse(cpus) & online
     family = processes.with_ancestors(os.getpid())
     claims = []
@@ -82,7 +82,7 @@ def _command_of(pid: int) -> str:
 
 @contextlib.contextmanager
 def turn(patience: float) -> Iterator[bool]:
-    """Let one launch at a time choose its cores. Yield False, and go on, if another does not make way."""
+    """Let one launch at a time choose its cores. Yield False, and go on, if another keeps the lock too long."""
     with contextlib.ExitStack() as opened:
         try:
             has_turn = _take_turn(opened.enter_context(socket.socket(socket.AF_UNIX)), patience)
@@ -99,7 +99,7 @@ def _take_turn(lock: socket.socket, patience: float) -> bool:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            if _wait_for_its_end(left):
+            if _wait_for_release(left):
                 progressed = time.monotonic()
         else:
             lock.listen(socket.SOMAXCONN)
@@ -107,8 +107,8 @@ def _take_turn(lock: socket.socket, patience: float) -> bool:
     return False
 
 
-def _wait_for_its_end(seconds: float) -> bool:
-    """A connection that nobody accepts is reset when the listener closes."""
+def _wait_for_release(seconds: float) -> bool:
+    """Wait for the lock's holder to close it, which resets our unaccepted connection. Return whether it did."""
     with socket.socket(socket.AF_UNIX) as waiter:
         waiter.settimeout(seconds)
         try:

@@ -14,7 +14,7 @@ FREE_PORT_HINT = "choose a free port on an address of this machine"
 
 
 class Endpoint(NamedTuple):
-    """All that decides whether two listening sockets can form one group."""
+    """A socket's family, address and IPv6 mode. Listening sockets can form one group only if these are equal."""
 
     family: int
     address: tuple[Any, ...]  # as `bind` takes it; for a Unix socket, its path and 0

@@ -61,7 +61,7 @@ def install_seccomp(program: Filter) -> None:
 
 
 def bind_memory(node: int) -> None:
-    """Take new pages from that node alone. The C library has no such call, and numactl brings one that has."""
+    """Make this process take new pages from one node. The C library has no such call, so this uses libnuma's."""
     bits = 8 * ctypes.sizeof(ctypes.c_ulong)
     mask = (ctypes.c_ulong * (node // bits + 1))()
     mask[-1] = 1 << node % bits

@@ -1,4 +1,4 @@
-"""The supervisor's one place to sleep."""
+"""The event loop, in which the supervisor does all its waiting."""
 
 import selectors
 import time
@@ -18,7 +18,7 @@ class Loop:
     def watch(
         self, descriptor: int, callback: Callable[[], None], events: int = EVENT_READ, *, wakes: bool = True
     ) -> None:
-        """A callback that `wakes` ends the wait, which costs the supervisor a whole turn."""
+        """Call `callback` whenever the descriptor is ready. With `wakes`, that also makes `wait` return."""
         self.forget(descriptor)
         self._selector.register(descriptor, events, (callback, wakes))
 
@@ -27,7 +27,7 @@ class Loop:
             self._selector.unregister(descriptor)
 
     def call_at(self, moment: float, callback: Callable[[], None]) -> None:
-        """Call it once, in place of any call that it is still due. That does not end the wait."""
+        """Call `callback` once at `moment`, in place of any call that is pending. That does not end `wait`."""
         self._timers[callback] = moment
 
     def cancel(self, callback: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ _FIRST = "1000"
 
 
 def _replace(pids: Iterable[int], old: str, new: str) -> None:
-    """A score that a program has chosen for itself stays."""
+    """Change each process's score from `old` to `new`. A score that a program has chosen for itself stays."""
     for pid in pids:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "r+") as file:
             if file.read().strip() == old:

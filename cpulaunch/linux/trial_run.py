@@ -24,7 +24,7 @@ class TrialRun:
             os.close(writer)
 
     def outcome(self) -> tuple[str | None, CpuSet]:
-        """Wait for the child, and return its complaint, if it failed, and its final mask."""
+        """Wait for the child. Return its error message, or None if it succeeded, and its final affinity mask."""
         output, ended, silent = b"", False, False
         while not (ended or silent) and len(output) <= _OUTPUT_LIMIT:
             silent = not is_ready(self._reader, EVENT_READ, _TIMEOUT)
@@ -51,7 +51,7 @@ class TrialRun:
 
 
 def running(argv: Sequence[str], environ: Mapping[str, str]) -> TrialRun:
-    """Try a program."""
+    """Start a trial run of a program."""
 
     def start(writer: int) -> int:
         descriptors = [(os.POSIX_SPAWN_DUP2, writer, 1), (os.POSIX_SPAWN_DUP2, writer, 2)]
@@ -62,7 +62,7 @@ def running(argv: Sequence[str], environ: Mapping[str, str]) -> TrialRun:
 
 
 def calling(attempt: Callable[[], None]) -> TrialRun:
-    """Try a function that raises OSError on failure."""
+    """Start a trial run of a function that raises OSError on failure."""
 
     def start(writer: int) -> int:
         if pid := os.fork():

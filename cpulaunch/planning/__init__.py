@@ -1,1 +1,1 @@
-"""Pure decisions, from a machine and a request to a plan: no files, clock or processes."""
+"""Turns a machine and a request into a plan, with no files, clock or processes. Start reading at `allocator.py`."""

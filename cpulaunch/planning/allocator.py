@@ -20,7 +20,7 @@ from cpulaunch.planning.validation import check_ranks, check_request
 def allocate(machine: Machine, request: Request, claims: Sequence[Claim] = (), staying: Sequence[CpuSet] = ()) -> Plan:
     """Plan all workers, or raise a UsageError that names what does fit.
 
-    `claims` are those of other launches. `staying` has the masks of running workers, by rank, that need not make way.
+    `claims` are those of other launches. `staying` has the masks of running workers, by rank, which may stay.
     """
     check_request(request)
     plan = _plan(machine, request, claims, staying)

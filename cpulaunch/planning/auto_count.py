@@ -20,6 +20,6 @@ def with_most_workers(machine: Machine, request: Request) -> Request:
 
 
 def bound(machine: Machine, request: Request, count: int) -> str:
-    """Say what has set the count, if memory has not."""
+    """Name the limit that set the count of workers, for when it was not memory."""
     limit = f"the CPU quota of {machine.quota:g}" if has_wide_masks(machine, request) else "the cores"
     return f"--ninstances auto: {counted(count, 'worker')}, bounded by {limit}"

@@ -1,4 +1,4 @@
-"""How many workers fit in memory, and the words for when too few do."""
+"""Count how many workers fit in memory, and word the message for when too few do."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ _LEAST_MARGIN, _MOST_MARGIN = 8 << 20, 128 << 20
 
 
 class Size(NamedTuple):
-    """What one more worker takes: once it has loaded, and at most while it loads."""
+    """The memory that one more worker takes: once it has loaded, and at most while it loads."""
 
     settled: int
     peak: int
@@ -20,7 +20,7 @@ class Size(NamedTuple):
 
 
 def margin(memory: Memory) -> int:
-    """Return how close to the limit counts as reaching it, since a worker grows between two looks."""
+    """Return how close to the limit counts as reaching it, since a worker grows between two measurements."""
     return max(_LEAST_MARGIN, min(memory.limit // 32, _MOST_MARGIN))
 
 
@@ -30,7 +30,7 @@ def how_many(room: int, size: Size) -> int:
 
 
 def with_headroom(room: int, memory: Memory, size: Size) -> int:
-    """Also leave room for requests, and for mapped weights, which would else be read from disk again and again."""
+    """Count the workers that fit with room left for requests, and for mapped weights to stay in the page cache."""
     return max(1, how_many(room - memory.mapped - margin(memory), size._replace(settled=int(size.settled * _HEADROOM))))
 
 
@@ -39,7 +39,7 @@ def limit_of(memory: Memory) -> str:
 
 
 def shortage(count: int, fits: int, size: object, memory: Memory, could_preload: bool) -> tuple[str, str]:
-    """Return the cause and the remedy."""
+    """Return the cause and the remedy for the message that fewer than `count` workers fit."""
     figures = f"{size}, and {limit_of(memory)}"
     if not fits:
         return f"not even one worker fits in memory: {figures}", "raise the limit"

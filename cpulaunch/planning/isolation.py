@@ -13,7 +13,7 @@ ISOLATED_CPUS = "isolated-cpus"
 def isolation_notes(
     machine: Machine, request: Request, plan: Plan, plan_for: Callable[[Request], Plan]
 ) -> tuple[Note, ...]:
-    """Return the warning, if one is due. It names only remedies that `plan_for` has shown to work."""
+    """Return the warning about isolated CPUs, if one is due. It names only remedies that `plan_for` shows to work."""
     crowded = _crowded_workers(machine, request, plan)
     if not crowded:
         return ()

@@ -47,7 +47,7 @@ def shares_along_sockets(nodes: list[Node], count: int, divide: Divide) -> list[
 
 
 def _socket_cost(shares: list[Share]) -> tuple[int, int, int]:
-    """Prefer fewer workers on several sockets, then a larger smallest worker, then fewer sockets a worker."""
+    """Return a sort key: fewer workers on several sockets, then a larger smallest worker, then fewer sockets each."""
     counts = [socket_count(share) for share in shares]
     return sum(count > 1 for count in counts), -min(map(len, shares)), sum(counts)
 

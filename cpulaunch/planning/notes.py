@@ -18,7 +18,7 @@ def explain(
     idle: Mapping[str, CpuSet],
     budget: int | None,
 ) -> Iterator[Note]:
-    """Say what a user may wonder about."""
+    """Yield the notes on whatever may surprise a user in this plan."""
     yield from _overlap_notes(cores, workers)
     yield from _thread_notes(machine, workers, budget)
     if request.ncores_per_instance is None and len(workers) <= len(cores):

@@ -40,7 +40,7 @@ class OuterRank(NamedTuple):
 
 
 def _mark(name: str, value: str) -> str:
-    """Use a checksum, because a value may be a secret and the plan shows this variable."""
+    """Return a variable's name with a checksum of its value. The plan shows the mark, and a value may be a secret."""
     return f"{name}:{crc32(value.encode(errors='surrogateescape')):x}"
 
 
@@ -84,7 +84,7 @@ def _is_special_slurm_step(environ: Mapping[str, str]) -> bool:
 
 
 def _is_slurm_terminal(environ: Mapping[str, str]) -> bool:
-    """`srun --pty` gives its terminal to task 0 alone. The shells of the other tasks end at once."""
+    """Tell whether this is task 0 of `srun --pty`, which alone gets the terminal. The other tasks end at once."""
     places = (environ.get(name, "").strip() for name in ("SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID"))
     return bool(environ.get(SLURM_TERMINAL)) and all(place in ("", "0") for place in places)
 

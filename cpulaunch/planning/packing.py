@@ -63,7 +63,7 @@ def groups_of_small_nodes(sizes: Sequence[int], target: int) -> list[list[int]]:
 
 
 class _Grouping(NamedTuple):
-    """What comes of grouping nodes in one order. The better of two compares greater."""
+    """The result of grouping nodes in one order. The better of two compares greater."""
 
     full_groups: int
     open_cores: int  # in the last group, which has not reached the target yet

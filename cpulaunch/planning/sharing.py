@@ -1,4 +1,4 @@
-"""Keep out of the way of the other launches on a machine.
+"""Choose cores that the other launches on the machine do not hold.
 
 The examples number the cores from 0, and write a share as `0-3`.
 """
@@ -15,21 +15,21 @@ OVERLAP = "other-launch"
 
 
 def redirected(request: Request) -> Request:
-    """TorchServe gives no count for a model of one worker. All that fit would then share that worker's socket."""
+    """Default a redirected request to one worker. TorchServe gives no count for a model that has only one."""
     if request.ninstances is None and request.ranks is None:
         request = request._replace(ninstances=1, one_per_node=False)
     return request._replace(redirected=True)
 
 
 def may_move(request: Request) -> bool:
-    """Tell whether a request is for a part of the machine, and leaves open which."""
+    """Tell whether a request is for a part of the machine, and leaves it to the launcher to choose which part."""
     names_its_place = request.size_counts_cpus or request.ranks is not None or request.outer_ranks > 1
     is_open = request.redirected or (request.ninstances is not None and not names_its_place)
     return is_open and request.ncores_per_instance is not None
 
 
 def with_siblings(machine: Machine, cpus: CpuSet) -> CpuSet:
-    """Whoever has one CPU of a core has the core."""
+    """Return `cpus` with their SMT siblings, since a launch that holds one CPU of a core holds the whole core."""
     return CpuSet(cpu for core in machine.cores if not cpus.isdisjoint(core) for cpu in core)
 
 

@@ -75,7 +75,7 @@ def thread_count(text: str) -> int | None:
 
 
 def _chosen(inherited: Mapping[str, str], keep: bool, given: Mapping[str, str]) -> dict[str, str]:
-    """Return the values that beat the plan. An empty count aborts LLVM's OpenMP, so it is not worth keeping."""
+    """Return the user's values, which override the plan. An empty count is dropped, since it aborts LLVM's OpenMP."""
     kept = {name: inherited[name] for name in VARIABLES if keep and inherited.get(name)}
     return kept | dict(given)
 

@@ -13,7 +13,7 @@ _SHAREABLE_FILES = "/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"
 
 
 def _other_threads() -> bool:
-    """jemalloc and numexpr do without theirs in a child, or start new ones."""
+    """Tell whether other threads run, apart from those of jemalloc and numexpr, which both cope with a fork."""
     count = 0
     for thread in set(os.listdir("/proc/self/task")) - {os.readlink("/proc/self")}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", errors="replace") as name:
@@ -23,7 +23,7 @@ def _other_threads() -> bool:
 
 
 def has_lasting_threads() -> bool:
-    """A library that can survive a fork ends its threads just before one, as OpenBLAS does. So try one."""
+    """Tell whether threads remain after a trial fork. A fork-safe library, such as OpenBLAS, ends its own first."""
     if not _other_threads():
         return False
     child = os.fork()

@@ -52,46 +52,46 @@ def release_free_memory() -> None:
 
 
 def serve_forks(channel: socket.socket) -> socket.socket:
-    """Return, in each new worker, its own line to the launcher. The template never returns."""
+    """Fork a worker at each request. Only the workers return, each with its own connection to the launcher."""
     while True:
         descriptors = _receive_descriptors(channel)
         if not descriptors:
             os._exit(0)
-        line = socket.socket(fileno=descriptors[0])
+        connection = socket.socket(fileno=descriptors[0])
         if _fork_an_orphan():
-            return line
-        line.close()
+            return connection
+        connection.close()
 
 
 def _fork_an_orphan() -> bool:
-    """Fork twice, so that the launcher adopts the worker. Return True in the worker, once it has."""
+    """Fork twice, so that the launcher adopts the worker. Return True in the worker, once it is adopted."""
     try:
-        go_between = os.fork()
+        intermediate = os.fork()
     except OSError:
-        return False  # The launcher sees the line close.
-    if go_between:
-        wait_for(go_between)
+        return False  # The launcher sees the connection close.
+    if intermediate:
+        wait_for(intermediate)
         return False
-    go_between, is_worker = os.getpid(), False
+    intermediate, is_worker = os.getpid(), False
     try:
         is_worker = not os.fork()
     finally:
         if not is_worker:
             os._exit(0)
-    while os.getppid() == go_between:
+    while os.getppid() == intermediate:
         time.sleep(0.001)
     return True
 
 
-def become_worker(line: socket.socket, channel: socket.socket, launcher: int) -> Order:
-    """Take the launcher's order, carry it out, and return it. A worker that gets none leaves."""
+def become_worker(connection: socket.socket, channel: socket.socket, launcher: int) -> Order:
+    """Receive the launcher's Order, apply it to this process, and return it. Exit if none comes."""
     try:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != launcher:
             raise ConnectionError
-        line.sendall(Forked(pid=os.getpid()).line())
-        descriptors = _receive_descriptors(line)
-        with line, line.makefile("rb") as file:
+        connection.sendall(Forked(pid=os.getpid()).line())
+        descriptors = _receive_descriptors(connection)
+        with connection, connection.makefile("rb") as file:
             order = Order.read(file.readline())
     except (OSError, ValueError):
         os._exit(_CANNOT_START)
@@ -132,7 +132,7 @@ def _take_arguments(arguments: list[str]) -> list[bytes]:
 
 
 def _show_in_proc(command: list[bytes]) -> None:
-    """Have /proc show this command and today's variables, not those of the template's exec. It takes no privilege."""
+    """Make /proc show this command and the current variables in place of the template's. That takes no privilege."""
     arguments = b"".join(word + b"\0" for word in command)
     variables = b"".join(b"%s=%s\0" % pair for pair in os.environb.items())
     start = _lasting_copy(arguments + variables)

@@ -30,7 +30,7 @@ class Import(NamedTuple):
 
     @property
     def modules(self) -> list[str]:
-        """All that it may load, outermost first."""
+        """The modules that this import may load, outermost first."""
         parts = self.module.split(".")
         packages = [".".join(parts[: length + 1]) for length in range(len(parts))]
         return packages + [f"{self.module}.{name}" for name in self.names]
@@ -73,7 +73,7 @@ def _places(package: str) -> list[str]:
 
 
 class Program:
-    """Its own code is what is not installed, and the packages that its command names. `imports` are of the rest."""
+    """Lists the `imports` that a program's own code makes: code that is not installed, or that its command names."""
 
     def __init__(self, brief: Brief) -> None:
         self.imports: dict[Import, None] = {}  # in their order

@@ -10,14 +10,14 @@ from typing import Any
 
 
 class _Generators:
-    """Those that the template's imports have made."""
+    """Tracks the random generators that the template's imports make, and reseeds the unseeded ones in a worker."""
 
     def __init__(self) -> None:
         self._in_template = True
         self._python: dict[int, tuple[random.Random, bool]] = {}  # each with whether it was given a seed
         self._main_state: Any = None
         self._numpy_is_unseeded = False
-        self._torchs_chance_seed = None
+        self._torch_default_seed = None
 
     def watch_python(self, module: Any) -> None:
         original = module.Random.seed
@@ -45,10 +45,10 @@ class _Generators:
 
     def watch_torch(self, module: Any) -> None:
         if self._in_template:
-            self._torchs_chance_seed = module.initial_seed()
+            self._torch_default_seed = module.initial_seed()
 
     def before_forks(self) -> None:
-        """Python renews its main generator in every child, seeded or not."""
+        """Stop tracking, and save the main generator's state, since Python reseeds it in every child."""
         self._in_template, self._main_state = False, random.getstate()
 
     def renew(self) -> None:
@@ -63,8 +63,8 @@ class _Generators:
     def _renew_libraries(self) -> None:
         if self._numpy_is_unseeded:
             sys.modules["numpy.random"].seed()
-        if self._torchs_chance_seed and self._torchs_chance_seed == sys.modules["torch"].initial_seed():
-            self._torchs_chance_seed = sys.modules["torch"].default_generator.seed()
+        if self._torch_default_seed and self._torch_default_seed == sys.modules["torch"].initial_seed():
+            self._torch_default_seed = sys.modules["torch"].default_generator.seed()
 
 
 generators = _Generators()

@@ -23,7 +23,7 @@ _DO_WITHOUT = "drop --preload"
 
 
 class _Unfit(Exception):
-    """The cause and the remedy."""
+    """The template cannot fork sound workers. The arguments are the cause and the remedy."""
 
 
 def _first_folders(brief: protocol.Brief) -> list[str]:
@@ -34,8 +34,8 @@ def _first_folders(brief: protocol.Brief) -> list[str]:
     return folders
 
 
-def _refuse_shadows(folders: list[str], loaded_at_start: Container[str]) -> None:
-    """This code has imported modules of Python's, in whose place the program would get a file of its own."""
+def _refuse_name_clashes(folders: list[str], loaded_at_start: Container[str]) -> None:
+    """Refuse a program that has a file named like a standard module that the template has already imported."""
     for name in sorted({name.partition(".")[0] for name in sys.modules if name not in loaded_at_start}):
         spec = PathFinder.find_spec(name, folders)
         if spec and spec.has_location and name not in sys.builtin_module_names:
@@ -73,7 +73,7 @@ def _load(wanted: Import, brief: protocol.Brief, temporary: SharedFolders) -> se
 
 
 def _import_all(brief: protocol.Brief, imports: Collection[Import], temporary: SharedFolders) -> dict[str, set[str]]:
-    """Return the variables that each module has read. The named ones come first, since they may set some."""
+    """Import the libraries, and return the variables that each read. Named ones come first, as they may set some."""
     for patcher in PATCHERS:
         if any(patcher in wanted.modules for wanted in imports):
             raise _Unfit(f"the program imports {patcher}, which has to come before any library", _DO_WITHOUT)
@@ -89,10 +89,10 @@ def _import_all(brief: protocol.Brief, imports: Collection[Import], temporary: S
 
 
 def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> tuple[dict[str, set[str]], list[str]]:
-    """Return what each import has read, and the listed libraries that are left to the workers."""
+    """Make this process ready to fork. Return what each import read, and the listed libraries left to the workers."""
     folders = _first_folders(brief)
-    _refuse_shadows(folders, loaded_at_start)
-    patching.arrange(patching.SEEDS, ["random", "numpy.random", "torch"])  # to learn which the imports give a seed
+    _refuse_name_clashes(folders, loaded_at_start)
+    patching.arrange(patching.SEEDS, ["random", "numpy.random", "torch"])
     sys.path[:0] = folders
     temporary, program = SharedFolders(), Program(brief)
     reads = _import_all(brief, program.imports, temporary)
@@ -108,14 +108,14 @@ def _prepare(brief: protocol.Brief, loaded_at_start: Container[str]) -> tuple[di
     return reads, left
 
 
-def _tell(channel: socket.socket, verdict: protocol.Record) -> None:
+def _send(channel: socket.socket, record: protocol.Record) -> None:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()  # Each worker would print it again.
-    channel.sendall(verdict.line())
+    channel.sendall(record.line())
 
 
 def run(descriptor: int, loaded_at_start: Container[str]) -> None:
-    """Be the template, and return in each worker that is forked from it."""
+    """Run the template, and return only in each worker that is forked from it."""
     channel, launcher = socket.socket(fileno=descriptor), os.getppid()
     channel.set_inheritable(False)
     with channel.makefile("rb") as file:
@@ -123,11 +123,11 @@ def run(descriptor: int, loaded_at_start: Container[str]) -> None:
     try:
         reads, left = _prepare(brief, loaded_at_start)
     except _Unfit as error:
-        _tell(channel, protocol.Unfit(cause=error.args[0], remedy=error.args[1]))
+        _send(channel, protocol.Unfit(cause=error.args[0], remedy=error.args[1]))
         channel.recv(1)  # Wait to be ended, since an exit could overtake the message and look like a crash.
         os._exit(0)
     imported = list(dict.fromkeys(Import(module).package for module in reads))
-    _tell(channel, protocol.Ready(imported=imported, left=left))
+    _send(channel, protocol.Ready(imported=imported, left=left))
     order = forking.become_worker(forking.serve_forks(channel), channel, launcher)
     generators.renew()
     too_late.FirstImports(reads).watch()

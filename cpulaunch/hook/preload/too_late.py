@@ -38,7 +38,7 @@ def recording() -> Iterator[set[str]]:
 
 
 class FirstImports:
-    """Sees a worker's imports until it has asked for each preloaded module. `reads` has them in the order of import."""
+    """Checks a worker's first import of each preloaded module. `reads` lists those in the order of their loading."""
 
     def __init__(self, reads: dict[str, set[str]]) -> None:
         self._pending = reads
@@ -46,7 +46,7 @@ class FirstImports:
         self._said: set[str] = set()
 
     def watch(self) -> None:
-        """A module that is loaded reaches no finder."""
+        """Wrap the import functions. A finder would not do, since a loaded module reaches none."""
         self._wrap(builtins, "__import__")
         self._wrap(importlib, "import_module")
 

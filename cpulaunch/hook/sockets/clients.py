@@ -25,7 +25,7 @@ _clients: dict[int, tuple[int, Any]] = {}  # by descriptor, with the inode that 
 
 
 def _client_of(descriptor: int) -> tuple[str, int] | None:
-    """Return None for a connection that is not HAProxy's, such as the launcher's check."""
+    """Return the client that HAProxy's header names, or None for another connection, such as a health check."""
     blocking, deadline = os.get_blocking(descriptor), time.monotonic() + _HEAD_TIMEOUT
     connection = _socket.socket(fileno=descriptor)
     try:

@@ -1,4 +1,4 @@
-"""Have a uvicorn that stops tell its keep-alive clients to reconnect. Left alone, it closes on one that is sending."""
+"""Make a stopping uvicorn tell keep-alive clients to reconnect. Unpatched, it may close while one is sending."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import time
 from typing import Any
 
-_PATIENCE = 1.0  # for each client's next request
+_NEXT_REQUEST_TIMEOUT = 1.0
 
 
 def _patch_uvicorn(module: Any) -> None:
@@ -16,7 +16,7 @@ def _patch_uvicorn(module: Any) -> None:
     async def shutdown(self: Any, *args: Any, **kwargs: Any) -> None:
         import asyncio
 
-        state, deadline = self.server_state, time.monotonic() + _PATIENCE
+        state, deadline = self.server_state, time.monotonic() + _NEXT_REQUEST_TIMEOUT
         state.default_headers = [*state.default_headers, (b"connection", b"close")]
         for connection in state.connections:
             if getattr(connection, "cycle", None):  # a request that is under way

@@ -19,7 +19,7 @@ SERVERS = "uvicorn", "http.server", "aiohttp", "hypercorn", "gunicorn", "waitres
 # Their port is shared too, but it opens before the model has loaded, and so does not show that a worker serves.
 METRICS_SERVERS = ("prometheus_client",)
 _NOT_FOR_CLIENTS = ("gunicorn.ctl",)  # its control socket
-_GO_BETWEENS = "asyncio", "socket"
+_SKIPPED_CALLERS = "asyncio", "socket"
 _HTTP_SERVER_CLASSES = "HTTPServer", "BaseHTTPRequestHandler"
 _ANSWER_TIMEOUT = 30.0
 _DESCRIPTOR_SIZE = 4
@@ -35,13 +35,13 @@ def _callers(frame: FrameType | None) -> Iterator[str]:
         package = module if module.startswith(_NOT_FOR_CLIENTS) else module.partition(".")[0]
         if package == "socketserver" and _speaks_http(frame.f_locals.get("self")):
             yield "http.server"
-        elif package not in _GO_BETWEENS:
+        elif package not in _SKIPPED_CALLERS:
             yield package
         frame = frame.f_back
 
 
 def _speaks_http(server: Any) -> bool:
-    """http.server is used as a server class, or as the handler of a plain TCPServer."""
+    """Tell whether a socketserver speaks HTTP, by its own class or by that of its handler."""
     handler = getattr(server, "RequestHandlerClass", None)
     classes = *type(server).__mro__, *getattr(getattr(handler, "func", handler), "__mro__", ())
     return any(one.__name__ in _HTTP_SERVER_CLASSES for one in classes)
@@ -76,7 +76,7 @@ def _shared_path(name: Any, frame: FrameType) -> str | None:
 
 
 def _is_mergeable(frame: FrameType | None) -> bool:
-    """The launcher speaks no TLS. In multiprocess mode, each worker reports for all of them already."""
+    """Tell whether the launcher can merge this metrics port: not with TLS, and not if multiprocess mode does it."""
     while frame:
         if frame.f_globals.get("__name__") == "prometheus_client.exposition" and frame.f_locals.get("certfile"):
             return False
@@ -130,7 +130,7 @@ def _borrow(sock: Any, address: tuple[Any, ...], is_for_metrics: bool) -> bool:
 
 
 def _connect_to_this_worker(sock: Any, address: tuple[Any, ...]) -> bool:
-    """A server that calls itself, as Gradio does to start its queue, must not reach another worker."""
+    """Connect `sock` to this worker and no other, and return whether that worked. Gradio, for one, calls itself."""
     host = "127.0.0.1" if (address[0], sock.family) == ("localhost", _socket.AF_INET) else str(address[0])
     connected = _ask(protocol.Connect(secret=worker.settings.secret, host=host, port=address[1]))
     if connected is not None:
@@ -189,7 +189,7 @@ def _patch(socket_class: Any) -> None:
 
 
 class _Remove:
-    """Stands in for `os.remove` or `os.unlink`. A function would bind as a method where a class keeps it."""
+    """An `os.remove` or `os.unlink` that spares shared sockets. Unlike a function, it never binds as a method."""
 
     def __init__(self, name: str) -> None:
         self.__wrapped__ = getattr(os, name)

@@ -1,4 +1,4 @@
-"""Share a Unix socket among the workers. Each server would remove the last one's file, as it starts and as it ends."""
+"""Share a Unix socket among the workers, and keep each server from removing its file as it starts and ends."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _shared: set[str] = set()
 
 
 @contextlib.contextmanager
-def _turn(path: str) -> Iterator[None]:
-    """Keep other workers from the folder's sockets meanwhile."""
+def _folder_lock(path: str) -> Iterator[None]:
+    """Lock the folder of `path`, so that one worker at a time binds or removes a socket there."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # The real call has the error that the program expects.
             folder = os.open(os.path.dirname(path), os.O_RDONLY)
@@ -39,7 +39,7 @@ def bind(
 ) -> None:
     """Take the launcher's socket for `path`. If it has none yet, bind this one and give it a copy."""
     request = protocol.Bind(secret=worker.settings.secret, address=[path], is_for_metrics=False)
-    with _turn(path):
+    with _folder_lock(path):
         lent = ask(request, sock.fileno())
         if lent is None:
             real_bind()
@@ -55,7 +55,7 @@ def remove_unless_live(path: str, real_remove: Callable[[], None]) -> None:
     if not stat.S_ISSOCK(os.lstat(path).st_mode):
         real_remove()
         return
-    with _turn(path), contextlib.suppress(FileNotFoundError):  # Another worker has found it stale too.
+    with _folder_lock(path), contextlib.suppress(FileNotFoundError):  # Another worker has found it stale too.
         if not _is_listened_on(path):
             real_remove()
 

@@ -57,7 +57,7 @@ _warned: set[str] = set()
 
 
 class _Unshareable(Exception):
-    """The cause and the remedy."""
+    """A model's weights cannot be shared. The message gives the cause and the remedy."""
 
 
 def _record_calls(options_type: Any) -> None:
@@ -117,7 +117,7 @@ class _Options:
         return options
 
     def for_saved_model(self) -> Any:
-        """A second round of optimisation could change the results."""
+        """Return options that load a saved model without optimising it again, which could change the results."""
         return self.copy(graph_optimization_level=self._levels.ORT_DISABLE_ALL)
 
 
@@ -144,7 +144,7 @@ class _Model:
         self.size = sum(map(os.path.getsize, self._files))
 
     def key(self) -> object:
-        """The files are read each time: a write through a mapping may change neither their size nor their times."""
+        """Return digests of the model's files. Sizes and times would miss a write through a mapping."""
         if isinstance(self.source, bytes):
             if onnx_file.data_files(io.BytesIO(self.source)):
                 raise _Unshareable("it is given as bytes and has external data; pass its path")
@@ -191,7 +191,7 @@ def _describe(session: Any) -> object:
 
 
 def _release_freed_memory() -> None:
-    """Packing leaves holes in the heap. So does a load from the cache, which packs each weight to find its copy."""
+    """Return free heap memory to the kernel. Packing leaves much of it, and so does a load from the cache."""
     with contextlib.suppress(ImportError, OSError, AttributeError):  # musl has no such function
         import ctypes
 
@@ -205,7 +205,7 @@ class _Sharer:
         self._module, self._initialize = module, module.InferenceSession.__init__
 
     def _try(self, source: str | bytes, options: Any, keywords: dict[str, Any]) -> object:
-        """Make a session that the program does not notice, and return what it shows."""
+        """Make a silent trial session, and return its inputs, outputs and metadata."""
         options.log_severity_level, options.enable_profiling = _FATAL_ONLY, False
         session = object.__new__(self._module.InferenceSession)
         self._initialize(session, source, options, **{**keywords, "enable_fallback": False})
@@ -299,19 +299,19 @@ def _patch_onnxruntime(module: Any) -> None:
 
     @functools.wraps(original)
     def sharing(self: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any) -> None:
-        complaint = ""
+        warning = ""
         if isinstance(path_or_bytes, (str, bytes, os.PathLike)):
             try:
                 keywords = dict(**dict(zip(_POSITIONAL, args)), **kwargs)
                 if len(args) <= len(_POSITIONAL) and sharer.load(self, path_or_bytes, sess_options, keywords):
                     return
             except Exception as error:
-                complaint = _explain(path_or_bytes, error)
+                warning = _explain(path_or_bytes, error)
         # If the fault is the model's or the program's, this raises it as usual, and there is nothing to add.
         original(self, path_or_bytes, sess_options, *args, **kwargs)
-        if complaint and complaint not in _warned:
-            _warned.add(complaint)
-            worker.warn(complaint)
+        if warning and warning not in _warned:
+            _warned.add(warning)
+            worker.warn(warning)
 
     _record_calls(module.SessionOptions)
     module.InferenceSession.__init__ = sharing

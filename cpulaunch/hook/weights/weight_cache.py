@@ -23,11 +23,11 @@ LIMIT = 8 << 30
 _MANIFEST, _UNFINISHED = "manifest.json", "unfinished"
 # Packing writes the weights plain and packed, and then both again to align them.
 _ROOM_FACTOR = 4
-_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 60, 10 << 20
+_LOCK_TIMEOUT, _SLOWEST_BYTES_A_SECOND = 60, 10 << 20
 
 
 def _stamp(path: str) -> list[int]:
-    """A write through a mapping may leave this as it is, so it only stands for files that nobody else writes."""
+    """Return a file's identity, size and times. These miss writes through a mapping, so use them on our own files."""
     status = os.stat(path)
     return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
@@ -144,7 +144,7 @@ def get(key: str, size: int, fill: Callable[[str], dict[str, Any]]) -> tuple[str
     entry = os.path.join(folder, key)
     facts = _read_entry(entry)
     if facts is None:
-        with _writers_lock(folder, _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND):
+        with _writers_lock(folder, _LOCK_TIMEOUT + size / _SLOWEST_BYTES_A_SECOND):
             facts = _read_entry(entry)
             if facts is None:
                 _write_entry(entry, size, fill)

@@ -14,7 +14,7 @@ _REBUILD = "install a C compiler (apt install gcc libc6-dev), then reinstall cpu
 
 
 class NativeLibrary:
-    """What `source`.c was compiled to, for the option `flag`."""
+    """The library compiled from native/`source`.c, which the option `flag` preloads."""
 
     def __init__(self, flag: str, source: str, *, comes_first: bool = False) -> None:
         self._comes_first = comes_first
@@ -54,7 +54,7 @@ class NativeLibrary:
         return {"LD_PRELOAD": ":".join(entry for entry in preloaded if entry != self.path)}
 
     def unreached(self, programs: Iterable[str], environ: Mapping[str, str]) -> Iterator[str]:
-        """Say so of each program that would not load the library."""
+        """Yield a message for each program that would not load the library."""
         for found in filter(None, (executables.which(name, environ) for name in sorted(programs))):
             path = executables.behind_script(found)
             if obstacle := _obstacle(path):
