@@ -34,10 +34,6 @@ class Address(NamedTuple):
     path: str = ""
     is_passed_in: bool = False  # the launcher has it as descriptor 3, as from systemd
 
-    @property
-    def has_one_queue(self) -> bool:
-        return bool(self.path or self.is_passed_in)
-
     def __str__(self) -> str:
         if self.path:
             return "unix:" + self.path.replace("\0", "@")

@@ -11,6 +11,7 @@ from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Plan
 from cpulaunch.hook.protocol import CLIENT_HEADER
 from cpulaunch.host import haproxy
+from cpulaunch.jobs.protocols import PROTOCOLS
 from cpulaunch.jobs.settings import Serving, Settings
 
 CLIENTS_FD, COMMANDS_FD, PARKING_FD, RETURNS_FD, CONFIGURATION_FD = range(3, 8)
@@ -114,18 +115,18 @@ def configuration(workers: int, serving: Serving) -> str:
     connections = _MOST_CONNECTIONS
     if limit != resource.RLIM_INFINITY:
         connections = max(4, min(connections, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
-    is_grpc, is_parsed = serving.protocol == "grpc", serving.protocol != "tcp"
-    kinds = {"", serving.protocol, serving.balance, "parsed" if is_parsed else ""}
+    protocol = PROTOCOLS[serving.protocol]
+    kinds = {"", serving.protocol, serving.balance, "parsed" if protocol.is_parsed else ""}
     lines = (line.rpartition("?") for line in _CONFIGURATION.splitlines(keepends=True))
     return "".join(line for kind, _, line in lines if kind in kinds).format(
         connections=connections,
         clients=connections * 3 // 4,
         room=room(workers, serving),
         client_header=CLIENT_HEADER,
-        client=f"req.fhdr({CLIENT_HEADER}),regsub(.[0-9]+$,)" if is_parsed else "src",  # without the port
-        client_timeout="5m" if serving.protocol == "http" else "24d",
-        proto=" proto h2" if is_grpc else "",
-        single_use=" max-reuse 0" if is_grpc else "",
+        client=f"req.fhdr({CLIENT_HEADER}),regsub(.[0-9]+$,)" if protocol.is_parsed else "src",  # without the port
+        client_timeout=protocol.client_timeout,
+        proto=protocol.haproxy_options,
+        single_use=protocol.parking_options,
         ranks=RANKS_MAP,
         listener=CLIENTS_FD,
         commands=COMMANDS_FD,

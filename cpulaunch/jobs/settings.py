@@ -1,16 +1,27 @@
 """Everything about a launch that is not placement. Most fields are the option of the same name."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import Policy
+from cpulaunch.jobs import protocols
 
 BACKENDS = ("numactl", "taskset", "syscall")
 CONFINEMENTS = ("off", "watch", "fence")
 ALLOCATORS = ("auto", "default", "keep", "tcmalloc", "jemalloc")
 BALANCES = ("connections", "requests", "clients")
-PROTOCOLS = ("http", "grpc", "tcp")
+PROTOCOLS = tuple(protocols.PROTOCOLS)
 OMP_RUNTIMES = ("auto", "default", "intel")
+
+
+class Source(Enum):
+    """What shows that a worker serves."""
+
+    HEALTH = auto()
+    NOTIFY = auto()
+    TIME = auto()
+    PORT = auto()
 
 
 class Program(NamedTuple):
@@ -72,7 +83,7 @@ class Serving(NamedTuple):
         """Name what needs HAProxy, if anything does."""
         if self.has_private_ports:
             return "{port} under --listen"
-        if self.listen and self.protocol != "http":
+        if self.listen and protocols.PROTOCOLS[self.protocol].needs_haproxy:
             return f"--protocol {self.protocol}"
         return "--balance requests" if self.balances_requests else None
 
@@ -119,10 +130,24 @@ class Settings(NamedTuple):
         return not self.environment.no_python_hook and bool(self.serving.listen or not self.plain)
 
     @property
+    def readiness_source(self) -> Source:
+        if self.serving.health:
+            return Source.HEALTH
+        if self.serving.notify:
+            return Source.NOTIFY
+        return Source.TIME if self.policy.ready_after is not None or not self.policy.ready_timeout else Source.PORT
+
+    @property
     def waits_for_loading(self) -> bool:
         """Whether a worker serves only once it shows that it has loaded, rather than by the clock."""
-        by_the_clock = self.policy.ready_after is not None or not self.policy.ready_timeout
-        return bool(self.serving.health or self.serving.notify or not by_the_clock)
+        return self.readiness_source is not Source.TIME
+
+    @property
+    def descriptors_per_worker(self) -> int:
+        """How many files the launcher keeps open for each worker."""
+        serving, logging = self.serving, self.logging
+        for_output = 2 * logging.captures_output + (logging.log_dir is not None)
+        return for_output + 2 * bool(serving.listen) + bool(serving.health or serving.worker_metrics) + serving.notify
 
     @property
     def needs_supervisor(self) -> bool:
@@ -132,8 +157,7 @@ class Settings(NamedTuple):
             or self.policy.restart != "no"
             or self.policy.max_memory is not None
             or self.policy.ready_after is not None
-            or self.serving.health is not None
-            or self.serving.notify
+            or self.readiness_source not in (Source.PORT, Source.TIME)
             or self.serving.metrics is not None
             or self.logging.captures_output
             or self.serving.listen is not None

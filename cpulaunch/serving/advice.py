@@ -4,10 +4,11 @@ import signal
 
 from cpulaunch.core.model import Note
 from cpulaunch.core.supervision import LEAVING, UP, SlotId, State
-from cpulaunch.jobs.settings import Settings
+from cpulaunch.jobs.settings import Settings, Source
 from cpulaunch.linux.endpoints import Endpoint
-from cpulaunch.serving.readiness.judge import REPORTED_AFTER, Observation, Source
+from cpulaunch.serving.readiness.judge import REPORTED_AFTER, Observation
 from cpulaunch.serving.sockets.addresses import Addresses
+from cpulaunch.serving.sockets.ports import SingleWorkerPort
 
 UNKNOWN = Note(
     "readiness-unknown",
@@ -22,9 +23,9 @@ def not_accepting(rank: int) -> Note:
     return Note("not-accepting", message, "--health and --restart replace a worker that hangs", warning=True)
 
 
-def what_is_missing(source: Source, seen: Observation, key: SlotId, settings: Settings, addresses: Addresses) -> str:
+def what_is_missing(seen: Observation, key: SlotId, settings: Settings, addresses: Addresses) -> str:
     """Complete "the worker does not serve:", for any source but `--health`, whose last answer says it."""
-    if source is Source.NOTIFY:
+    if settings.readiness_source is Source.NOTIFY:
         return "it has not sent READY=1 to its NOTIFY_SOCKET"
     if 0 < seen.accepting < seen.earlier_ports:
         return f"it accepts connections on {seen.accepting} of the {seen.earlier_ports} ports that its predecessor had"
@@ -37,15 +38,15 @@ def what_is_missing(source: Source, seen: Observation, key: SlotId, settings: Se
 
 def failure(key: SlotId, status: int, state: State, settings: Settings, addresses: Addresses) -> str | None:
     """Return the remedy for a worker that has failed, if a port may be why."""
-    slot, seats, listen = state.slots[key], addresses.seats_of(key), settings.serving.lent_address
+    slot, sockets, listen = state.slots[key], addresses.lasting_sockets_of(key), settings.serving.lent_address
     if state.stopping or slot.phase in LEAVING or status in _NOT_ABOUT_A_PORT:
         return None
-    if any(seat.probe.connection and (seat.probe.accepted or not seat.waiting()) for seat in seats):
+    if any(one.probe.connection and (one.probe.accepted or not one.waiting()) for one in sockets):
         return (
             f"worker {slot.rank} failed just after the empty connection by which the launcher sees that it "
             "serves; --ready-timeout 0 leaves that out"
         )
-    if any(seat.probe.accepted for seat in seats):
+    if any(one.probe.accepted for one in sockets):
         return None
     own = {other: ports[0].endpoint for other, ports in addresses.own_ports(state.ids(*UP) - {key}).items()}
     if slot.replaces in own:
@@ -58,12 +59,13 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
         or (slot.late and len(state.wanted) > 1)
     ):
         return None  # Workers of this program have run side by side already.
-    own |= _claims(addresses, key)
+    singles = (port for port in addresses.ports if isinstance(port, SingleWorkerPort))
+    own |= {port.owner: port.endpoint for port in singles if port.owner != key}
     if own:
         endpoint, holder = own[min(own)], f"worker {state.slots[min(own)].rank}"
         cause = f"{holder} holds port {endpoint.port}, and worker {slot.rank} may have failed for want of it"
         remedy = f"--listen {endpoint} shares it among servers that are in Python or take fd 3"
-    elif listen and seats and not addresses.anyone_accepted:
+    elif listen and sockets and not addresses.anyone_accepted:
         cause = f"worker {slot.rank} never took its socket; if it found port {listen.port} in use, --listen holds it"
         remedy = "a server that the Python hook cannot reach must take fd 3"
     else:
@@ -71,16 +73,11 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
     return f"{cause}; {remedy}; for any other, write {{port}} in its command and add --listen or --base-port"
 
 
-def _claims(addresses: Addresses, but: SlotId) -> dict[SlotId, Endpoint]:
-    claims = (listener for listener in addresses.listeners.values() if listener.is_claim)
-    return {key: listener.endpoint for listener in claims for key in listener.seats if key != but}
-
-
 def separate_ports(state: State, addresses: Addresses) -> Note | None:
-    """A server that looks for a free port, as Gradio does, finds another in each worker."""
+    """Warn if the workers have no port in common, as when a server looks for a free one in each of them."""
     ports: dict[int, set[Endpoint]] = {}
     for key in state.ids(*UP):
-        if held := {one.endpoint for one, _ in addresses.places_of(key) if not one.is_for_metrics}:
+        if held := {port.endpoint for port in addresses.client_ports_of(key)}:
             ports[state.slots[key].rank] = held
     if len(ports) < 2 or set.intersection(*ports.values()):
         return None

@@ -7,7 +7,7 @@ from cpulaunch.serving.readiness import judge
 
 
 def worker_of_each_rank(state: State, accepting: Mapping[SlotId, judge.Verdict]) -> list[SlotId]:
-    """A busy worker keeps its clients. Those of a rank that does not serve go to another, and no others move."""
+    """Return the worker for each rank's clients. Only a rank that does not serve has its clients sent elsewhere."""
     ranked = {key: verdict.preference for key, verdict in accepting.items() if verdict.preference}
     own = {state.slots[key].rank: key for key in sorted(ranked, key=ranked.__getitem__)}
     stand_ins = [own[rank] for rank in sorted(own)]

@@ -14,7 +14,7 @@ def http_get(path: str) -> bytes:
 
 
 class Exchange:
-    """Calls `heard` each time that more of the answer has come, and once more when it `is_over`."""
+    """Sends a request. Calls `heard` each time that more of the answer has come, and when it `is_over`."""
 
     def __init__(
         self, loop: Loop, connection: socket.socket, request: bytes, heard: Callable[["Exchange"], None], limit: int

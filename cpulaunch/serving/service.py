@@ -4,41 +4,33 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import LEAVING, POLL, UP, Phase, SlotId, State
 from cpulaunch.hook import protocol
 from cpulaunch.jobs.job import Job, Prepared
-from cpulaunch.linux.endpoints import endpoint_of
+from cpulaunch.jobs.protocols import PROTOCOLS
+from cpulaunch.jobs.settings import Source
+from cpulaunch.linux.endpoints import Endpoint, endpoint_of
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving import advice
 from cpulaunch.serving.front import Front
-from cpulaunch.serving.kernel.front import SteeredFront
+from cpulaunch.serving.haproxy.front import HaproxyFront
+from cpulaunch.serving.kernel.front import KernelFront
+from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics
 from cpulaunch.serving.readiness import judge, notify
-from cpulaunch.serving.readiness.judge import Source, Verdict
+from cpulaunch.serving.readiness.judge import Verdict
 from cpulaunch.serving.readiness.observe import Observer
 from cpulaunch.serving.sockets.addresses import Addresses, WorkerProcesses
 from cpulaunch.serving.sockets.handoff import Handoff
-
-if TYPE_CHECKING:
-    from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics
+from cpulaunch.serving.sockets.worker_socket import WorkerSocket
 
 _NATIVE_BIND_INTERVAL = 0.25
 
 
-def _open_front(prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> Front:
-    if not prepared.balancer:
-        return SteeredFront(prepared, addresses, loop, console)
-    from cpulaunch.serving.haproxy.front import HaproxyFront  # Other launches start sooner without it.
-
-    return HaproxyFront(prepared, addresses, loop, console)
-
-
 class Service:
-    """`--listen`, `--base-port`, or whatever the workers bind or tell."""
+    """Knows who serves on the ports of `--listen` and `--base-port`, or on whatever the workers bind."""
 
     def __init__(
         self, prepared: Prepared, loop: Loop, console: Console, descendants: WorkerProcesses, state: Callable[[], State]
@@ -49,14 +41,9 @@ class Service:
         serving, policy = settings.serving, settings.policy
         self._console = console
         self._first_port = next(iter(prepared.started.values())).port
-        self._rules = judge.rules(
-            health=bool(serving.health),
-            notify=serving.notify,
-            ready_after=policy.ready_after,
-            ready_timeout=policy.ready_timeout,
-            health_timeout=serving.health_timeout,
-        )
-        self._addresses = Addresses(console, descendants)
+        self._rules = judge.rules(settings)
+        self._worker_metrics = WorkerMetrics(loop, console, state)
+        self._addresses = Addresses(console, descendants, self._worker_metrics.lent_inodes)
         self._observer = Observer(settings, self._addresses, loop, console, descendants)
         # These options depend on who serves from the start. Otherwise only `status` or a change asks.
         self._is_watched = bool(serving.metrics or policy.max_memory or notify.VARIABLE in prepared.inherited)
@@ -72,7 +59,8 @@ class Service:
                 )
             except OSError as error:
                 console.warn(f"workers cannot be handed a port: no Unix socket ({error.strerror}); use --base-port")
-        self.front = _open_front(prepared, self._addresses, loop, console)
+        self.haproxy = HaproxyFront(prepared, self._addresses, loop, console) if prepared.balancer else None
+        self.front: Front = self.haproxy or KernelFront(prepared, self._addresses, loop, console)
 
     def port(self, state: State) -> int | None:
         """Return the port on which a client finds the first worker, if the launcher knows one."""
@@ -86,7 +74,7 @@ class Service:
             return [[self.front.endpoint.nearby[1][:2]]]
         found = []
         for key in sorted(state.serving):
-            held = [listener.endpoint for listener, _ in self._addresses.places_of(key) if not listener.is_for_metrics]
+            held = [port.endpoint for port in self._addresses.client_ports_of(key)]
             told = serving.base_port and serving.base_port + state.slots[key].rank
             endpoints = held or [one.endpoint for one in own.get(key, ())]
             found.append([one.nearby[1][:2] for one in endpoints if told in (None, one.port)])
@@ -94,33 +82,33 @@ class Service:
 
     @property
     def knows_a_port(self) -> bool:
-        return self._settings.serving.names_a_port or bool(self._addresses.listeners)
+        return self._settings.serving.names_a_port or bool(self._addresses.ports)
 
     @property
     def can_overlap(self) -> bool:
         """Whether a successor can serve on its predecessor's port."""
-        return bool(self._settings.serving.listen) or self._addresses.holds_a_port
+        return bool(self._settings.serving.listen or self._addresses.for_clients)
 
     @property
     def shows_who_serves(self) -> bool:
         """Whether a worker will be seen to serve once it does."""
-        is_probed = self._addresses.shares_a_port or (self._observer.is_asked and self._addresses.holds_a_port)
+        is_probed = self._addresses.shares_a_port or (self._observer.is_asked and bool(self._addresses.for_clients))
         return self._rules.source is not Source.PORT or self._settings.serving.names_a_port or is_probed
 
     def probe_held_ports(self) -> None:
-        """Do not wait for a second worker to bind. These ports belong to HTTP servers, which bear a probe."""
-        self._observer.is_asked |= self._rules.source is Source.PORT and self._addresses.holds_a_port
+        """Probe a port before a second worker binds it. It is an HTTP server's, which an empty connection suits."""
+        self._observer.is_asked |= self._rules.source is Source.PORT and bool(self._addresses.for_clients)
 
     def waiting_for(self, key: SlotId) -> int | None:
-        seats = self._addresses.seats_of(key)
-        return sum(seat.waiting() for seat in seats) if seats else None
+        sockets = self._addresses.lasting_sockets_of(key)
+        return sum(one.waiting() for one in sockets) if sockets else None
 
     def verdicts(self, state: State) -> dict[SlotId, Verdict]:
         observe, now = self._observer.observation, time.monotonic()
         return {key: judge.judge(self._rules, slot, observe(key, slot), now) for key, slot in state.slots.items()}
 
     def is_settled(self, state: State) -> bool:
-        """Someone wants to know who serves. Return False while the probes that this has caused need a moment."""
+        """Probe for someone who wants to know who serves. Return False while those probes need a moment more."""
         if self._rules.source is not Source.PORT:
             return True
         self._observer.is_asked, now = True, time.monotonic()
@@ -133,58 +121,53 @@ class Service:
         if health := self._observer.health_of(key):
             return str(health)
         seen = self._observer.observation(key, state.slots[key])
-        return advice.what_is_missing(self._rules.source, seen, key, self._settings, self._addresses)
+        return advice.what_is_missing(seen, key, self._settings, self._addresses)
 
     def admit(self, key: SlotId, job: Job) -> tuple[Job, socket.socket | None, dict[str, str]]:
         """Return the job with its port, the socket of `--listen` and the variables for a worker that is to start."""
         serving = self._settings.serving
-        if serving.has_private_ports:
-            job = job.on_port(self.front.private_port(key))
+        if self.haproxy and serving.has_private_ports:
+            job = job.on_port(self.haproxy.private_port(key))
         variables, listen = self._observer.admit(key, job.port), serving.lent_address
-        seat = self.front.add(key) if listen else None
+        lent = self.front.socket_for(key) if listen else None
         if self._handoff:
             hook = protocol.settings_in(job.environ).replace(
                 listen_port=listen.port if listen else 0,
                 listen_path=os.path.abspath(listen.path) if listen and listen.path.partition("\0")[0] else "",
                 has_named_address=serving.names_a_port,
             )
-            if serving.haproxy_is_for and serving.protocol == "http":
-                hook = hook.replace(private_port=seat.socket.getsockname()[1] if seat else job.port)
+            if self.haproxy and PROTOCOLS[serving.protocol].hook_restores_client:
+                hook = hook.replace(private_port=lent.socket.getsockname()[1] if lent else job.port)
             variables[protocol.VARIABLE] = self._handoff.admit(key, hook).encode()
         if not listen:
             return job, None, variables
         # Workers that bind the port themselves still have variables that name a socket.
-        return job, seat.take().dup() if seat else socket.socket(), variables
+        return job, lent.lend().dup() if lent else socket.socket(), variables
 
     def _lend(self, key: SlotId, offered: socket.socket, request: protocol.Bind) -> socket.socket | None:
+        """Return the socket that a worker's hook is to use in place of the one that the program binds, if any."""
         is_unix = offered.family == socket.AF_UNIX
         endpoint = endpoint_of(offered, (request.address[0], 0) if is_unix else tuple(request.address))
         try:
             if request.is_mergeable:
-                lent = self._worker_metrics.lend(key, offered, endpoint, self._addresses.holds)
-                self._addresses.not_for_clients = {
-                    os.fstat(one.fileno()).st_ino for one in self._worker_metrics.sockets
-                }
-                return lent
-            if self._settings.serving.lent_address and not request.is_for_metrics:
-                seat = self.front.add(key, endpoint)
-            elif is_unix:
-                seat = self._addresses.share_unix(key, offered, request.address[0])
-                if seat and self._settings.serving.balance == "clients" and "clients" not in self._said:
-                    self._said.add("clients")
-                    self._console.warn("--balance clients cannot tell a Unix socket's clients apart; use a TCP port")
+                return self._worker_metrics.lend(key, offered, endpoint, self._addresses.holds)
+            if request.is_for_metrics:
+                lent = self._addresses.share(self._addresses.for_metrics, key, offered, endpoint)
             else:
-                seat = self._addresses.share(key, offered, endpoint, request.is_for_metrics)
+                lent = self._socket_for_clients(key, offered, endpoint)
         except OSError as error:
             self._console.warn(f"cannot give a worker a socket on {endpoint} ({error.strerror}); try --base-port")
             return None
-        return seat.take() if seat else None
+        return lent.lend() if lent else None
 
-    @cached_property
-    def _worker_metrics(self) -> "WorkerMetrics":
-        from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics  # Other launches start sooner without it.
-
-        return WorkerMetrics(self._loop, self._console, self._state)
+    def _socket_for_clients(self, key: SlotId, offered: socket.socket, endpoint: Endpoint) -> WorkerSocket | None:
+        if self._settings.serving.lent_address:
+            return self.front.socket_for(key, endpoint)
+        if offered.family != socket.AF_UNIX:
+            return self._addresses.share(self._addresses.for_clients, key, offered, endpoint)
+        if self._settings.serving.balance == "clients" and self._is_news("clients"):
+            self._console.warn("--balance clients cannot tell a Unix socket's clients apart; use a TCP port")
+        return self._addresses.share_unix(key, offered, endpoint.address[0])
 
     def add_worker_metrics(self, own_page: bytes, reply: Callable[[str, bytes], None]) -> None:
         """Answer a scrape of `--metrics`."""
@@ -192,10 +175,10 @@ class Service:
         if not path:
             reply("200 OK", own_page)
             return
-        ways = self._observer.ways_to_workers()
-        if self._state().serving - ways.keys():
+        connectors = self._observer.connectors()
+        if self._state().serving - connectors.keys():
             self._worker_metrics.complain("--worker-metrics cannot reach a worker alone, which takes a port of its own")
-        self._worker_metrics.scrape(ways, path, own_page, reply)
+        self._worker_metrics.scrape(connectors, path, own_page, reply)
 
     def ended(self, key: SlotId, status: int, state: State) -> str | None:
         """Note a worker's end. If a port may have caused it, return the remedy: once, and for each change."""
@@ -206,10 +189,10 @@ class Service:
         self._said |= {"port-advice"} if remedy else set()
         self._observer.remember_ports(state)
         self._observer.forget(key)
-        self._addresses.vacate(key)
-        self.front.ended(key)
-        if self._addresses.not_for_clients:
-            self._worker_metrics.forget(key)
+        self._addresses.worker_ended(key)
+        self._worker_metrics.forget(key)
+        if self.haproxy:
+            self.haproxy.ended(key)
         if self._handoff:
             self._handoff.forget(key)
         return remedy
@@ -219,11 +202,11 @@ class Service:
 
     def follow(self, state: State) -> None:
         """Steer new connections to the workers that serve, and close the sockets that no worker will need."""
-        if not (self._addresses.listeners or self.front.endpoint):
+        if not (self._addresses.ports or self.front.endpoint):
             return
         self.front.steer(state, self.verdicts(state))
-        seated = {key for listener in self._addresses.listeners.values() for key in listener.seats}
-        for key in seated - (state.slots.keys() - state.ids(Phase.DONE)):
+        with_sockets = {key for port in self._addresses.ports for key in port.sockets}
+        for key in with_sockets - (state.slots.keys() - state.ids(Phase.DONE)):
             self.front.remove(key)
 
     def look(self, state: State, now: float) -> dict[SlotId, Verdict]:
@@ -233,11 +216,11 @@ class Service:
         return self.verdicts(state)
 
     def _look_for_a_native_bind(self, state: State, now: float) -> None:
-        """A server that sets SO_REUSEPORT in native code binds the port beside the launcher, and never takes fd 3."""
+        """Notice a server that binds the port beside the launcher, through SO_REUSEPORT in native code."""
         self._next_search = now + _NATIVE_BIND_INTERVAL
         for key, ports in self._addresses.own_ports(state.ids(*UP)).items():
             if any(own.endpoint.port == self._first_port for own in ports):
-                self._fault, self._next_search = self.front.give_way(state.slots[key].rank), inf
+                self._fault, self._next_search = self.front.on_native_bind(state.slots[key].rank), inf
                 return
 
     def next_look(self, state: State, now: float) -> float:
@@ -267,14 +250,14 @@ class Service:
         self._said.add(subject)
         return is_news
 
-    def patrol(self, state: State, now: float) -> str | None:
+    def periodic_check(self, state: State, now: float) -> str | None:
         """Do the chores of once a second. Return why the launch must fail, if it must."""
         for key in state.ids(*UP, *LEAVING):
             self._addresses.release_closed(key)
             self._addresses.discard_abandoned(key)
-        fault, self._fault = self._fault or self.front.patrol(), None
+        fault, self._fault = self._fault or (self.haproxy.periodic_check() if self.haproxy else None), None
         if not state.stopping:
-            self._observer.patrol(state, now)
+            self._observer.periodic_check(state, now)
             for key, verdict in self.verdicts(state).items():
                 self._warn_of(key, verdict, state, now)
             note = None if self._settings.serving.listen else advice.separate_ports(state, self._addresses)

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cpulaunch.core.model import Note, counted
 from cpulaunch.core.supervision import LEAVING, UP, Change, SlotId, State
@@ -14,6 +14,7 @@ from cpulaunch.serving import advice
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Client
 from cpulaunch.supervisor.memory.room import Room
+from cpulaunch.supervisor.mirror.mirror import Mirror
 from cpulaunch.supervisor.output.output import Output
 from cpulaunch.supervisor.processes.templates import Templates
 from cpulaunch.supervisor.processes.workers import Workers
@@ -21,9 +22,6 @@ from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.rules.events import ChangeEnded, ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.working_folder import WorkingFolder
-
-if TYPE_CHECKING:
-    from cpulaunch.supervisor.mirror.mirror import Mirror
 
 _MAX_WAITING = 16
 _SLOW_TO_LEAVE = 6.0
@@ -40,7 +38,7 @@ class ChangeOrder(NamedTuple):
 
 
 class Changes:
-    """The lifecycle decides how a change goes. This prepares it, and undoes its plan if it fails."""
+    """Prepares each change for the lifecycle, which decides how it goes, and undoes its plan if it fails."""
 
     def __init__(
         self,
@@ -51,7 +49,7 @@ class Changes:
         status: Status,
         templates: Templates,
         room: Room,
-        mirror: "Mirror | None",
+        mirror: Mirror | None,
     ) -> None:
         self._mirror = mirror
         self._room = room
@@ -79,6 +77,7 @@ class Changes:
             self._waiting.append(order)
 
     def keep_clients_waiting(self, state: State) -> None:
+        """Show each waiting command that the launch is alive, and name an old worker that is slow to leave."""
         for key in state.ids(*LEAVING) - self._named_as_slow if state.change else ():
             if time.monotonic() >= state.slots[key].since + _SLOW_TO_LEAVE:
                 self._named_as_slow.add(key)
@@ -88,12 +87,12 @@ class Changes:
                 )
         for order in (self._active, *self._waiting):
             if order and order.client:
-                order.client.show_life()
+                order.client.send_progress()
 
     def _say(self, order: ChangeOrder | None, line: str, event: str) -> None:
         self._output.console.say(line, event)
         if order and order.client:
-            order.client.show_life(line)
+            order.client.send_progress(line)
 
     def next_event(self, state: State) -> ChangeRequested | None:
         """Begin the next change that is still wanted and can be made."""
@@ -117,7 +116,7 @@ class Changes:
                 continue
             self._active, self.evidence, self._named_as_slow = order, [], set()
             if order.client:
-                order.client.show_life()
+                order.client.send_progress()
             return event
         return None
 
@@ -129,13 +128,13 @@ class Changes:
             raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
 
     def _has_copies(self, order: ChangeOrder) -> bool:
-        """Those of --mirror come first, so that a lack of room costs no worker."""
+        """Return whether `--mirror` has its copies for a change. They come first, so a lack of room costs no worker."""
         if not (self._mirror and order.client):
             return True
         say = partial(self._say, order, event="copying")
         if order.kind == "scale":
-            return self._mirror.is_renewed_for(order, self._current.scaled(order.workers), "", say)
-        return self._mirror.is_renewed_for(order, self._current.prepared, self._folder.path, say)
+            return self._mirror.is_renewed_for(order, partial(self._current.scaled, order.workers), "", say)
+        return self._mirror.is_renewed_for(order, lambda: self._current.prepared, self._folder.path, say)
 
     def _begin(self, order: ChangeOrder, state: State) -> ChangeRequested:
         self._earlier_plan = None
@@ -163,7 +162,7 @@ class Changes:
             prepared = self._current.scaled(count)
             stale = self._current.outdated(self._workers.jobs, threads_only=False, plan=prepared)
             event = self._fitted(order, state, prepared, stale)
-            self._workers.make_room(prepared.settings, count)
+            self._workers.raise_file_limit(prepared.settings, count)
             self._output.open_logs(prepared.started)
             console.say(f"scaling from {len(state.wanted)} to {counted(count, 'worker')}", "scaling")
             console.notes(notes)
@@ -172,21 +171,21 @@ class Changes:
         return event
 
     def _fitted(self, order: ChangeOrder, state: State, plan: Prepared, stale: frozenset[SlotId]) -> ChangeRequested:
-        """Overlap where that is wanted and has room. Raise if the change has none either way."""
+        """Return the change, with overlap if that is wanted and memory allows. Raise if it does not fit at all."""
         overlap = state.policy.replace == "overlap" if state.policy.replace else self._service.can_overlap
         templates = self._templates.memory_for(plan.started.values(), anew=order.kind == "reload")
         shortage = self._room.check_change(state, len(plan.started), stale, templates, overlap)
         if shortage and overlap:
             self._output.console.warn(shortage, "no-overlap")
             if order.client:
-                order.client.show_life(shortage)
+                order.client.send_progress(shortage)
         return ChangeRequested(Change(frozenset(plan.started), overlap and not shortage), stale)
 
     def stopped(self, action: ChangeStopped, state: State) -> None:
         if action.blamed is not None:
             if self._workers.pid_of(action.blamed):
                 self.evidence.append(self._service.why_not_serving(action.blamed, state))
-            self.evidence += self._output.last_words(action.blamed)
+            self.evidence += self._output.last_lines(action.blamed)
         if self._active and self._active.kind == "reload":
             self._folder.go_back()
             self._templates.drop_all()

@@ -24,7 +24,7 @@ class _Stray(NamedTuple):
 
 
 class Confinement:
-    """Warns once for each worker and thread name."""
+    """Pins stray threads back, and warns once for each worker and thread name."""
 
     def __init__(self, current: CurrentPlan, console: Console) -> None:
         self._current = current
@@ -48,7 +48,7 @@ class Confinement:
                 self._bring_back(stray)
 
     def _check_pool(self, job: Job, masks: Mapping[int, set[int]]) -> None:
-        """Under a quota the mask is wide, so a pool that is sized for the host can pin itself without leaving it."""
+        """Warn of a pool that is sized for the host, but fits inside a quota's wide mask."""
         places = {frozenset(mask) for mask in masks.values() if mask < job.worker.cpus}
         if len(places) > job.worker.threads and job.rank not in self._oversized:
             self._oversized.add(job.rank)
@@ -84,14 +84,14 @@ def _masks(pid: int) -> dict[int, set[int]]:
 
 
 def _strays(job: Job, pid: int, masks: Mapping[int, set[int]]) -> Iterator[_Stray]:
-    """A narrower mask is the worker's own business."""
+    """Yield the threads that may run outside the worker's CPUs. A narrower mask is allowed."""
     for thread, mask in masks.items():
         if not mask <= job.worker.cpus and not _is_exempt(pid):
             yield _Stray(job.rank, pid, thread, CpuSet(mask))
 
 
 def _is_exempt(pid: int) -> bool:
-    """A zombie runs nowhere. The backend, or a fork of the launcher that will become it, is about to pin itself."""
+    """Return whether a process is a zombie, or is about to pin itself: the backend, or the fork that execs it."""
     command = processes.read(pid, "cmdline")
     if command in (b"", processes.read(os.getpid(), "cmdline")):
         return True

@@ -30,7 +30,7 @@ _PROBE_PATIENCE, _PROBE_INTERVAL = 1.0, 0.05
 
 
 def _name_prefix() -> str:
-    """Containers that share a network namespace each have their own PID 1, so the name tells them apart."""
+    """Return the start of a socket's name. It has the PID namespace, since containers may share their network."""
     return f"cpulaunch/{processes.pid_namespace()}/"
 
 
@@ -40,19 +40,19 @@ def _peer(connection: socket.socket) -> tuple[int, int]:
 
 
 class Client:
-    """Someone who waits for an answer."""
+    """The connection of a command, such as `reload`, that waits for its answer."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
 
     def has_left(self) -> bool:
-        """A client sends one request, so anything more to read is its leaving. What it asked for is then void."""
+        """Return whether the client has hung up. It sends only one request, so anything more to read means that."""
         left = is_ready(self._connection.fileno(), EVENT_READ)
         if left:
             self._connection.close()
         return left
 
-    def show_life(self, progress: str = "") -> None:
+    def send_progress(self, progress: str = "") -> None:
         with contextlib.suppress(OSError):  # It has left, and the change goes on without it.
             self._connection.send(json.dumps({"progress": progress}).encode() + b"\n", socket.MSG_DONTWAIT)
 
@@ -72,7 +72,7 @@ class Server:
     def __init__(self, loop: Loop, handle: Callable[[Message, Client], None]) -> None:
         self._loop = loop
         self._handle = handle
-        self._unheard: list[socket.socket] = []
+        self._unread: list[socket.socket] = []
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         # The random part keeps anyone from taking the name first.
         self._socket.bind(f"\0{_name_prefix()}{os.getpid()}/{os.urandom(6).hex()}")
@@ -87,15 +87,15 @@ class Server:
         if _peer(connection)[1] not in (0, os.geteuid()):
             Client(connection).refuse(UsageError("that launch belongs to another user", "run as that user or as root"))
             return
-        if len(self._unheard) >= _MAX_CLIENTS:
-            self._loop.forget(self._unheard[0].fileno())
-            self._unheard.pop(0).close()
-        self._unheard.append(connection)
+        if len(self._unread) >= _MAX_CLIENTS:
+            self._loop.forget(self._unread[0].fileno())
+            self._unread.pop(0).close()
+        self._unread.append(connection)
         self._loop.watch(connection.fileno(), partial(self._receive, connection))
 
     def _receive(self, connection: socket.socket) -> None:
         self._loop.forget(connection.fileno())
-        self._unheard.remove(connection)
+        self._unread.remove(connection)
         try:
             request = json.loads(connection.recv(_REQUEST_LIMIT))
         except (OSError, ValueError, RecursionError):
@@ -111,7 +111,7 @@ def launches() -> dict[int, str]:
 
 
 def _listener_of(name: str) -> int | None:
-    """Anyone can take any name, but the kernel tells whose socket it is."""
+    """Return the pid that listens on a name, from the kernel, since anyone can take any name."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as one:
         one.connect(f"\0{name}")
         return _peer(one)[0]

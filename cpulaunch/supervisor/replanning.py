@@ -19,7 +19,7 @@ ListProcesses = Callable[[], Mapping[int, SlotId]]  # returns the slot of each d
 
 
 class CurrentPlan:
-    """Everything in the supervisor reads the plan from here."""
+    """Holds the plan, which every part of the supervisor reads from here."""
 
     def __init__(self, prepared: Prepared, list_processes: ListProcesses, console: Console) -> None:
         self.first = self.prepared = prepared
@@ -78,7 +78,7 @@ class CurrentPlan:
             self._console.warn(f"the kernel refused to move part of worker {min(refused)}; restart the launch")
 
     def go_back(self, earlier: Prepared, running: dict[SlotId, Job]) -> None:
-        """Undo a `scale`. The next patrol sees to any limit that has changed meanwhile."""
+        """Undo a `scale`. The next periodic check sees to any limit that has changed meanwhile."""
         self.adopt(earlier._replace(notes=()), running)
         self._limits = None
 

@@ -26,7 +26,7 @@ Sample = tuple[str, float]  # the labels and the value
 
 
 class Status:
-    """Reads the supervisor's parts, and changes none."""
+    """Describes the launch from the supervisor's parts, and changes none of them."""
 
     def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants, service: Service) -> None:
         self._current = current
@@ -78,7 +78,8 @@ class Status:
         for name, kind, figure, text in _WORKER_METRICS:
             samples = [(f'{{rank="{worker["rank"]}"}}', worker[figure] or 0) for worker in workers]
             lines += _metric(name, kind, text, samples)
-        if traffic := self._service.front.load():
+        if self._service.haproxy:
+            traffic = self._service.haproxy.traffic()
             lines += _metric("queued_requests", "gauge", "Requests that wait for a worker.", [("", traffic.queued)])
             active = [("", sum(traffic.active.values()))]
             lines += _metric("active_requests", "gauge", "Requests that workers have in hand.", active)
@@ -97,7 +98,7 @@ class Status:
 
 
 def _slot_of_each_rank(state: State) -> dict[int, SlotId]:
-    """While a rank has two workers, the one that serves stands for it, or else the one that is to stay."""
+    """Choose the worker to show for each rank. Of two, that is the one that serves, or else the one that stays."""
     ordered = sorted(state.slots, key=lambda key: (state.slots[key].serves, state.slots[key].phase in UP, -key))
     return {state.slots[key].rank: key for key in ordered}
 

@@ -15,12 +15,15 @@ from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux import libc, signals
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
+from cpulaunch.serving.metrics.server import MetricsServer
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor import control
 from cpulaunch.supervisor.changes import ChangeOrder, Changes
 from cpulaunch.supervisor.confinement import Confinement
 from cpulaunch.supervisor.memory.loading import Loading
+from cpulaunch.supervisor.memory.recycling import Recycling
 from cpulaunch.supervisor.memory.room import Room
+from cpulaunch.supervisor.mirror.mirror import Mirror
 from cpulaunch.supervisor.output.output import Output
 from cpulaunch.supervisor.processes import sweep
 from cpulaunch.supervisor.processes.descendants import Descendants
@@ -33,7 +36,7 @@ from cpulaunch.supervisor.status import Status
 from cpulaunch.supervisor.systemd import Notifier
 
 # The kernel announces neither a new cpuset nor a moved thread, so both are polled.
-PATROL_INTERVAL = 1.0
+CHECK_INTERVAL = 1.0
 # A wait that overruns by this much means that the launch was suspended or frozen.
 _PAUSE = 1.0
 
@@ -51,7 +54,7 @@ class Supervisor:
     """Runs one launch to its end."""
 
     def __init__(self, prepared: Prepared, caller: CallerSignals) -> None:
-        """Claim the ports, the logs and the descriptors. A refusal comes before any worker starts."""
+        """Open the ports and the logs, so that a refusal comes before any worker starts."""
         policy = prepared.settings.policy
         self._caller = caller
         self._state = lifecycle.begin(policy, frozenset(prepared.started))
@@ -79,30 +82,22 @@ class Supervisor:
             raise
         room = Room(self._current, self._workers, self._descendants)
         self._loading = Loading(self._current, self._workers, self._service, room, self.console)
-        self._mirror = None
-        if prepared.mirrors:
-            from cpulaunch.supervisor.mirror.mirror import Mirror  # Other launches start sooner without it.
-
-            self._mirror = Mirror(prepared, self._loop, self.console)
+        self._mirror = Mirror(prepared, self._loop, self.console) if prepared.mirrors else None
+        self._awaits_copies = prepared.mirrors
+        self._began = time.monotonic()
         self._changes = Changes(
             self._current, self._workers, self._service, self._output, self._status, self._templates, room, self._mirror
         )
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self.console)
-        self._recycling = None
-        if policy.max_memory:
-            from cpulaunch.supervisor.memory.recycling import Recycling  # Other launches start sooner without it.
-
-            self._recycling = Recycling(policy.max_memory, self._descendants, self.console)
+        self._recycling = Recycling(policy.max_memory, self._descendants, self.console) if policy.max_memory else None
 
     def _open(self, prepared: Prepared) -> None:
-        self._workers.make_room(prepared.settings, len(prepared.started))
+        self._workers.raise_file_limit(prepared.settings, len(prepared.started))
         self._service = Service(prepared, self._loop, self.console, self._descendants, lambda: self._state)
         self._status = Status(self._current, self._workers, self._descendants, self._service)
         self._metrics = None
         if address := prepared.settings.serving.metrics:
-            from cpulaunch.serving.metrics.server import MetricsServer  # Other launches start sooner without it.
-
             self._metrics = MetricsServer(
                 address,
                 self._loop,
@@ -121,64 +116,67 @@ class Supervisor:
         if self._metrics:
             self.console.say(f"/metrics and /ready are on {self._metrics.address}", "metrics")
         try:
-            self._wait_for_copies()
-            began = time.monotonic()
             self._supervise()
             self._service.front.close()
-            sweep.end_leftovers(self._state, self._descendants, self._workers.told, self._loop, self._output)
+            sweep.end_leftovers(self._state, self._descendants, self._workers.signalled, self._loop, self._output)
             self._reap()  # A template or a balancer that ended a moment ago would be left as a zombie.
             sweep.deliver_output(self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
-        return Outcome(self._state.status, began, tuple(self._errors), self._loading.fits)
-
-    def _wait_for_copies(self) -> None:
-        if not self._mirror:
-            return
-        self._held, say = self._state.wanted, partial(self.console.say, event="copying")
-        try:
-            while not (self._state.stopping or self._mirror.is_renewed_for(self, self._current.prepared, "", say)):
-                self._loop.wait(PATROL_INTERVAL)
-                self._changes.keep_clients_waiting(self._state)
-        except CpulaunchError as error:
-            self._carry_out(Report(str(error), "not-mirrored", error=True))
-            self._dispatch(events.StopRequested(signal.SIGTERM, status=error.exit_code))
+        return Outcome(self._state.status, self._began, tuple(self._errors), self._loading.fits)
 
     def _supervise(self) -> None:
-        next_patrol = time.monotonic() + PATROL_INTERVAL
+        next_check = time.monotonic() + CHECK_INTERVAL
         while not self._state.finished:
-            self._wait(next_patrol)
+            self._wait(next_check)
             if self._output.reader_left and not self._state.stopping:
                 self._dispatch(events.StopRequested(signal.SIGTERM, status=128 + signal.SIGPIPE))
-            if time.monotonic() >= next_patrol:
-                self._patrol()
-                next_patrol = time.monotonic() + PATROL_INTERVAL
+            if time.monotonic() >= next_check:
+                self._periodic_check()
+                next_check = time.monotonic() + CHECK_INTERVAL
             self._workers.pass_on_stops(self._state.stop_deadline)
             self._look_at_workers()
-            may_change = self._state.stopping or not self._loading.is_rearranging(self._state)
-            if may_change and (change := self._changes.next_event(self._state)):
+            is_starting = self._awaits_copies or self._loading.is_rearranging(self._state)
+            if (self._state.stopping or not is_starting) and (change := self._changes.next_event(self._state)):
                 self._dispatch(change)
             self._tick()
         self._templates.drop_all()
         self._changes.next_event(self._state)  # Turns away whoever still waits.
 
+    def _has_first_copies(self) -> bool:
+        """Return whether `--mirror` has made the copies that the first workers need. Stop the launch if it cannot."""
+        if self._mirror and self._awaits_copies and not self._state.stopping:
+            say = partial(self.console.say, event="copying")
+            try:
+                self._awaits_copies = not self._mirror.is_renewed_for(self, lambda: self._current.prepared, "", say)
+            except CpulaunchError as error:
+                self._fail(str(error), "not-mirrored", error.exit_code)
+            self._began = time.monotonic()
+        return not self._awaits_copies
+
+    def _fail(self, message: str, event: str, status: int) -> None:
+        self._carry_out(Report(message, event, error=True))
+        self._dispatch(events.StopRequested(signal.SIGTERM, status=status))
+
     def _tick(self) -> None:
         self._follow(self._loading.look(self._state))
-        self._held = self._templates.tend(self._state, self._workers.links_for_template)
-        self._held |= self._loading.held(self._state)
+        if self._has_first_copies():
+            self._held = self._templates.start_missing(self._state, self._workers.links_for_template)
+            self._held |= self._loading.held(self._state)
+        else:
+            self._held = self._state.wanted
         if self._current.prepared.asked.strict:
             self._refuse_unforked()
         self._dispatch(events.Tick(self._held))
 
     def _refuse_unforked(self) -> None:
-        """`--strict` fails a launch or a change, but a restart goes ahead: the service comes first."""
+        """Under `--strict`, fail a launch or a change whose workers cannot be forked. A restart goes ahead."""
         change = self._state.change
         for key in self._state.ids(Phase.WAITING):
             slot = self._state.slots[key]
             note = self._templates.warning_for(slot.rank)
             if note and not slot.late:
-                self._carry_out(Report(f"--strict: {note}", note.code, error=True))
-                self._dispatch(events.StopRequested(signal.SIGTERM, status=UsageError.exit_code))
+                self._fail(f"--strict: {note}", note.code, UsageError.exit_code)
                 return
             if note and slot.on_trial and change and not change.failure:
                 self._dispatch(events.Exited((Exit(key, UsageError.exit_code, f"is refused by --strict: {note}"),)))
@@ -193,7 +191,7 @@ class Supervisor:
         self._output.resume()
         overrun = time.monotonic() - wake
         if overrun > _PAUSE:
-            self._service.paused(overrun + PATROL_INTERVAL)
+            self._service.paused(overrun + CHECK_INTERVAL)
             self._dispatch(events.Paused(overrun))
 
     def _dispatch(self, event: Event) -> None:
@@ -202,7 +200,8 @@ class Supervisor:
         self._events.append(event)
         while self._events:
             self._state, actions = lifecycle.step(self._state, self._events.popleft(), time.monotonic())
-            self._service.front.adopt(self._current.prepared)
+            if self._service.haproxy:
+                self._service.haproxy.adopt(self._current.prepared)
             self._service.follow(self._state)
             self._notifier.follow(self._state)
             for action in actions:
@@ -318,15 +317,14 @@ class Supervisor:
                 # What it left behind would hold its successor's port and cores.
                 self._descendants.refresh()
                 self._descendants.kill(ending.slot)
-            self._output.forget_last_words(ending.slot)
+            self._output.forget_last_lines(ending.slot)
 
-    def _patrol(self) -> None:
+    def _periodic_check(self) -> None:
         self._reap()  # The last of a stopping group may have had another parent.
         self._changes.keep_clients_waiting(self._state)
         now, members = time.monotonic(), self._descendants.refresh()
-        if fault := self._service.patrol(self._state, now):
-            self._carry_out(Report(fault, "balancer", error=True))
-            self._dispatch(events.StopRequested(signal.SIGTERM, status=CpulaunchError.exit_code))
+        if fault := self._service.periodic_check(self._state, now):
+            self._fail(fault, "balancer", CpulaunchError.exit_code)
         if self._state.stopping:
             return
         self._follow_limits()

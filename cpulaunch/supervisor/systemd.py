@@ -10,7 +10,7 @@ from cpulaunch.serving.readiness.notify import VARIABLE
 
 
 def withheld_from_workers(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """The first worker's own READY would speak for all. Only workers can feed a watchdog, though."""
+    """Name the variables that workers must not inherit, or one's READY would count for all. A watchdog needs it."""
     return () if "WATCHDOG_USEC" in environ else (VARIABLE,)
 
 

@@ -17,7 +17,7 @@ class WorkingFolder:
                 self.path = os.environ["PWD"]
 
     def enter_anew(self) -> str:
-        """Return where the path leads now."""
+        """Change to the folder to which the path leads now, and return it."""
         self._earlier = None
         with contextlib.suppress(FileNotFoundError):  # The old release has been deleted.
             self._earlier = os.getcwd()
@@ -28,6 +28,6 @@ class WorkingFolder:
             raise CpulaunchError(f"cannot enter {self.path!r}: {error.strerror}", "mend that link or folder") from None
 
     def go_back(self) -> None:
-        """After a reload that has failed, a worker that is restarted must run the release that works."""
+        """Return to the folder from before a reload that has failed, so that restarts run the release that works."""
         with contextlib.suppress(OSError):  # It has been deleted, so the new one is all there is.
             os.chdir(self._earlier or ".")

@@ -13,14 +13,15 @@ from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, POLL, SlotId, Traffic, in_a_row
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Prepared
+from cpulaunch.jobs.protocols import PROTOCOLS
 from cpulaunch.linux import affinity
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.haproxy import source_address
 from cpulaunch.serving.haproxy.process import HaproxyProcess
 
 _BACKENDS = "requests", "websockets"
-# Silence is counted in patrols, so that a pause of the whole launch uses up only one.
-_PATROLS_WHEN_LATE, _PATROLS_WHEN_HUNG, _PATROLS_TO_START = 2, 10, 30
+# Silence is counted in periodic checks, so that a pause of the whole launch uses up only one.
+_CHECKS_WHEN_LATE, _CHECKS_WHEN_HUNG, _CHECKS_TO_START = 2, 10, 30
 _LAST_ANSWERS = 1.0
 
 
@@ -29,7 +30,7 @@ class Refused(OSError):
 
 
 class Haproxy:
-    """The launcher holds the port, so while HAProxy restarts new clients only wait."""
+    """Runs HAProxy and gives it orders. The launcher holds the port, so clients only wait while it restarts."""
 
     def __init__(self, prepared: Prepared, listener: socket.socket, loop: Loop, console: Console) -> None:
         self._prepared = prepared
@@ -39,7 +40,7 @@ class Haproxy:
         self._console = console
         self._process: HaproxyProcess | None = None
         self._is_up = self._is_stopping = self._is_closed = False
-        self._started, self._deaths, self._patrols_unheard = 0.0, 0, 0
+        self._started, self._deaths, self._silent_checks = 0.0, 0, 0
         self._ports: Mapping[SlotId, Address] = {}  # of the workers that should get requests
         self._by_rank: Sequence[SlotId] = ()  # under --balance clients
         # Each worker has a server of its own name, so that what its predecessor left takes none of its places.
@@ -56,7 +57,7 @@ class Haproxy:
     def start(self) -> None:
         prepared = self._prepared
         assert prepared.balancer
-        self._started, self._patrols_unheard = time.monotonic(), 0
+        self._started, self._silent_checks = time.monotonic(), 0
         try:
             cpus = balancing.cpus(prepared.plan)
             self._process = HaproxyProcess(prepared.balancer, self._listener, cpus, prepared.inherited)
@@ -69,24 +70,25 @@ class Haproxy:
             self._update_servers()
 
     def _hear(self) -> None:
-        with self._surviving():
+        with self._restarting_on_error():
             assert self._process
             self._process.hear()
-            self._is_up, self._patrols_unheard = True, 0
+            self._is_up, self._silent_checks = True, 0
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _restarting_on_error(self) -> Iterator[None]:
+        """Start a new HAProxy if talking to this one fails."""
         try:
             yield
         except BlockingIOError:
-            self._lost("does not answer", has_ended=False)
+            self._restart("does not answer", has_ended=False)
         except Refused as error:
-            self._lost(f"refuses {error}", has_ended=False)
+            self._restart(f"refuses {error}", has_ended=False)
         except OSError:
-            words = self._process.last_words() if self._process and not self._is_up else ""
-            self._lost(f"has ended ({words})" if words else "has ended", has_ended=True)
+            words = self._process.error_output() if self._process and not self._is_up else ""
+            self._restart(f"has ended ({words})" if words else "has ended", has_ended=True)
 
-    def _lost(self, cause: str, has_ended: bool) -> None:
+    def _restart(self, cause: str, has_ended: bool) -> None:
         self.close(has_ended=has_ended)
         if self._is_stopping:
             return
@@ -114,7 +116,7 @@ class Haproxy:
 
     @property
     def is_silent(self) -> bool:
-        return not self._process or self._patrols_unheard >= _PATROLS_WHEN_LATE
+        return not self._process or self._silent_checks >= _CHECKS_WHEN_LATE
 
     def _ask(self, command: str, answered: Callable[[str], None]) -> None:
         if self._process:
@@ -153,7 +155,7 @@ class Haproxy:
         self._ask("show info", self._watch_parking)
 
     def _watch_parking(self, _: str) -> None:
-        """Release what is parked only once it has somewhere to go."""
+        """Begin to hand back the requests that came while no worker served, once they have somewhere to go."""
         if self._process and (self._enabled or self._is_closed):
             self._loop.watch(self._process.parking.fileno(), self._release_parked)
 
@@ -163,7 +165,7 @@ class Haproxy:
         if key not in self._servers:
             self._servers[key] = next(self._names)
             server = f"{self._servers[key]} {address}" + ("" if ":" in address.host else f" source {self._source}")
-            options = f"minconn {places} maxconn {places}" + (" proto h2" if serving.protocol == "grpc" else "")
+            options = f"minconn {places} maxconn {places}" + PROTOCOLS[serving.protocol].haproxy_options
             self._order(f"add server requests/{server} {options}", "New server registered.")
             self._order(f"add server websockets/{server}", "New server registered.")
         name = self._servers[key]
@@ -175,19 +177,19 @@ class Haproxy:
         self._order(f"set maxconn server requests/{name} {places}")
 
     def _release_parked(self) -> None:
-        with self._surviving():
+        with self._restarting_on_error():
             assert self._process
             self._process.release_parked()
 
     def retire(self, key: SlotId) -> None:
-        """A worker has ended, or lost its socket."""
+        """Send no more requests to a worker that has ended, or has lost its socket."""
         self.steer({other: port for other, port in self._ports.items() if other != key}, self._by_rank)
         if key in self._servers:
             name = self._servers.pop(key)
             self._retired |= {f"{backend}/{name}" for backend in _BACKENDS}
 
     def hand_back(self, connection: socket.socket) -> None:
-        """Wait for the earlier orders, or it might go to the same worker again."""
+        """Queue a connection anew, after the earlier orders, or it might go to the same worker again."""
         if process := self._process:
             process.ask("show info", lambda _: process.hand_back(connection.detach()))
 
@@ -219,20 +221,20 @@ class Haproxy:
         room = balancing.room(len(self._prepared.started), self._prepared.settings.serving)
         self._order(f"set var proc.room int({room})")
 
-    def patrol(self) -> None:
+    def periodic_check(self) -> None:
         """Notice an HAProxy that hangs, and delete the servers that are retired. One that is still in use stays."""
         if (source := source_address.choose(self._listener)) != self._source:
             self._source = source
             for key in list(self._ports):
                 self.retire(key)  # The next steering adds it anew.
-        self._patrols_unheard += 1
+        self._silent_checks += 1
         if not self.is_busy:
             self.count()
             self._ask("show info", _refuse_a_soft_stop)
             for name in self._retired:
                 self._ask(f"del server {name}", partial(self._forget_if_deleted, name))
-        elif self._patrols_unheard > (_PATROLS_WHEN_HUNG if self._is_up else _PATROLS_TO_START):
-            self._lost("does not answer" if self._is_up else "does not come up", has_ended=False)
+        elif self._silent_checks > (_CHECKS_WHEN_HUNG if self._is_up else _CHECKS_TO_START):
+            self._restart("does not answer" if self._is_up else "does not come up", has_ended=False)
 
     def _forget_if_deleted(self, name: str, answer: str) -> None:
         if answer == "Server deleted.":
@@ -244,7 +246,7 @@ class Haproxy:
         self._order("set var proc.stopping int(1)")
 
     def turn_away_the_rest(self) -> None:
-        """No worker is left. Each request that waits comes to the parking place in turn, and is answered with 503."""
+        """Answer the requests that still wait with 503, once no worker is left."""
         self._is_stopping = self._is_closed = True
         self._ask("set var proc.closed int(1)", self._watch_parking)
         began = time.monotonic()

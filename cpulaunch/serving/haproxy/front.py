@@ -15,20 +15,23 @@ from cpulaunch.serving.haproxy import private_ports
 from cpulaunch.serving.haproxy.controller import Haproxy
 from cpulaunch.serving.readiness import judge
 from cpulaunch.serving.sockets.addresses import Addresses
-from cpulaunch.serving.sockets.listener import Listener, Seat
 from cpulaunch.serving.sockets.named import open_named
+from cpulaunch.serving.sockets.ports import PrivatePort
+from cpulaunch.serving.sockets.steered_port import SteeredPort
+from cpulaunch.serving.sockets.worker_socket import WorkerSocket
 
-_HAPROXY: SlotId = 0  # the first seat, which is made with the listener
+_HAPROXY: SlotId = 0  # HAProxy takes the socket of slot 0, which is made with the port
 
 
 class HaproxyFront:
-    """Requests wait in HAProxy's one queue, and go to a worker that has a free place."""
+    """Keeps requests in HAProxy's one queue until a worker has a free place for them."""
 
     def __init__(self, prepared: Prepared, addresses: Addresses, loop: Loop, console: Console) -> None:
         self._addresses = addresses
         self._console = console
         self._public = open_named(prepared, console.warn)[0]
-        self._public.steer({_HAPROXY})
+        if isinstance(self._public, SteeredPort):
+            self._public.steer({_HAPROXY})
         self.endpoint: Endpoint | None = self._public.endpoint
         self._serving = prepared.settings.serving
         self._chosen: dict[SlotId, Address] = {}  # the workers that get requests
@@ -36,15 +39,17 @@ class HaproxyFront:
         self._private_ports: dict[SlotId, int] = {}
         self._found: dict[SlotId, Address] = {}  # where each worker has bound its private port
         self._quiet_since: float | None = None  # in a stop
-        self._haproxy = Haproxy(prepared, self._public.seats[_HAPROXY].socket, loop, console)
+        self._haproxy = Haproxy(prepared, self._public.sockets[_HAPROXY].socket, loop, console)
         self._haproxy.start()
 
     def private_port(self, key: SlotId) -> int:
+        """Choose the port that a worker is to bind by itself, for `{port}`."""
         self.ended(key)
         self._private_ports[key] = private_ports.choose(self._private_ports.values())
         return self._private_ports[key]
 
     def ended(self, key: SlotId) -> None:
+        """Forget the private port of a worker that has ended."""
         if self._private_ports.pop(key, None):
             self._found.pop(key, None)
             self._haproxy.retire(key)
@@ -57,20 +62,19 @@ class HaproxyFront:
             for own in reversed(ports):
                 if own.endpoint.port == self._private_ports[key]:
                     self._found[key] = Address(*own.endpoint.nearby[1][:2])
-        held = ((key, one, seat) for one in self._addresses.listeners.values() for key, seat in one.seats.items())
+        held = ((key, port) for port in self._addresses.for_clients.values() for key in port.sockets)
         return self._found | {
-            key: Address(*one.endpoint.address)
-            for key, one, seat in held
-            if seat.probe.accepted and not one.is_for_metrics
+            key: Address(*port.endpoint.address) for key, port in held if port.sockets[key].probe.accepted
         }
 
-    def add(self, key: SlotId, wanted: Endpoint | None = None) -> Seat:
-        for listener, _ in self._addresses.places_of(key):
-            if not listener.is_for_metrics:
-                return listener.seat_for(key)
-        listener = Listener.private(key, self._console.warn)
-        self._addresses.listeners[listener.endpoint] = listener
-        return listener.seats[key]
+    def socket_for(self, key: SlotId, wanted: Endpoint | None = None) -> WorkerSocket:
+        for port in self._addresses.client_ports_of(key):
+            if port.sockets[key].listens:
+                return port.sockets[key]
+            port.discard(key)  # Its worker has shut it down.
+        port = PrivatePort(key)
+        self._addresses.for_clients[port.endpoint] = port
+        return port.sockets[key]
 
     def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
         reachable = self._reachable(state, verdicts)
@@ -85,32 +89,29 @@ class HaproxyFront:
             chosen = judge.receivers({key: verdicts[key] for key in reachable.keys() & verdicts})
         self._chosen = {key: reachable[key] for key in chosen}
         self._haproxy.steer(self._chosen, self._by_rank)
-        listeners = {
-            key: one for one in self._addresses.listeners.values() if not one.is_for_metrics for key in one.seats
-        }
-        for listener in self._addresses.listeners.values():
-            if listener.is_for_metrics:
-                listener.steer({key for key, seat in listener.seats.items() if seat.probe.accepted})
-        for key, listener in listeners.items():
-            if not listener.seats[key].taken:
+        for port in self._addresses.for_metrics.values():
+            if isinstance(port, SteeredPort):
+                port.steer({key for key, one in port.sockets.items() if one.probe.accepted})
+        for port in self._addresses.for_clients.values():
+            for key in [key for key, one in port.sockets.items() if not one.is_lent]:
                 self._haproxy.retire(key)
-                self._hand_back(listener.seats[key])
+                self._hand_back(port.sockets[key])
         self._addresses.close_empty()
 
-    def _hand_back(self, seat: Seat) -> None:
-        """What a worker has left unaccepted never reached it, so any other may have it, whatever its method."""
-        if not (seat.listens and seat.waiting()):
+    def _hand_back(self, worker_socket: WorkerSocket) -> None:
+        """Give HAProxy the connections that a worker never accepted. Any other may have them, whatever the method."""
+        if not (worker_socket.listens and worker_socket.waiting()):
             return
-        descriptor = seat.socket.fileno()
+        descriptor = worker_socket.socket.fileno()
         blocking = os.get_blocking(descriptor)
         os.set_blocking(descriptor, False)
         with contextlib.suppress(OSError):  # The queue is empty.
             while True:
-                self._haproxy.hand_back(seat.socket.accept()[0])
+                self._haproxy.hand_back(worker_socket.socket.accept()[0])
         os.set_blocking(descriptor, blocking)
 
     def drain(self, state: State, now: float) -> frozenset[SlotId]:
-        """A worker has drained when it has answered all that it was sent. In a stop, the queue must be empty too."""
+        """Return the workers that have answered all that they were sent. In a stop, the queue must be empty too."""
         is_known, traffic = self._haproxy.count(), self._haproxy.traffic
         done = {key for key in state.ids(Phase.DRAINING) if is_known and not traffic.active.get(key)}
         if state.stopping and self._haproxy.is_silent:
@@ -123,7 +124,7 @@ class HaproxyFront:
         return self._haproxy.traffic.active.get(key, 0)
 
     def _has_finished(self, traffic: Traffic, now: float) -> bool:
-        """In a stop, keep new clients at the gate, and wait until those that are in have their answers."""
+        """In a stop, let no new client in, and return whether those that are in have had their answers."""
         if self._quiet_since is None:
             self._quiet_since = now
             self._haproxy.end_keep_alive()
@@ -133,14 +134,15 @@ class HaproxyFront:
 
     def remove(self, key: SlotId) -> None:
         if not self._haproxy.is_busy:  # Until then it may still send requests there. The service asks again.
-            for listener, _ in self._addresses.places_of(key):
-                listener.discard(key)
+            for port in self._addresses.ports_of(key):
+                port.discard(key)
 
-    def load(self) -> Traffic:
+    def traffic(self) -> Traffic:
+        """Return the last count of requests, and ask for the next."""
         self._haproxy.count()
         return self._haproxy.traffic
 
-    def give_way(self, rank: int) -> str:
+    def on_native_bind(self, rank: int) -> str:
         return (
             f"worker {rank} binds port {self._public.endpoint.port} by itself, as granian and gRPC do, "
             "so HAProxy cannot stand in front of it; write {port} where its command has that number"
@@ -149,8 +151,9 @@ class HaproxyFront:
     def adopt(self, prepared: Prepared) -> None:
         self._haproxy.adopt(prepared)
 
-    def patrol(self) -> str | None:
-        self._haproxy.patrol()
+    def periodic_check(self) -> str | None:
+        """Look after HAProxy, and return why the launch must fail, if it must."""
+        self._haproxy.periodic_check()
         fault, self._haproxy.fault = self._haproxy.fault, None
         return fault
 

@@ -14,7 +14,7 @@ _TRIES = 200
 
 
 def choose(taken: Container[int]) -> int:
-    """The worker may bind it minutes later, so avoid the range from which the kernel numbers connections."""
+    """Return a free port. The worker may bind it minutes later, so it lies below those of outgoing connections."""
     words = (Sysroot().text("/proc/sys/net/ipv4/ip_local_port_range") or "32768").split()
     end = int(words[0]) if int(words[0]) >= _LOWEST + _FEWEST else MAX_PORT
     for port in random.sample(range(_LOWEST, end), _TRIES):

@@ -17,7 +17,7 @@ _READ_SIZE = 1 << 16
 
 
 class HaproxyProcess:
-    """No method waits for HAProxy. Call `hear` when `commands` is readable; it raises OSError at the end."""
+    """Starts HAProxy, and never waits for it. Call `hear` when `commands` is readable: it raises OSError at EOF."""
 
     def __init__(self, balancer: Balancer, listener: socket.socket, cpus: CpuSet, environ: Mapping[str, str]) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -27,9 +27,10 @@ class HaproxyProcess:
                 near.setblocking(False)
                 return ours.enter_context(near), theirs.enter_context(far).fileno()
 
-            (door, far_door), (self.parking, far_parking), (self._returns, far_returns) = pair(), pair(), pair()
+            cli, far_cli = pair()
+            (self.parking, far_parking), (self._returns, far_returns) = pair(), pair()
             self.commands, far_commands = pair()
-            socket.send_fds(door, [b"."], [far_commands])  # To HAProxy, this is a client that connects.
+            socket.send_fds(cli, [b"."], [far_commands])  # To HAProxy, this is a client that connects.
             self.unanswered: deque[tuple[str, Callable[[str], None]]] = deque()
             self._heard = b""
             self.ask("prompt", lambda _: None)
@@ -42,7 +43,7 @@ class HaproxyProcess:
                 1: self._output.fileno(),
                 2: self._output.fileno(),
                 balancing.CLIENTS_FD: listener.fileno(),
-                balancing.COMMANDS_FD: far_door,
+                balancing.COMMANDS_FD: far_cli,
                 balancing.PARKING_FD: far_parking,
                 balancing.RETURNS_FD: far_returns,
                 balancing.CONFIGURATION_FD: configuration.fileno(),
@@ -51,7 +52,7 @@ class HaproxyProcess:
             self._open = ours.pop_all()
 
     def ask(self, command: str, answered: Callable[[str], None]) -> None:
-        """Commands go in order, each after the answer to the last, so the socket always has room."""
+        """Queue a command. Each is sent after the answer to the last, so the socket always has room."""
         self.unanswered.append((command, answered))
         if len(self.unanswered) == 1:
             self._send_next()
@@ -86,7 +87,7 @@ class HaproxyProcess:
         for connection in connections:
             self.hand_back(connection)
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         output = os.pread(self._output.fileno(), _READ_SIZE, 0).decode(errors="replace")
         return " ".join(line.partition(" : ")[2] or line for line in output.splitlines() if "NOTICE" not in line)[:300]
 

@@ -3,8 +3,6 @@
 import functools
 import socket
 
-import psutil
-
 from cpulaunch.serving.sockets.probe import CONNECT_TIMEOUT
 
 _LAST_RESORT = "127.0.0.2"  # loopback, but not the address that uvicorn and gunicorn trust
@@ -18,6 +16,8 @@ def choose(listener: socket.socket) -> str:
         or listener.getsockname()[0] == "::1"
     ):
         return "127.0.0.1"
+    import psutil  # It is large, and no other part of a launch needs it.
+
     try:
         own = [one.address for group in psutil.net_if_addrs().values() for one in group if one.family == socket.AF_INET]
     except OSError:  # A sandbox may forbid netlink.
@@ -27,7 +27,7 @@ def choose(listener: socket.socket) -> str:
 
 @functools.cache
 def _reaches_loopback(host: str) -> bool:
-    """A firewall may forbid it, as kube-proxy's does on a node."""
+    """Return whether `host` may connect to loopback. A firewall may forbid it, as kube-proxy's does on a node."""
     try:
         with socket.create_server(("127.0.0.1", 0)) as server:
             socket.create_connection(server.getsockname(), CONNECT_TIMEOUT, (host, 0)).close()

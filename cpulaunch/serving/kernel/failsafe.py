@@ -17,7 +17,7 @@ _PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "failsafe_pr
 
 
 class Failsafe:
-    """`channel` gets a byte each time that the helper has stepped in, and ends with it."""
+    """The launcher's end of the helper. `channel` gets a byte whenever the helper steps in, and ends with it."""
 
     def __init__(self) -> None:
         self.channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

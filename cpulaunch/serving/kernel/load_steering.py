@@ -11,67 +11,60 @@ from cpulaunch.serving.kernel import least_busy
 from cpulaunch.serving.kernel.failsafe import Failsafe
 from cpulaunch.serving.kernel.workload import Workload
 from cpulaunch.serving.sockets.addresses import WorkerProcesses
-from cpulaunch.serving.sockets.listener import Listener
+from cpulaunch.serving.sockets.steered_port import SteeredPort
+from cpulaunch.serving.sockets.worker_socket import WorkerSocket
 
-_BURST_GAP = 0.001  # connections closer than this are one burst
-_LONGEST_MEMORY = 32  # of a burst, in lone connections
-# The kernel does not tell when a request ends. Looks grow rarer as the last arrival recedes.
-_SHORTEST_TICK, _USUAL_TICK, _LONGEST_TICK = 0.01, 0.04, 0.25
-_SURVEY_INTERVAL, _QUIET_SURVEY = 0.5, 1.0
-_QUIET_AFTER = 60.0
 _MOST_BLIND_SURVEYS = 5
 _FAILSAFE_INTERVAL, _FAILSAFE_PATIENCE = 0.05, 0.1
-# The part of a CPU that choosing may take, for each worker and at most, and the seconds' worth that can be saved up.
-_PART_OF_A_CPU, _MOST_OF_A_CPU, _SAVED = 0.04, 0.5, 0.25
-_REST = 2.0  # seconds of an even spread, once that is spent
+_REST = 2.0  # seconds of an even spread, once choosing has taken too much CPU time
 
 
 class LoadSteering:
-    """Wakes at each new connection, and ticks while any worker has work. An idle launch costs nothing."""
+    """Measures the workers at each new connection and while any has work, and carries out least_busy.py's decision."""
 
     def __init__(self, loop: Loop, console: Console, descendants: WorkerProcesses) -> None:
         self._loop = loop
         self._console = console
         self._descendants = descendants
-        self._listeners: list[Listener] = []
+        self._ports: list[SteeredPort] = []
+        self._targets: list[dict[SlotId, WorkerSocket]] = []  # of each port
         self._followed: object = None
         self._workloads: dict[SlotId, Workload] = {}
-        self._slot_of: dict[int, SlotId] = {}  # by a seat's descriptor
-        self._shares = least_busy.Shares()
-        self._burst = self._last_burst = 1
+        self._slot_of: dict[int, SlotId] = {}  # by a socket's descriptor
+        self._arrived, self._budget = least_busy.Arrivals(), least_busy.Budget()
         self._blind_surveys = 0
-        self._arrived_at = self._surveyed_at = self._armed_at = self._paid_at = self._counted_at = -inf
-        self._armed_for = self._credit = 0.0
+        self._surveyed_at = self._armed_at = self._counted_at = -inf
+        self._armed_for = 0.0
         self._is_resting = self._has_failed = False
         self._failsafe: Failsafe | None = None
         self._arrivals = arrivals.Arrivals()
         loop.watch(self._arrivals.descriptor, self._on_arrival, wakes=False)
 
-    def follow(self, listeners: list[Listener]) -> None:
-        """Choose among the targets of these listeners from now on."""
-        followed = [(listener, listener.even_spread(), listener.target_seats()) for listener in listeners]
+    def follow(self, ports: list[SteeredPort]) -> None:
+        """Choose among the targets of these ports from now on."""
+        followed = [(port, port.even_spread(), port.target_sockets()) for port in ports]
         if followed == self._followed or self._has_failed:
             return
         self._followed = followed
         self._spread_evenly()
         self._listen(False)
-        self._listeners = listeners
-        seats = [pair for _, _, targets in followed for pair in targets.items()]
-        self._slot_of = {seat.socket.fileno(): key for key, seat in seats}
-        self._workloads = {key: Workload([seat for other, seat in seats if other == key]) for key, _ in seats}
+        self._ports, self._targets = ports, [targets for _, _, targets in followed]
+        sockets = [pair for targets in self._targets for pair in targets.items()]
+        self._slot_of = {one.socket.fileno(): key for key, one in sockets}
+        self._workloads = {key: Workload([one for other, one in sockets if other == key]) for key, _ in sockets}
         self._surveyed_at = -inf
         self._listen(not self._is_resting)
-        if seats and self._failsafe and not self._is_resting:  # Requests may be under way.
+        if sockets and self._failsafe and not self._is_resting:  # Requests may be under way.
             self._loop.call_at(time.monotonic(), self._update)
 
     def _listen(self, wanted: bool) -> None:
-        for listener in self._listeners:
-            listener.announce_arrivals(wanted)
+        for port in self._ports:
+            for one in port.sockets.values():
+                one.announce(wanted)
 
     def _on_arrival(self) -> None:
         key = self._slot_of.get(self._arrivals.take() or -1)
         if key is not None and not self._is_resting:
-            self._shares.count(key, self._workloads)
             self._update(key)
 
     def _update(self, arrived: SlotId | None = None) -> None:
@@ -84,7 +77,8 @@ class LoadSteering:
         except OSError as error:
             self._give_up(error.strerror or str(error))
             return
-        if not self._can_afford(time.thread_time() - began, now):
+        self._budget = least_busy.after_paying(self._budget, time.thread_time() - began, len(self._workloads), now)
+        if self._budget.is_spent:
             self._is_resting = True
             self._listen(False)
             self._spread_evenly()
@@ -95,15 +89,10 @@ class LoadSteering:
         self._listen(True)
 
     def _is_survey_due(self, now: float, arrived: SlotId | None) -> bool:
-        """A worker whose descriptors have come back to their idle count needs none. An arrival waits for none."""
-        since, workloads = now - self._surveyed_at, self._workloads.values()
-        if since < (_SURVEY_INTERVAL if arrived is None and self._arrived_at > self._surveyed_at else _QUIET_SURVEY):
-            return False
-        return (
-            since == inf
-            or self._blind_surveys > 0
-            or any(now > one.idle_at + _SURVEY_INTERVAL and one.load for one in workloads)
-        )
+        busy_since = min((one.idle_at for one in self._workloads.values() if one.load), default=inf)
+        if self._surveyed_at == -inf or self._blind_surveys:
+            busy_since = -inf  # Nothing is known of some worker.
+        return least_busy.is_survey_due(self._surveyed_at, self._arrived.last_at, busy_since, now, arrived is not None)
 
     def _survey(self, now: float) -> None:
         self._surveyed_at = now
@@ -114,50 +103,42 @@ class LoadSteering:
         self._blind_surveys = 0 if all(one.is_visible for one in self._workloads.values()) else self._blind_surveys + 1
         if self._blind_surveys > _MOST_BLIND_SURVEYS and any(one.is_hidden for one in self._workloads.values()):
             raise PermissionError("a worker's open files are hidden from this user")
-        found = dict(connections.established({listener.endpoint.port for listener in self._listeners}))
+        found = dict(connections.established({port.endpoint.port for port in self._ports}))
         for workload in self._workloads.values():
             workload.survey(found)
 
     def _count(self, now: float, arrived: SlotId | None) -> None:
-        """Expect a burst as large as the present one, or half the last, less one for each arrival since."""
+        """Count each worker's load. While CPU time is short, an arrival has only its own worker counted."""
         workloads = self._workloads
-        is_recent = arrived is not None and now < self._counted_at + _SHORTEST_TICK and self._credit < 0
+        is_recent = (
+            arrived is not None and now < self._counted_at + least_busy.SHORTEST_TICK and self._budget.credit < 0
+        )
         risen = sum(workloads[key].count(now) for key in workloads if key == arrived or not is_recent)
         self._counted_at = self._counted_at if is_recent else now
         if arrived is None:
             return
         workloads[arrived].unanswered = max(1, workloads[arrived].unanswered)  # It may be halfway through `accept`.
-        if now > self._arrived_at + _BURST_GAP:
-            self._burst, self._last_burst = 0, max(min(self._burst // 2, _LONGEST_MEMORY), self._last_burst - 1)
-        self._burst += max(1, risen)
-        self._arrived_at = time.monotonic()
+        count, counted_at = max(1, risen), time.monotonic()
+        self._arrived = least_busy.after_arrival(self._arrived, arrived, set(workloads), count, now, counted_at)
 
     def _choose(self, now: float) -> None:
-        loads = {key: workload.load for key, workload in self._workloads.items()}
-        since = now - self._arrived_at
-        has_work = since < _QUIET_AFTER and any(loads.values())
-        is_level = not has_work and (since > _LONGEST_TICK or len(self._shares.within(loads)) == len(loads))
-        if is_level or not all(one.is_visible for one in self._workloads.values()):
+        loads = [{key: self._workloads[key].load for key in targets} for targets in self._targets]
+        decision = least_busy.decide(loads, self._arrived, now)
+        if not decision or not all(one.is_visible for one in self._workloads.values()):
             self._spread_evenly()
             return
-        # With a worker idle, a look can only find more like it.
-        tick = min(max(_SHORTEST_TICK if min(loads.values()) else _USUAL_TICK, since / 4), _LONGEST_TICK)
-        is_in_burst = self._burst > 2 and since < _BURST_GAP
-        burst = max(1, self._burst - 1 if is_in_burst else self._burst // 2, self._last_burst)
-        for listener in self._listeners:
-            targets = listener.target_seats()
-            allowed = self._shares.within({key: load for key, load in loads.items() if key in targets})
-            listener.prefer(least_busy.candidates(allowed, burst))
-        self._loop.call_at(self._arrived_at + _BURST_GAP if is_in_burst else now + tick, self._update)
-        if now + tick > self._armed_at + self._armed_for:
-            self._arm(now, max(tick, _FAILSAFE_INTERVAL))
+        for port, preferred in zip(self._ports, decision.preferred, strict=True):
+            port.prefer(preferred)
+        self._loop.call_at(decision.next_look, self._update)
+        if now + decision.tick > self._armed_at + self._armed_for:
+            self._arm(now, max(decision.tick, _FAILSAFE_INTERVAL))
 
     def _arm(self, now: float, seconds: float) -> None:
         if self._failsafe is None:
             self._failsafe = Failsafe()
             self._loop.watch(self._failsafe.channel.fileno(), self._hear_failsafe)
         try:
-            self._failsafe.arm(seconds + _FAILSAFE_PATIENCE, [one.even_spread() for one in self._listeners])
+            self._failsafe.arm(seconds + _FAILSAFE_PATIENCE, [one.even_spread() for one in self._ports])
             self._armed_at, self._armed_for = now, seconds
         except BlockingIOError:
             self._spread_evenly()  # It lags, so nothing may depend on it.
@@ -168,28 +149,22 @@ class LoadSteering:
             has_stepped_in = bool(self._failsafe.channel.recv(1))
         except ConnectionError:
             has_stepped_in = False
-        for listener in self._listeners:
-            listener.steer_anew()
+        for port in self._ports:
+            port.steer_anew()
         if not has_stepped_in:
             self._drop_failsafe(has_ended=True)
             self._give_up("its helper process has ended")
 
     def _spread_evenly(self) -> None:
         self._loop.cancel(self._update)
-        for listener in self._listeners:
-            listener.prefer(frozenset())
+        for port in self._ports:
+            port.prefer(frozenset())
         if self._failsafe and self._armed_for:
             self._armed_for = 0.0
             try:
                 self._failsafe.arm(0.0, [])
             except OSError:
                 return  # If it steps in all the same, it says so.
-
-    def _can_afford(self, cost: float, now: float) -> bool:
-        part = min(_PART_OF_A_CPU * len(self._workloads), _MOST_OF_A_CPU)
-        self._credit = min(self._credit + part * (now - self._paid_at), part * _SAVED) - cost
-        self._paid_at = now
-        return self._credit > -part * _SAVED
 
     def _give_up(self, cause: str) -> None:
         self.close()

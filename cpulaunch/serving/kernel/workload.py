@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from cpulaunch.core.supervision import Connection
 from cpulaunch.host import network
 from cpulaunch.serving.kernel import least_busy
-from cpulaunch.serving.sockets.listener import Seat
+from cpulaunch.serving.sockets.worker_socket import WorkerSocket
 
 
 class Workload:
-    """A survey of connections is too slow for each arrival. In between, every new descriptor counts as a request."""
+    """One worker's load. Surveys of its connections are slow, so between them each new descriptor is a request."""
 
-    def __init__(self, seats: Sequence[Seat]) -> None:
-        self.seats = seats
+    def __init__(self, listening: Sequence[WorkerSocket]) -> None:
+        self._listening = listening
         self._pids: list[int] = []
         self._sockets: set[int] = set()
         self._idle_descriptors = self._in_use = 0
@@ -25,19 +25,19 @@ class Workload:
         return least_busy.load(self.unanswered, self._queued, self._in_use)
 
     def list_sockets(self, pids: Sequence[int]) -> None:
-        """Begin a survey. Only the processes that hold a seat can accept connections."""
+        """Begin a survey. Only the processes that hold a listening socket can accept connections."""
         self._pids, self._sockets, self._idle_descriptors = [], set(), 0
         for pid in pids:
             sockets, descriptors = network.sockets_and_descriptors(pid)
-            if any(seat.inode in sockets for seat in self.seats):
+            if any(one.inode in sockets for one in self._listening):
                 self._pids.append(pid)
                 self._sockets |= sockets
                 self._idle_descriptors += descriptors
-        self.is_hidden = bool(pids) and not self._pids and network.may_hold(pids, self.seats[0].inode)
+        self.is_hidden = bool(pids) and not self._pids and network.may_hold(pids, self._listening[0].inode)
 
     @property
     def is_visible(self) -> bool:
-        """A worker that is still loading has no seat yet."""
+        """Whether a process of the worker is seen to hold its socket, which one that is loading does not."""
         return bool(self._pids)
 
     def survey(self, connections: Mapping[int, Connection]) -> None:
@@ -49,7 +49,7 @@ class Workload:
         """Return by how many requests the load has risen."""
         before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
         # Last, or one that is accepted meanwhile would count twice.
-        self._queued = sum(seat.queued for seat in self.seats)
+        self._queued = sum(one.queued for one in self._listening)
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
         self._idle_descriptors = min(self._idle_descriptors, descriptors)
         self.unanswered = self._queued + descriptors - self._idle_descriptors

@@ -15,7 +15,7 @@ Families = dict[bytes, tuple[dict[bytes, bytes], list[bytes]]]
 
 
 def labelled(page: bytes, rank: int) -> Families:
-    """Raise ValueError at a line that is not in the format. A worker's own `worker` becomes `exported_worker`."""
+    """Parse a page and label it, or raise ValueError. A worker's own `worker` label becomes `exported_worker`."""
     families: Families = {}
     described = b""
     for line in filter(None, map(bytes.strip, page.split(b"\n"))):
@@ -34,7 +34,7 @@ def labelled(page: bytes, rank: int) -> Families:
 
 
 def merged(pages: Iterable[Families]) -> bytes:
-    """A family must stand in one place, and be described once."""
+    """Join pages so that each family stands in one place and is described once, as the format demands."""
     whole: Families = {}
     for families in pages:
         for name, (comments, samples) in families.items():

@@ -22,7 +22,7 @@ Connectors = Mapping[int, Callable[[], socket.socket] | None]  # by rank; None f
 
 
 class Scrape:
-    """A worker that fails to answer is left out. An earlier page in its place could make a counter seem to fall."""
+    """One round of requests. A silent worker is left out, since its earlier page could make a counter fall."""
 
     def __init__(
         self, loop: Loop, workers: Connectors, path: str, done: Callable[[bytes], None], complain: Callable[[str], None]

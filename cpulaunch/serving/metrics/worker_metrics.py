@@ -1,6 +1,5 @@
 """One scrape for all workers: on the port that each gives prometheus_client, and under `--worker-metrics`."""
 
-import os
 import socket
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,14 +8,13 @@ from cpulaunch.console import Console
 from cpulaunch.core.supervision import UP, Phase, SlotId, State
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving.metrics.scrape import Scrape
 from cpulaunch.serving.metrics.server import PageServer, Reply
 from cpulaunch.serving.sockets import probe
-from cpulaunch.serving.sockets.listener import BACKLOG, copy_of
+from cpulaunch.serving.sockets.worker_socket import BACKLOG, copy_of, inode_of
 
 
 class WorkerMetrics:
-    """The launcher answers on such a port itself, and lends each worker a loopback socket in its place."""
+    """Answers on the workers' metrics port itself, and lends each worker a loopback socket in its place."""
 
     def __init__(self, loop: Loop, console: Console, state: Callable[[], State]) -> None:
         self._loop = loop
@@ -25,14 +23,13 @@ class WorkerMetrics:
         self._ports: dict[Endpoint, dict[SlotId, socket.socket]] = {}
         self._has_complained = False
 
-    @property
-    def sockets(self) -> list[socket.socket]:
-        return [one for lent in self._ports.values() for one in lent.values()]
+    def lent_inodes(self) -> set[int]:
+        return {inode_of(one) for lent in self._ports.values() for one in lent.values()}
 
     def lend(
         self, key: SlotId, offered: socket.socket, endpoint: Endpoint, holds: Callable[[SlotId, int], bool]
     ) -> socket.socket | None:
-        """Return nothing if the port is another program's, or this worker still holds it: its own bind then fails."""
+        """Return a worker's socket. With none, as when the port is another program's, the worker's own bind fails."""
         if endpoint not in self._ports:
             try:
                 offered.bind(endpoint.address)
@@ -42,7 +39,7 @@ class WorkerMetrics:
             self._ports[endpoint] = {}
             PageServer(copy_of(offered), self._loop, partial(self._route, endpoint))
         elif earlier := self._ports[endpoint].get(key):
-            if holds(key, os.fstat(earlier.fileno()).st_ino):
+            if holds(key, inode_of(earlier)):
                 return None
             earlier.close()
         self._ports[endpoint][key] = socket.create_server(("127.0.0.1", 0))
@@ -59,12 +56,16 @@ class WorkerMetrics:
         self.scrape({key: partial(connect, address) for key, address in addresses.items()}, "/metrics", b"", reply)
 
     def scrape(
-        self, ways: Mapping[SlotId, Callable[[], socket.socket]], path: str, before: bytes, reply: Reply
+        self, connectors: Mapping[SlotId, Callable[[], socket.socket]], path: str, before: bytes, reply: Reply
     ) -> None:
-        """While a rank has two workers the older stands for it, so that its counters start again only once."""
+        """Reply with every rank's series. Of two workers of a rank the older is asked, so counters restart once."""
+        from cpulaunch.serving.metrics.scrape import Scrape  # It brings http.client and ssl, which are large.
+
         state = self._state()
-        oldest = {state.slots[key].rank: key for key in sorted(ways.keys() & state.ids(*UP, Phase.DRAINING))[::-1]}
-        workers = dict.fromkeys(state.wanted) | {rank: ways[key] for rank, key in oldest.items()}
+        oldest = {
+            state.slots[key].rank: key for key in sorted(connectors.keys() & state.ids(*UP, Phase.DRAINING))[::-1]
+        }
+        workers = dict.fromkeys(state.wanted) | {rank: connectors[key] for rank, key in oldest.items()}
         Scrape(self._loop, workers, path, lambda page: reply("200 OK", before + page), self.complain)
 
     def complain(self, cause: str) -> None:

@@ -2,6 +2,9 @@
 
 import struct
 
+NAME, ACTION = "gRPC", "the gRPC health check of"
+CLOSES_AFTER_ANSWER = False
+
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RESET, _SETTINGS, _GO_AWAY = 0, 1, 3, 4, 7
 _END_STREAM, _END_HEADERS = 1, 4
@@ -19,7 +22,7 @@ def _varint(number: int) -> bytes:
 
 
 def request(path: str) -> bytes:
-    """`/` asks about the whole server, and `/NAME` about that service."""
+    """Return the frames of one call. The path `/` asks about the whole server, and `/NAME` about that service."""
     service = path.removeprefix(_METHOD).removeprefix("/").encode()
     message = b"\x0a" + _varint(len(service)) + service if service else b""
     headers = {":method": "POST", ":scheme": "http", ":path": _METHOD, ":authority": "localhost"}

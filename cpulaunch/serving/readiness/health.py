@@ -1,37 +1,33 @@
 """`--health`: ask one worker again and again, and keep its answers."""
 
 import contextlib
-import re
 import socket
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from cpulaunch.jobs.protocols import PROTOCOLS
 from cpulaunch.jobs.settings import Serving
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving.exchange import Exchange, http_get
-from cpulaunch.serving.readiness import grpc_check
+from cpulaunch.serving.exchange import Exchange
+from cpulaunch.serving.readiness import grpc_check, http_check
 
 _INTERVAL = 5.0
 _INTERVAL_UNTIL_READY = 0.2
 _MAX_OPEN_CHECKS = 4
 _ANSWER_LIMIT = 1 << 20
-
-
-def _read_http(answer: bytes) -> tuple[bool, str] | None:
-    status = re.match(rb"HTTP/1\.[01] ([0-9]{3})", answer)
-    return status and (status[1].startswith(b"2"), f"status {int(status[1])}")
+_CHECKS = {"http": http_check, "grpc": grpc_check}
 
 
 class Health:
-    """Of several ports it tries each in turn, and keeps to the first that gives a 2xx."""
+    """Checks one worker. It tries each of the worker's ports in turn, and keeps to the first that gives a 2xx."""
 
     def __init__(self, loop: Loop, serving: Serving, is_in_worker: Callable[[int], bool]) -> None:
         assert serving.health
         self._loop = loop
         self._path = serving.health
-        self._is_grpc = serving.protocol == "grpc"
+        self._check = _CHECKS[PROTOCOLS[serving.protocol].health_check]
         self._timeout = serving.health_timeout
         self._is_in_worker = is_in_worker
         self._open: list[Exchange] = []
@@ -45,7 +41,7 @@ class Health:
         self.unanswered = 0  # checks since the last answer, which may all wait in the worker's queue
 
     def __str__(self) -> str:
-        return f"{'the gRPC health check of' if self._is_grpc else 'GET'} {self._path} gave {self._last_answer}"
+        return f"{self._check.ACTION} {self._path} gave {self._last_answer}"
 
     def ask(self, ports: Mapping[Endpoint, Callable[[], socket.socket]], now: float) -> None:
         """Start a check. `ports` has the way to connect to this worker on each of its own."""
@@ -63,7 +59,7 @@ class Health:
         if endpoints:
             self._attempts += 1
             endpoint = endpoints[self._attempts % len(endpoints)]
-            request = grpc_check.request(self._path) if self._is_grpc else http_get(self._path)
+            request = self._check.request(self._path)
             with contextlib.suppress(OSError):  # Its queue is full or its port closed, and its time runs on.
                 check = Exchange(self._loop, ports[endpoint](), request, partial(self._heard, endpoint), _ANSWER_LIMIT)
                 self._open.append(check)
@@ -71,19 +67,19 @@ class Health:
                 self.unanswered += 1
 
     def _heard(self, endpoint: Endpoint, check: Exchange) -> None:
-        """The rest of an HTTP answer is still read, since closing early would put a reset in the server's log."""
+        """Record the outcome of a check, once enough of its answer has come."""
         if check not in self._pending:
             return
-        outcome = (grpc_check.read if self._is_grpc else _read_http)(bytes(check.answer))
+        outcome = self._check.read(bytes(check.answer))
         if not (outcome or check.is_over):
             return
         self._pending.remove(check)
         self.unanswered = len(self._pending)
-        if self._is_grpc:
+        if not self._check.CLOSES_AFTER_ANSWER:
             check.close()
         if check.sender and not self._is_in_worker(check.sender):
             return  # Another worker has taken it from the queue that they share.
-        self.is_healthy, self._last_answer = outcome or (False, f"no {'gRPC' if self._is_grpc else 'HTTP'} answer")
+        self.is_healthy, self._last_answer = outcome or (False, f"no {self._check.NAME} answer")
         if self.is_healthy:
             self.endpoint, self.healthy_at = endpoint, time.monotonic()
 

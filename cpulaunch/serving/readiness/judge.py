@@ -1,11 +1,11 @@
 """Decide a worker's state from what it has told and what has been seen. Pure: this is the only place that does."""
 
 from collections.abc import Mapping
-from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
 from cpulaunch.core.supervision import UP, Connection, Phase, Slot, SlotId
+from cpulaunch.jobs.settings import Settings, Source
 
 STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
@@ -21,17 +21,8 @@ _STATE_OF_PHASE = {
 }
 
 
-class Source(Enum):
-    """What shows that a worker serves."""
-
-    HEALTH = auto()
-    NOTIFY = auto()
-    TIME = auto()
-    PORT = auto()
-
-
 class Rules(NamedTuple):
-    """Chosen once for the launch."""
+    """How the workers of one launch are judged."""
 
     source: Source
     ready_after: float = 0.0
@@ -52,7 +43,7 @@ class Observation(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """`preference` orders workers for new connections, and is None for one that must get none."""
+    """A worker's state. `preference` ranks it for new connections, and is None for one that must get none."""
 
     state: str
     preference: tuple[bool, bool] | None = None
@@ -61,16 +52,8 @@ class Verdict(NamedTuple):
     can_be_replaced: bool = True  # something would show that a successor serves
 
 
-def rules(
-    *, health: bool, notify: bool, ready_after: float | None, ready_timeout: float, health_timeout: float
-) -> Rules:
-    if health:
-        return Rules(Source.HEALTH, health_timeout=health_timeout)
-    if notify:
-        return Rules(Source.NOTIFY)
-    if ready_after is not None or not ready_timeout:
-        return Rules(Source.TIME, ready_after or 0.0)
-    return Rules(Source.PORT)
+def rules(settings: Settings) -> Rules:
+    return Rules(settings.readiness_source, settings.policy.ready_after or 0.0, settings.serving.health_timeout)
 
 
 def judge(rules: Rules, slot: Slot, seen: Observation, now: float) -> Verdict:
@@ -108,7 +91,7 @@ def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
 
 
 def hung_at(rules: Rules, seen: Observation) -> float:
-    """The clock starts at the first 2xx. A worker that works off a queue will reach the check in it."""
+    """Return when a worker counts as hung: never before its first 2xx, nor while it works off a queue."""
     if seen.healthy_at is None:
         return inf
     return max(seen.healthy_at, seen.advanced_at if seen.healthy else -inf) + rules.health_timeout

@@ -14,7 +14,7 @@ _MESSAGE_LIMIT = 4096
 
 
 class NotifySocket:
-    """Any user can write to an abstract socket, so another user's process counts only if it `is_in_worker`."""
+    """Waits for READY=1. Anyone can write to it, so another user's process counts only if it `is_in_worker`."""
 
     def __init__(self, loop: Loop, is_in_worker: Callable[[int], bool]) -> None:
         self._loop = loop

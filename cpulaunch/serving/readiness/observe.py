@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cpulaunch.console import Console
 from cpulaunch.core.supervision import POLL, UP, Phase, Slot, SlotId, State
@@ -13,13 +13,13 @@ from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.readiness import notify
+from cpulaunch.serving.readiness.health import Health
 from cpulaunch.serving.readiness.judge import SLOW_START, Observation
 from cpulaunch.serving.sockets import probe
 from cpulaunch.serving.sockets.addresses import Addresses, WorkerProcesses
+from cpulaunch.serving.sockets.ports import Port, SingleWorkerPort
 from cpulaunch.serving.sockets.probe import Probe
-
-if TYPE_CHECKING:
-    from cpulaunch.serving.readiness.health import Health
+from cpulaunch.serving.sockets.shared_queue import SharedQueue
 
 _SEARCH_INTERVAL = 0.1
 _TIME_TO_ACCEPT = 0.5  # a question waits this long for a probe that it has caused
@@ -32,8 +32,16 @@ class _Port(NamedTuple):
     probe: Probe
     waiting: Callable[[], int]
     connect: Callable[[], socket.socket]
-    is_steered: bool = False
+    is_steered: bool = False  # the launcher holds it for several workers, and probes it unasked
     sockets: int = 1  # with more, `connect` may reach another worker
+
+
+def _held_port(port: Port, key: SlotId) -> _Port | None:
+    """Describe a worker's socket on a port that the launcher holds, unless it is the worker's alone and only bound."""
+    lent, is_shared = port.sockets[key], not isinstance(port, SingleWorkerPort)
+    if not (is_shared or lent.listens):
+        return None
+    return _Port(port.endpoint, lent.probe, lent.waiting, partial(port.connect, lent), is_shared)
 
 
 class _Watched:
@@ -45,12 +53,14 @@ class _Watched:
         self.own_probes: dict[Endpoint, Probe] = defaultdict(Probe)
         self.health: Health | None = None
         self.notify: notify.NotifySocket | None = None
-        self.queue: tuple[int, set[int]] | None = None  # its length and the worker's sockets, at the last patrol
+        self.queue: tuple[int, set[int]] | None = (
+            None  # its length and the worker's sockets, at the last periodic check
+        )
         self.advanced_at, self.stuck_since = -inf, inf
 
 
 class Observer:
-    """A worker's ports are those that the launcher holds for it, or if the launch has none such, its own.
+    """Watches each worker on the ports that the launcher holds for it, or if the launch has none such, on its own.
 
     An empty connection may upset a program that is no server. So a port that the launcher was not told of, and does
     not steer, is probed only once something `is_asked` who serves.
@@ -75,8 +85,6 @@ class Observer:
         watched, serving = _Watched(told_port), self._settings.serving
         self._watched[key] = watched
         if serving.health:
-            from cpulaunch.serving.readiness.health import Health  # Other launches start sooner without it.
-
             watched.health = Health(self._loop, serving, partial(self._is_in_worker, key))
         if not serving.notify:
             return {}
@@ -86,37 +94,37 @@ class Observer:
     def _is_in_worker(self, key: SlotId, pid: int) -> bool:
         return self._descendants.refresh().get(pid) == key
 
-    def ways_to_workers(self) -> dict[SlotId, Callable[[], socket.socket]]:
+    def connectors(self) -> dict[SlotId, Callable[[], socket.socket]]:
         """Return how to connect to each worker that can be reached alone, on the port that shows it to serve."""
         self._find_own_ports(set(self._watched))
-        ways = {}
+        connectors = {}
         for key, watched in self._watched.items():
             ports = [port for port in self._ports(key) if port.probe.accepted or not port.is_steered]
-            ports = [port for port in ports if port.sockets == 1 and not self._has_one_queue(port.endpoint)]
+            ports = [port for port in ports if self._reaches_one_worker(port.endpoint)]
             if ports:
                 healthy = watched.health and watched.health.endpoint
-                ways[key] = min(ports, key=lambda port: (port.endpoint != healthy, port.endpoint)).connect
-        return ways
+                connectors[key] = min(ports, key=lambda port: (port.endpoint != healthy, port.endpoint)).connect
+        return connectors
 
-    def _has_one_queue(self, endpoint: Endpoint | None) -> bool:
-        listener = self._addresses.listeners.get(endpoint) if endpoint else None
-        return bool(listener and listener.has_one_queue)
+    def _reaches_one_worker(self, endpoint: Endpoint) -> bool:
+        is_one_queue = isinstance(self._addresses.for_clients.get(endpoint), SharedQueue)
+        return not (is_one_queue or endpoint in self._shared_by_workers)
 
     def forget(self, key: SlotId) -> None:
         if watched := self._watched.pop(key, None):
-            for seat in self._addresses.seats_of(key):
-                seat.own_waiting = (not seat.probe.accepted) + (watched.health.unanswered if watched.health else 0)
+            for lent in self._addresses.lasting_sockets_of(key):
+                lent.own_waiting = (not lent.probe.accepted) + (watched.health.unanswered if watched.health else 0)
             for part in filter(None, (watched.health, watched.notify, *watched.own_probes.values())):
                 part.close()
 
     def postpone(self, seconds: float) -> None:
-        """The launch was suspended, which no worker is to blame for."""
+        """Move every time limit on by the seconds for which the launch was suspended."""
         for watched in self._watched.values():
             watched.stuck_since += seconds
             if watched.health and watched.health.healthy_at is not None:
                 watched.health.healthy_at += seconds
 
-    def health_of(self, key: SlotId) -> "Health | None":
+    def health_of(self, key: SlotId) -> Health | None:
         return self._watched[key].health if key in self._watched else None
 
     def accepting(self, key: SlotId) -> list[Endpoint]:
@@ -129,11 +137,9 @@ class Observer:
         if slot.late and not earlier:
             earlier = min(self._ports_by_rank.values(), default=0)
         is_to_come = bool(earlier or self._settings.serving.names_a_port or self._addresses.shares_a_port)
-        is_asked_alone = health and not (
-            health.endpoint in self._shared_by_workers or self._has_one_queue(health.endpoint)
-        )
+        is_asked_alone = health and health.endpoint and self._reaches_one_worker(health.endpoint)
         return Observation(
-            ports=max(len(ports) if self._addresses.holds_a_port else accepting, is_to_come),
+            ports=max(len(ports) if self._addresses.for_clients else accepting, is_to_come),
             accepting=accepting,
             earlier_ports=earlier,
             notified=bool(watched.notify and watched.notify.is_ready),
@@ -144,13 +150,10 @@ class Observer:
         )
 
     def _ports(self, key: SlotId) -> list[_Port]:
-        if not self._addresses.holds_a_port:
+        if not self._addresses.for_clients:
             return self._watched[key].own_ports if key in self._watched else []
-        return [
-            _Port(listener.endpoint, seat.probe, seat.waiting, partial(listener.connect, seat), not listener.is_claim)
-            for listener, seat in self._addresses.places_of(key)
-            if not listener.is_for_metrics and (seat.listens or not listener.is_claim)
-        ]
+        held = (_held_port(port, key) for port in self._addresses.client_ports_of(key))
+        return [port for port in held if port]
 
     def look(self, state: State, now: float, *, afresh: bool = False) -> None:
         """Go on with the probes and checks that are due. `afresh` also looks for new ports of workers that serve."""
@@ -175,20 +178,20 @@ class Observer:
             health.ask({port.endpoint: port.connect for port in ports}, now)
 
     def _probe_steered_ports(self, now: float) -> None:
-        for listener in [one for one in self._addresses.listeners.values() if not one.is_claim]:
+        for port in self._addresses.lasting_ports:
             if self._settings.policy.ready_timeout:
-                listener.probe_seats(self._sockets_now, now)
-                self._addresses.anyone_accepted |= any(seat.probe.accepted for seat in listener.seats.values())
+                port.probe_workers(self._sockets_now, now)
+                self._addresses.anyone_accepted |= any(lent.probe.accepted for lent in port.sockets.values())
             else:
-                for seat in listener.seats.values():
-                    seat.probe.accepted = seat.taken
+                for lent in port.sockets.values():
+                    lent.probe.accepted = lent.is_lent
 
     def _sockets_now(self, key: SlotId) -> set[int]:
         self._descendants.refresh()
-        return self._addresses.sockets_of(key)
+        return self._addresses.inodes_of(key)
 
     def _find_own_ports(self, keys: set[SlotId]) -> None:
-        if not keys or self._addresses.holds_a_port:
+        if not keys or self._addresses.for_clients:
             return
         found = self._addresses.own_ports(keys)
         for key in keys:
@@ -214,26 +217,28 @@ class Observer:
     def remember_ports(self, state: State) -> None:
         """Note how many ports each rank has, since a successor must open as many."""
         for key in state.ids(Phase.RUNNING):
-            if count := len(self._ports(key) if self._addresses.holds_a_port else self.accepting(key)):
+            if count := len(self._ports(key) if self._addresses.for_clients else self.accepting(key)):
                 self._ports_by_rank[state.slots[key].rank] = count
 
     def next_look(self, state: State, now: float) -> float:
-        """A worker that is slow to start is left to the patrol, unless connections are waiting to be steered."""
+        """Return when to look again. A slow starter on no shared port is left to the periodic check."""
         checks = [one.health.next_check for key in state.ids(*UP) if (one := self._watched.get(key)) and one.health]
         is_loading = any(now < state.slots[key].spawned + SLOW_START for key in state.ids(*UP) - state.serving)
-        steered = (listener for listener in self._addresses.listeners.values() if not listener.is_claim)
-        is_unsure = any(seat.taken and not seat.probe.accepted for one in steered for seat in one.seats.values())
+        is_unsure = any(one.awaits_probe for port in self._addresses.lasting_ports for one in port.sockets.values())
         is_due = is_unsure or (self.is_asked and (is_loading or self.awaits_a_probe(now)))
         return min([*checks, now + POLL if is_due else inf])
 
-    def patrol(self, state: State, now: float) -> None:
-        """A queue advances if it gets shorter, or if its worker holds a connection that it did not hold before."""
+    def periodic_check(self, state: State, now: float) -> None:
+        """Note whose queue advances: it gets shorter, or its worker holds a connection that it did not before."""
         running = {key: self._watched[key] for key in state.ids(Phase.RUNNING) & self._watched.keys()}
         open_checks = {key: one.health.unanswered for key, one in running.items() if one.health}
         self._find_own_ports({key for key, count in open_checks.items() if count})
         for key, watched in running.items():
             ports = self._ports(key)
-            for one in (*(seat.probe for seat in self._addresses.seats_of(key)), *watched.own_probes.values()):
+            for one in (
+                *(lent.probe for lent in self._addresses.lasting_sockets_of(key)),
+                *watched.own_probes.values(),
+            ):
                 if one.accepted:
                     one.close()  # Only now, so that a server which answers it meets no closed connection.
             counted = [port for port in ports if (port.is_steered and port.probe.accepted) or open_checks.get(key)]
@@ -242,7 +247,7 @@ class Observer:
             if waiting <= 0:
                 watched.stuck_since = inf
                 continue
-            sockets = self._addresses.sockets_of(key)
+            sockets = self._addresses.inodes_of(key)
             watched.queue = waiting, sockets
             if before and (waiting < before[0] or sockets - before[1]):
                 watched.advanced_at = watched.stuck_since = now

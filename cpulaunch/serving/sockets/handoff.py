@@ -18,11 +18,11 @@ Lend = Callable[[SlotId, socket.socket, protocol.Bind], socket.socket | None]
 Connect = Callable[[SlotId, tuple[str, int]], socket.socket | None]
 
 _MESSAGE_LIMIT = 512
-_MAX_UNHEARD = 64
+_MAX_UNREAD = 64
 
 
 class Handoff:
-    """Knows each worker by a secret in its environment, which survives wrappers and a change of user."""
+    """Answers the workers' hooks. A secret in a worker's variables names it, even behind a wrapper or `su`."""
 
     def __init__(self, loop: Loop, lend: Lend, connect: Connect, release: Callable[[SlotId], None]) -> None:
         self._connect = connect
@@ -30,7 +30,7 @@ class Handoff:
         self._lend = lend
         self._release = release
         self._secrets: dict[SlotId, str] = {}
-        self._unheard: list[socket.socket] = []
+        self._unread: list[socket.socket] = []
         self._name = f"cpulaunch-sockets/{os.urandom(8).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._socket.bind(f"\0{self._name}")
@@ -38,7 +38,7 @@ class Handoff:
         loop.watch(self._socket.fileno(), self._accept)
 
     def admit(self, key: SlotId, hook: protocol.Settings) -> protocol.Settings:
-        """Admit a slot's next worker, and no earlier one."""
+        """Return the hook's settings for a slot's next worker, with a new secret that no earlier one has."""
         self._secrets[key] = os.urandom(16).hex()
         return hook.replace(launcher=self._name, secret=self._secrets[key], first_python=0)
 
@@ -50,15 +50,15 @@ class Handoff:
             connection, _ = self._socket.accept()
         except OSError:
             return  # The worker has gone, or gets no answer and binds the port itself.
-        if len(self._unheard) >= _MAX_UNHEARD:
-            self._stop_watching(self._unheard[0]).close()
+        if len(self._unread) >= _MAX_UNREAD:
+            self._stop_watching(self._unread[0]).close()
         connection.setblocking(False)
-        self._unheard.append(connection)
+        self._unread.append(connection)
         self._loop.watch(connection.fileno(), lambda: self._answer(self._stop_watching(connection)))
 
     def _stop_watching(self, connection: socket.socket) -> socket.socket:
         self._loop.forget(connection.fileno())
-        self._unheard.remove(connection)
+        self._unread.remove(connection)
         return connection
 
     def _answer(self, connection: socket.socket) -> None:

@@ -32,7 +32,7 @@ def connect(endpoint: Endpoint) -> socket.socket:
 
 
 def connect_to_each(endpoint: Endpoint, sockets: int, is_reached: Callable[[], object] = bool) -> socket.socket:
-    """Where the kernel chooses among several sockets, it takes many connections to be nearly sure of reaching one."""
+    """Connect often enough to be nearly sure of reaching each of several sockets, among which the kernel chooses."""
     for _ in range(min(_TRIES_FOR_EACH_SOCKET * sockets, _MOST_TRIES) if sockets > 1 else 0):
         if is_reached():
             break
@@ -41,7 +41,7 @@ def connect_to_each(endpoint: Endpoint, sockets: int, is_reached: Callable[[], o
 
 
 class Probe:
-    """Leaves one empty connection in an empty queue. The port accepts once its queue gets shorter."""
+    """Tells whether a port accepts: it puts an empty connection in the queue, and sees the queue get shorter."""
 
     def __init__(self) -> None:
         self.accepted = False

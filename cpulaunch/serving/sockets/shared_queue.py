@@ -9,7 +9,6 @@ import os
 import socket
 import stat
 import time
-from collections.abc import Callable
 
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import SlotId
@@ -18,29 +17,29 @@ from cpulaunch.hook.protocol import LISTEN_FD
 from cpulaunch.host import network
 from cpulaunch.linux.endpoints import Endpoint, endpoint_of
 from cpulaunch.serving.sockets import probe
-from cpulaunch.serving.sockets.listener import BACKLOG, Listener, Seat, copy_of
+from cpulaunch.serving.sockets.ports import Port, SocketsOf
+from cpulaunch.serving.sockets.worker_socket import BACKLOG, WorkerSocket, copy_of
 
 _PROBE_INTERVAL = 0.2
 _TIME_TO_ACCEPT = 0.005  # A server that takes one connection at a time is held up for this long.
 _MOST_PROBES = 16
 
 
-class _Copy(Seat):
+class _Copy(WorkerSocket):
     def waiting(self) -> int:
-        """What waits is no one worker's."""
+        """Return 0, since what waits in the shared queue is for any worker."""
         return 0
 
 
-class OneQueue(Listener):
-    """Each seat is a copy of the one socket."""
+class SharedQueue(Port):
+    """A port on which each worker has a copy of the one socket."""
 
-    def __init__(self, listening: socket.socket, warn: Callable[[str], None], path: str = "") -> None:
+    def __init__(self, listening: socket.socket, path: str = "") -> None:
         """`path` is the socket's file, if that is this launch's to remove."""
         name = listening.getsockname()
         is_unix = listening.family == socket.AF_UNIX
-        super().__init__(endpoint_of(listening, (path or os.fsdecode(name), 0) if is_unix else name), warn)
-        self._can_steer, self.has_one_queue = False, True
-        self._whole = Seat(listening)
+        super().__init__(endpoint_of(listening, (path or os.fsdecode(name), 0) if is_unix else name))
+        self._whole = WorkerSocket(listening)
         self._name = name
         self._file = os.stat(path).st_ino if path else None
         self._next_probe = 0.0
@@ -49,34 +48,34 @@ class OneQueue(Listener):
     def inodes(self) -> set[int]:
         return {self._whole.inode}
 
-    def seat_for(self, key: SlotId, offered: socket.socket | None = None) -> Seat:
-        if key not in self.seats:
-            self.seats[key] = _Copy(copy_of(self._whole.socket))
-        return self.seats[key]
+    def socket_for(self, key: SlotId, offered: socket.socket | None = None) -> WorkerSocket:
+        if key not in self.sockets:
+            self.sockets[key] = _Copy(copy_of(self._whole.socket))
+        return self.sockets[key]
 
     def discard(self, key: SlotId) -> None:
-        self.seats.pop(key).socket.close()
+        self.sockets.pop(key).socket.close()
 
-    def connect(self, seat: Seat) -> socket.socket:
+    def connect(self, worker_socket: WorkerSocket) -> socket.socket:
         return probe.connect(self.endpoint)
 
-    def probe_seats(self, sockets_of: Callable[[SlotId], set[int]], now: float) -> None:
+    def probe_workers(self, sockets_of: SocketsOf, now: float) -> None:
         """Offer a few empty connections, and see who holds one. Older workers may take them all, so this repeats."""
-        unproven = {key: seat for key, seat in self.seats.items() if seat.taken and not seat.probe.accepted}
+        unproven = {key: one for key, one in self.sockets.items() if one.awaits_probe}
         if not unproven or now < self._next_probe:
             return
         self._next_probe = now + _PROBE_INTERVAL
         with contextlib.ExitStack() as opened:
             with contextlib.suppress(OSError):  # The queue is full, which will do as well.
-                for _ in range(0 if self._whole.waiting() else min(len(self.seats), _MOST_PROBES)):
+                for _ in range(0 if self._whole.waiting() else min(len(self.sockets), _MOST_PROBES)):
                     opened.enter_context(probe.connect(self.endpoint))
             time.sleep(_TIME_TO_ACCEPT)
             accepted = network.connections_to(self._name) - self.inodes
-            for key, seat in unproven.items():
-                seat.probe.accepted = bool(accepted & sockets_of(key))
+            for key, one in unproven.items():
+                one.probe.accepted = bool(accepted & sockets_of(key))
 
     def turn_clients_away(self) -> bool:
-        """Return whether some still wait. Those of a socket that was passed in stay there for the next launch."""
+        """Remove the socket's file, and return whether clients still wait. A passed-in socket keeps its clients."""
         with contextlib.suppress(OSError):  # It has been removed, or replaced by another's.
             if os.stat(self.endpoint.address[0]).st_ino == self._file:
                 os.unlink(self.endpoint.address[0])
@@ -88,10 +87,10 @@ class OneQueue(Listener):
         self._whole.socket.close()
 
 
-def open_one_queue(listen: Address, warn: Callable[[str], None]) -> OneQueue:
+def open_shared_queue(listen: Address) -> SharedQueue:
     if listen.is_passed_in:
         os.set_inheritable(LISTEN_FD, False)
-        return OneQueue(socket.socket(fileno=LISTEN_FD), warn)
+        return SharedQueue(socket.socket(fileno=LISTEN_FD))
     listening = socket.socket(socket.AF_UNIX)
     try:
         _remove_if_stale(listen.path)
@@ -100,7 +99,7 @@ def open_one_queue(listen: Address, warn: Callable[[str], None]) -> OneQueue:
         message = f"--listen: cannot use {listen}: {error.strerror or error}"
         raise UsageError(message, "choose a free path of under 108 bytes, in a folder that you may write to") from None
     listening.listen(BACKLOG)
-    return OneQueue(listening, warn, os.path.abspath(listen.path))
+    return SharedQueue(listening, os.path.abspath(listen.path))
 
 
 def _remove_if_stale(path: str) -> None:

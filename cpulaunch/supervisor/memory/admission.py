@@ -47,7 +47,7 @@ def admitted(loaders: Mapping[SlotId, Loader], free: int, measured_peak: int) ->
 
 
 def is_running_out(growing: list[Loader], free: int, margin: int, measured_peak: int) -> bool:
-    """Near the limit, workers may grow only if the measured peak shows that they will stop in time."""
+    """Return whether the limit is near, and the measured peak does not show that the workers will stop in time."""
     to_come = sum(max(0, measured_peak - one.size) for one in growing)
     if to_come > max(0, free):
         return free < margin * _CAUTION

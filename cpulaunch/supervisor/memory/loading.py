@@ -25,7 +25,7 @@ _LONGEST_UNKNOWN_LOAD = 60.0
 
 
 class Loading:
-    """admission.py chooses who runs. This carries that out, and deals with a count that does not fit."""
+    """Pauses the workers that admission.py holds back, and deals with a count that does not fit."""
 
     def __init__(self, current: CurrentPlan, workers: Workers, service: Service, room: Room, console: Console) -> None:
         self._current = current
@@ -91,7 +91,7 @@ class Loading:
         self._due = time.monotonic() + self._interval(memory, time.thread_time() - began) if loaders else inf
 
     def _interval(self, memory: Memory, cost: float) -> float:
-        """Look again before the room can be gone."""
+        """Return how long to wait for the next look: less time than the workers need to fill the limit."""
         at_once = min(len(self._admitted), len(self._current.prepared.machine.allowed))
         safe = memory.free / _FASTEST_GROWTH / max(1, at_once)
         return max(_SHORTEST_INTERVAL, min(safe, max(_USUAL_INTERVAL, _REST * cost)))
@@ -135,7 +135,7 @@ class Loading:
             yield from self._too_many(state, len(state.wanted) - len(loaders) + more, size, memory)
 
     def _size_to_fit(self) -> fitting.Size:
-        """Under --preload the first worker also packs the weights for all, so its peak is not the others'."""
+        """Return the size to plan for. Under --preload only the first worker has the peak of packing the weights."""
         size = self._room.size
         assert size
         return size._replace(peak=size.settled) if self._current.prepared.forks else size
@@ -150,13 +150,13 @@ class Loading:
         self.say_count()
 
     def say_count(self) -> None:
-        """Memory has had its chance to lower the count of `auto`."""
+        """Announce the count of `auto` once, when memory can no longer lower it."""
         if self._is_count_open:
             self._is_count_open, prepared = False, self._current.first
             self._console.say(auto_count.bound(prepared.machine, prepared.request, len(prepared.jobs)), "counted")
 
     def _recount(self, state: State, count: int, size: object, memory: Memory) -> Iterator[Event]:
-        """No worker may keep a count or threads that are not final, so all start again."""
+        """Start all workers again as `count`, since each has been told the earlier count and threads."""
         self._workers.pause_only(self._room.loading.keys())  # Planning takes a moment.
         self._is_count_open = False
         bound = f"bounded by memory: {size}, and {fitting.limit_of(memory)}"
@@ -170,7 +170,7 @@ class Loading:
         self._paused = set()
 
     def _ran_out(self, state: State, memory: Memory, killed: Sequence[SlotId] = ()) -> Iterator[Event | Report]:
-        """Leave the memory to the worker that is furthest."""
+        """Make room for the worker that has loaded the most, or conclude that the count does not fit."""
         room = self._room
         furthest = max(room.loading, key=lambda key: room.loading[key].loader.peak)
         others = frozenset(room.loading.keys() - {furthest})
@@ -189,7 +189,7 @@ class Loading:
         yield from self._too_many(state, len(state.wanted) if others and self._start else loaded, size, memory)
 
     def _may_run_again(self, state: State) -> bool:
-        """A server loses nothing by a second start. A batch job might do some work twice."""
+        """Return whether a second start is harmless, as for a server. A batch job might do some work twice."""
         return self._service.shows_who_serves or self._current.prepared.asked.auto or state.policy.restart != "no"
 
     def _too_many(self, state: State, fits: int, size: object, memory: Memory) -> Iterator[Event | Report]:
@@ -204,7 +204,7 @@ class Loading:
         yield StopRequested(SIGTERM, status=CpulaunchError.exit_code, killed=frozenset(self._room.loading))
 
     def _end_latecomers(self, growing: dict[SlotId, Loader], memory: Memory) -> Iterator[Event]:
-        """A restart or a change must not cost a worker that serves."""
+        """Kill the new workers of a restart or a change, before the kernel kills one that serves."""
         for key, loader in growing.items():
             self._room.has_run_out = True
             cause = f"was ended as it ran out of memory at {mebibytes(loader.size)}: {fitting.limit_of(memory)}"

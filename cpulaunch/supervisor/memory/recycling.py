@@ -18,7 +18,7 @@ _LONGEST_REST = 5.0
 
 
 class Recycling:
-    """Measures each worker when it first serves, and then at every patrol."""
+    """Measures each worker when it first serves, and then at every periodic check."""
 
     def __init__(self, limit: int, descendants: Descendants, console: Console) -> None:
         self._limit = limit
@@ -30,13 +30,13 @@ class Recycling:
         self._next_look = 0.0
 
     def _size(self, key: SlotId) -> int:
-        """The proportional size is slow to read, and never above the resident one."""
+        """Return a worker's size. The proportional size is slow to read, so only one that may be too large has it."""
         pids = self._descendants.pids_of(key)
         resident = sum(map(processes.resident_bytes, pids))
         return sizes.proportional(pids) if resident > self._limit else resident
 
     def measure_fresh(self, state: State) -> None:
-        """A worker that is over the limit from the start would only be replaced by another like it."""
+        """Set each new worker's limit. One that starts above it may double, since a successor would be as large."""
         running = state.ids(Phase.RUNNING)
         self._limits = {key: limit for key, limit in self._limits.items() if key in running}
         for key in running - self._limits.keys():

@@ -7,6 +7,7 @@ from cpulaunch.core.supervision import UP, SlotId, State
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import memory, sizes
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import python_command
 from cpulaunch.linux import oom_score
 from cpulaunch.planning import fitting
 from cpulaunch.planning.fitting import Size
@@ -19,7 +20,7 @@ _PRECISION = 0.98
 
 
 class Room:
-    """The last worker that has loaded stands for the next."""
+    """Measures workers as they load, and estimates a new worker's memory from the last one that loaded."""
 
     def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants) -> None:
         self._current = current
@@ -39,8 +40,6 @@ class Room:
 
     @property
     def could_preload(self) -> bool:
-        from cpulaunch.jobs import python_command
-
         settings, job = self._current.prepared.settings, self._current.prepared.jobs[0]
         is_barred = settings.program.preload or settings.plain or settings.environment.no_python_hook
         return not is_barred and python_command.read(job.command, job.environ) is not None

@@ -44,7 +44,7 @@ class Copy(NamedTuple):
 
 
 def renew(folder: str, copies: Sequence[Copy], say: Callable[[str], None], shows_bar: bool) -> None:
-    """A write through a mapping may leave a file's times as they were, so the contents are compared too."""
+    """Make the copies that are missing or differ. Contents are compared, since a write may leave times unchanged."""
     _require_memory(copies, lambda limit: limit.limit)
     sound: set[Copy] = set()
     for group in _node_by_node([copy for copy in copies if os.path.exists(copy.path)]):
@@ -71,7 +71,7 @@ def _size(copies: Sequence[Copy]) -> int:
 
 
 def _require_memory(copies: Sequence[Copy], room: Callable[[Memory], int]) -> None:
-    """Copies that do not fit would be read from the disk again and again."""
+    """Refuse copies that do not fit in memory, since they would be read from the disk again and again."""
     root = Sysroot()
     needs = [(limit, copies) for limit in (*memory.of_cgroups(root, Cgroups(root)), memory.of_machine(root))]
     for node in sorted({copy.node for copy in copies}):
@@ -83,7 +83,7 @@ def _require_memory(copies: Sequence[Copy], room: Callable[[Memory], int]) -> No
 
 
 def _node_by_node(copies: Sequence[Copy]) -> Iterator[list[Copy]]:
-    """A page of a file lies on the node that first reads or writes it."""
+    """Yield each node's copies while this process runs on that node, where the pages that it touches will lie."""
     for (node, cpus), group in groupby(copies, lambda copy: (copy.node, copy.cpus)):
         os.sched_setaffinity(0, cpus)
         # Bound, it takes the place of other cached pages on a full node. Otherwise it would go to the next one.
@@ -139,7 +139,7 @@ def _write(copy: Copy, advance: Advance) -> None:
 
 
 def remove_unused(folder: str, kept: set[str]) -> None:
-    """A worker that has one mapped keeps its pages."""
+    """Delete the copies that no launch has locked. A worker that has one mapped keeps its pages."""
     for path in set(glob.glob(os.path.join(glob.escape(folder), "node*", "*"))) - kept:
         with open(path, "rb") as file, contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

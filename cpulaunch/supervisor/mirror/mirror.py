@@ -31,7 +31,7 @@ Work = Callable[[str, Say], None]  # given the folder of the copies
 
 
 class Mirror:
-    """A child does the copying, so that the loop goes on."""
+    """Keeps the copies up to date. A child does the copying, so that the loop goes on."""
 
     def __init__(self, prepared: Prepared, loop: Loop, console: Console) -> None:
         self._paths = prepared.settings.environment.mirror
@@ -47,11 +47,11 @@ class Mirror:
         self._is_copying = False
         self._failure: CpulaunchError | None = None
 
-    def is_renewed_for(self, purpose: object, plan: Prepared, folder: str, say: Say) -> bool:
-        """Ask again and again with the same `purpose`. Paths are read from `folder`. Raise if it has failed."""
+    def is_renewed_for(self, purpose: object, plan: Callable[[], Prepared], folder: str, say: Say) -> bool:
+        """Begin copying for a new `purpose`, with paths from `folder`. Return whether that is done, or raise."""
         if not self._is_copying and purpose is not self._purpose:
             self._purpose, self._failure = purpose, None
-            if copies := self._copies(plan.started.values(), folder):
+            if copies := self._copies(plan().started.values(), folder):
                 self._begin(lambda cache, tell: copying.renew(cache, copies, tell, self._shows_bar), copies, say)
         if self._failure and not self._is_copying:
             raise self._failure
@@ -66,7 +66,7 @@ class Mirror:
                 self._begin(lambda cache, _: copying.remove_unused(cache, wanted), [], self._console.say)
 
     def warn_if_lacking(self, job: Job) -> None:
-        """A worker that is started again does not wait for copies."""
+        """Warn if a restarted worker has no copy of some file, since a restart does not wait for one."""
         with contextlib.suppress(CpulaunchError):  # The worker will find that its weights are gone.
             self._warn_of_lacking(self._copies([job], ""))
 
@@ -76,7 +76,7 @@ class Mirror:
             self._console.warn(f"{message}; `cpulaunch reload` once it has stopped changing", "not-mirrored")
 
     def warn_of_writes(self, now: float) -> None:
-        """Without --mirror, a worker would see a write to the file that it has mapped."""
+        """Warn of a source that has been written to, since workers that map its copy do not see that."""
         if now < self._next_look:
             return
         self._next_look = now + _LOOK_INTERVAL
@@ -104,7 +104,7 @@ class Mirror:
         return CpulaunchError(message, copying.ELSEWHERE)
 
     def _begin(self, work: Work, copies: list[Copy], say: Say) -> None:
-        """The child takes the folder's lock, and the launcher has it until the new copies are marked as in use."""
+        """Fork a child for the `work`. The folder stays locked until the new copies are marked as in use."""
         try:
             folder = private_folder(cache_folder(self._environ), mirroring.FOLDER)
             lock = os.open(os.path.join(folder, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
@@ -165,7 +165,7 @@ class Mirror:
 
 
 def _leave_the_launcher(kept: tuple[int, int]) -> None:
-    """Let go of its ports and pipes, and tidy up at a TERM."""
+    """In the child, close the launcher's ports and pipes, and arrange to clean up at a TERM."""
     gc.disable()  # An object of the launcher's could close a number that has been used again.
     low, high = sorted(kept)
     for first, end in (3, low), (low + 1, high), (high + 1, os.sysconf("SC_OPEN_MAX")):

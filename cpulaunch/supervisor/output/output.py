@@ -17,7 +17,7 @@ _MAX_PIPE_SIZE = 1 << 20
 # An unfinished line is held until it is this long, or until all of them together reach the second limit.
 _LINE_LIMIT = 1 << 20
 _ALL_LINES_LIMIT = 8 << 20
-_LAST_WORDS_SIZE, _LAST_LINES = 2048, 10
+_TAIL_SIZE, _LAST_LINES = 2048, 10
 
 
 class _Stream:
@@ -45,7 +45,7 @@ class Output:
         self._paused: set[_Stream] = set()
         self._log_folder = os.path.abspath(settings.log_dir) if settings.log_dir else ""  # A reload may move away.
         self._logs: dict[int, int] = {}
-        self._last_words: dict[SlotId, bytes] = {}
+        self._tails: dict[SlotId, bytes] = {}
         self._complaints: set[str] = set()
         self.console = Console(settings.quiet, settings.log_format, self._stderr.write_message)
 
@@ -85,7 +85,7 @@ class Output:
         """Add a new worker's stdout and stderr to `descriptors`. The caller closes them after the spawn."""
         if not self._settings.captures_output:
             return
-        self._last_words[slot] = b""
+        self._tails[slot] = b""
         for target, sink in (1, self._stdout), (2, self._stderr):
             reader, descriptors[target] = os.pipe()
             os.set_blocking(reader, False)
@@ -134,10 +134,8 @@ class Output:
         data = bytes(stream.held[:size])
         del stream.held[:size]
         self._log(stream.rank, data)
-        if stream.slot in self._last_words:
-            self._last_words[stream.slot] = (self._last_words[stream.slot] + data[-_LAST_WORDS_SIZE:])[
-                -_LAST_WORDS_SIZE:
-            ]
+        if stream.slot in self._tails:
+            self._tails[stream.slot] = (self._tails[stream.slot] + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
         prefix = b"[%d] " % stream.rank if self._settings.prefix else b""
         stream.sink.write(data, stream, prefix)
         error = stream.sink.error
@@ -161,16 +159,16 @@ class Output:
             self.console.warn(message)
 
     def collect(self, slot: SlotId) -> None:
-        """Take in a worker's last words, so that they come before the report of its end."""
+        """Read what a worker wrote last, so that it comes before the report of its end."""
         for stream in [stream for stream in self._streams if stream.slot == slot and not stream.sink.full]:
             self._read(stream)
 
-    def last_words(self, slot: SlotId) -> list[str]:
+    def last_lines(self, slot: SlotId) -> list[str]:
         """Return the end of a worker's output, if that passes through the launcher."""
-        return self._last_words.get(slot, b"").decode(errors="replace").splitlines()[-_LAST_LINES:]
+        return self._tails.get(slot, b"").decode(errors="replace").splitlines()[-_LAST_LINES:]
 
-    def forget_last_words(self, slot: SlotId) -> None:
-        self._last_words.pop(slot, None)
+    def forget_last_lines(self, slot: SlotId) -> None:
+        self._tails.pop(slot, None)
 
     def finish(self) -> None:
         """Empty and close every pipe, whoever still holds its other end."""

@@ -16,24 +16,23 @@ _FRESH_FOR = 0.02
 
 
 class Descendants:
-    """Looks at each process of the machine once, so that a refresh costs little more than listing /proc."""
+    """Maps processes to workers. It reads each process once, so a refresh costs little more than listing /proc."""
 
     def __init__(self) -> None:
         # The end of PID 1 takes the whole namespace with it.
         self._guard = Guard() if os.getpid() != 1 else None
         # The guard, and what a shell started before it exec'd the launcher, such as the `tee` of `> >(tee log)`.
-        self._bystanders = processes.children()
+        self._other_children = processes.children()
         self._refreshed = 0.0
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
         self._sessions: dict[int, SlotId] = {}
         self._slots_by_rank: dict[str, SlotId] = {}
         self._members: dict[int, tuple[Process, SlotId]] = {}
         self._pids: dict[SlotId, list[int]] = {}
 
-    def born(self, pid: int, key: SlotId, rank: int, own_session: bool) -> None:
-        """Record a new worker."""
+    def add_worker(self, pid: int, key: SlotId, rank: int, own_session: bool) -> None:
         self._slots_by_rank[str(rank)] = key
-        self._strangers.discard(pid)
+        self._unrelated.discard(pid)
         self._drop(pid)  # An earlier process may have had this pid.
         found = processes.process(pid) if processes.can_be_listed() else None
         if found:
@@ -50,7 +49,7 @@ class Descendants:
         self._pids.setdefault(key, []).append(found.pid)
 
     def reaped(self, pid: int) -> None:
-        self._bystanders.discard(pid)
+        self._other_children.discard(pid)
         if not (pid in self._sessions and signals.send(-pid, 0)):
             self._drop(pid)
 
@@ -64,7 +63,7 @@ class Descendants:
             self._guard.restart()
         except OSError as error:
             return f"it was killed, and no other can be started ({error.strerror})"
-        self._bystanders.add(self._guard.pid)
+        self._other_children.add(self._guard.pid)
         return None
 
     def _drop(self, pid: int) -> None:
@@ -81,19 +80,19 @@ class Descendants:
         """Return the slot of each descendant, by pid."""
         present = processes.pids()
         self._refreshed = time.monotonic()
-        self._strangers &= present
+        self._unrelated &= present
         if not present:
             return {}
         for pid in (self._members.keys() | self._sessions.keys()) - present:
             self.reaped(pid)
-        unseen = (processes.process(pid) for pid in present - self._strangers - self._members.keys())
+        unseen = (processes.process(pid) for pid in present - self._unrelated - self._members.keys())
         for found in sorted(filter(None, unseen), key=lambda found: (found.started, found.pid)):
             if (key := self._slot_of(found)) is not None:
                 self._add(found, key)
                 if self._guard:
                     self._guard.protect(found.pid, found.started)
-            elif found.parent in (0, os.getpid()) or found.parent in self._strangers:
-                self._strangers.add(found.pid)
+            elif found.parent in (0, os.getpid()) or found.parent in self._unrelated:
+                self._unrelated.add(found.pid)
         return {pid: key for pid, (_, key) in self._members.items() if pid in present}
 
     def refresh_if_stale(self) -> None:
@@ -104,7 +103,7 @@ class Descendants:
     def _slot_of(self, found: Process) -> SlotId | None:
         if found.parent in self._members:
             return self._members[found.parent][1]
-        if found.parent != os.getpid() or found.pid in self._bystanders:
+        if found.parent != os.getpid() or found.pid in self._other_children:
             return None
         if found.session in self._sessions:
             return self._sessions[found.session]
@@ -135,7 +134,7 @@ class Descendants:
         """List all living descendants afresh. Without /proc, list the workers' process groups, as negative ids."""
         if not processes.can_be_listed():
             return [-leader for leader in self._sessions if signals.send(-leader, 0)]
-        roots = processes.children() - self._bystanders
+        roots = processes.children() - self._other_children
         if not roots:
             return []
         return [found.pid for found in processes.with_descendants(roots, processes.table())]

@@ -18,7 +18,7 @@ _SPARE_LINES = 1024
 
 
 class Guard:
-    """Waits on a pipe that only the launcher holds open, and then acts on a ledger that the launcher keeps."""
+    """The launcher's end of the guard, which kills the processes in a ledger once a pipe to the launcher closes."""
 
     def __init__(self) -> None:
         self._covered: dict[int, int] = {}
@@ -79,7 +79,7 @@ class Guard:
 
 
 def stand_by() -> None:
-    """The guard's side."""
+    """In the guard: wait for the launcher's end, and unless dismissed, kill what the ledger names."""
     if os.read(0, 1):
         return
     covered: dict[int, int] = {}

@@ -15,8 +15,8 @@ _STALLED_READER = 2.0
 _FLUSH_INTERVAL = 0.25
 
 
-def end_leftovers(state: State, descendants: Descendants, told: set[int], loop: Loop, output: Output) -> None:
-    """TERM comes first, for those not `told` already, and KILL for whatever outlasts a short grace."""
+def end_leftovers(state: State, descendants: Descendants, signalled: set[int], loop: Loop, output: Output) -> None:
+    """Send TERM to the descendants that were not `signalled` already, and KILL to any that outlast a short grace."""
     deadline = time.monotonic() + min(_LEFTOVER_GRACE, state.policy.grace)
     if os.isatty(0):  # The program behind a wrapper on the terminal hears of the stop only now.
         deadline = max(deadline, state.stop_deadline or 0.0)
@@ -26,9 +26,9 @@ def end_leftovers(state: State, descendants: Descendants, told: set[int], loop: 
         for pid in survivors:
             if time.monotonic() >= deadline:
                 signals.send(pid, signal.SIGKILL)
-            elif pid not in told:
+            elif pid not in signalled:
                 signals.send(pid, signal.SIGTERM)
-        told.update(survivors)
+        signalled.update(survivors)
         loop.wait(POLL)
         output.resume()
     for pid in survivors:
@@ -36,7 +36,7 @@ def end_leftovers(state: State, descendants: Descendants, told: set[int], loop: 
 
 
 def deliver_output(state: State, loop: Loop, output: Output) -> None:
-    """A pager may take its time, but a stalled reader blocks no stop."""
+    """Write out what is still queued. A pager may take its time, but a stalled reader does not block a stop."""
     output.finish()
     began = time.monotonic()
     # After a failure the reader gets longer, because the end of the output says what went wrong.

@@ -18,13 +18,13 @@ from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
 
 # It stays in the launcher's process group, which a lone worker on a terminal must inherit. So it hears the keys too.
-_UNHEARD = signals.SUSPENDING | {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_BLOCKED = signals.SUSPENDING | {signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _FORK_TIMEOUT = 10.0
 _READ_SIZE = 1 << 16
 
 
 class Template:
-    """The user's own command, which the hook stops short of the program. It imports, and is then ready or given up."""
+    """A run of the user's command that the hook stops before the program, to import libraries and fork workers."""
 
     def __init__(self, loop: Loop, caller: CallerSignals, say: Callable[[Note], None]) -> None:
         self._loop = loop
@@ -53,8 +53,8 @@ class Template:
                 withheld=(*start.withheld, *brief.personal),
             )
             self._variables = variables_of(job, start, pid=0)
-            deaf = self._caller._replace(blocked=self._caller.blocked | _UNHEARD)
-            self.pid = spawn(job._replace(fenced=False), deaf, start)
+            blocking = self._caller._replace(blocked=self._caller.blocked | _BLOCKED)
+            self.pid = spawn(job._replace(fenced=False), blocking, start)
         self._channel.settimeout(_FORK_TIMEOUT)
         with contextlib.suppress(OSError):  # It has ended, which the reaper will see.
             self._channel.sendall(brief.line())
@@ -109,7 +109,7 @@ class Template:
         )
 
     def close(self) -> None:
-        """It holds nothing that could be lost, and its workers do not need it."""
+        """Kill the template. It holds nothing that could be lost, and its workers do not need it."""
         if self.pid:
             signals.send(self.pid, signal.SIGKILL)
         if self._channel:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from math import inf
-from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Note
@@ -17,17 +16,15 @@ from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.spawn import Start, spawn
 from cpulaunch.linux.loop import Loop
 from cpulaunch.linux.signals import CallerSignals
+from cpulaunch.supervisor.processes.template import Template
 from cpulaunch.supervisor.replanning import CurrentPlan
-
-if TYPE_CHECKING:
-    from cpulaunch.supervisor.processes.template import Template
 
 # Gives a template what it has in common with a worker: its output and its limits.
 Links = Callable[[Job], AbstractContextManager[Start]]
 
 
 class Templates:
-    """Without `--preload` no job has a template, and `start` is plain fork and exec."""
+    """Starts workers. Without `--preload` no job has a template, and `start` is plain fork and exec."""
 
     def __init__(self, current: CurrentPlan, loop: Loop, console: Console, caller: CallerSignals) -> None:
         self._current = current
@@ -37,7 +34,7 @@ class Templates:
         self._templates: dict[object, Template] = {}
         self._said: set[Note] = set()
 
-    def tend(self, state: State, links: Links) -> frozenset[int]:
+    def start_missing(self, state: State, links: Links) -> frozenset[int]:
         """Start the templates that are missing, and return the ranks that have to wait for one."""
         if not self._current.prepared.forks or state.stopping:
             self.drop_all()
@@ -57,9 +54,7 @@ class Templates:
                 template.give_up(f"its imports take over {patience:g} s", "raise --ready-timeout")
         return frozenset(rank for rank in waiting if self._templates[jobs[rank].template].is_importing)
 
-    def _new(self, job: Job, links: Links) -> "Template":
-        from cpulaunch.supervisor.processes.template import Template  # Other launches start sooner without it.
-
+    def _new(self, job: Job, links: Links) -> Template:
         template = Template(self._loop, self._caller, self._say_once)
         try:
             with links(job) as start:
@@ -108,7 +103,7 @@ class Templates:
         self._console.warn(f"the template of --preload {cause}; the next worker gets a new one", "template")
 
     def drop_all(self) -> None:
-        """The next worker gets a new template, with the libraries as they are by then."""
+        """End all templates, so that the next worker gets a new one with the libraries as they are by then."""
         while self._templates:
             self._templates.popitem()[1].close()
         self._said.clear()

@@ -61,7 +61,7 @@ class Workers:
         self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._oom_kills = current.cgroups().oom_kills()
         self._next_stop_look = 0.0
-        self.told: set[int] = set()  # what has outlived its worker, and has had its signal
+        self.signalled: set[int] = set()  # what has outlived its worker, and has had its signal
 
     def pid_of(self, key: SlotId) -> int | None:
         child = self._children.get(key)
@@ -79,19 +79,9 @@ class Workers:
     def on_terminal(self) -> frozenset[SlotId]:
         return frozenset(key for key, child in self._children.items() if child.on_terminal)
 
-    def make_room(self, settings: Settings, count: int) -> None:
+    def raise_file_limit(self, settings: Settings, count: int) -> None:
         """Raise the launcher's limit on open files as far as it goes. Refuse if `count` workers need more."""
-        each = 0
-        if settings.logging.captures_output:
-            each += 2
-        if settings.logging.log_dir is not None:
-            each += 1
-        if settings.serving.listen:
-            each += 2
-        if settings.serving.health or settings.serving.worker_metrics:
-            each += 1
-        if settings.serving.notify:
-            each += 1
+        each = settings.descriptors_per_worker
         needed = each * count + _SPARE_DESCRIPTORS
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if each and needed > hard != resource.RLIM_INFINITY:
@@ -114,10 +104,10 @@ class Workers:
             pid = self._templates.start(job, start._replace(variables=variables, own_session=not on_terminal))
         self._children[key] = _Child(pid, job, on_terminal)
         self._slot_of[pid] = key
-        self._descendants.born(pid, key, job.rank, own_session=not on_terminal)
+        self._descendants.add_worker(pid, key, job.rank, own_session=not on_terminal)
 
     def links_for_template(self, job: Job) -> contextlib.AbstractContextManager[Start]:
-        """Python chooses its buffering as it starts, so a template's output must be of the same kind as a worker's."""
+        """Give a template the same kind of streams as a worker, since Python chooses its buffering as it starts."""
         return self._links(_NO_SLOT, job, {}, on_terminal=False, reads_input=True)
 
     @contextlib.contextmanager
@@ -203,7 +193,7 @@ class Workers:
         self._descendants.refresh_if_stale()
         members = self._descendants.members_of(key)
         if child.stop:
-            child.stop.tell_again(number, members)
+            child.stop.signal_again(number, members)
         else:
             now, grace = time.monotonic(), self._current.prepared.settings.policy.grace
             child.stop = Stop(
@@ -214,7 +204,7 @@ class Workers:
         return now + _STOP_INTERVAL if any(child.stop for child in self._children.values()) else inf
 
     def pass_on_stops(self, stop_deadline: float | None) -> None:
-        """The launch's own stop cuts short the wait of a worker that was being replaced."""
+        """Signal the descendants whose turn has come. The launch's own stop brings that of a replacement forward."""
         stops = {key: child.stop for key, child in self._children.items() if child.stop}
         if stops and time.monotonic() >= self._next_stop_look:
             self._descendants.refresh_if_stale()
@@ -225,7 +215,7 @@ class Workers:
             self._next_stop_look = time.monotonic() + _STOP_INTERVAL
 
     def relay(self, number: int, from_terminal: bool) -> None:
-        """Pass a signal to the workers alone: their helpers would die of a USR1."""
+        """Pass a signal to each worker's own process. Its descendants might die of a USR1, so they get none."""
         for child in self._children.values():
             if not (from_terminal and child.on_terminal):
                 self._signal_own_process(child, number)
@@ -292,7 +282,7 @@ class Workers:
 
     def _forget(self, key: SlotId) -> None:
         if stop := self._children.pop(key).stop:
-            self.told = {pid for pid in self.told | stop.told if signals.send(pid, 0)}
+            self.signalled = {pid for pid in self.signalled | stop.signalled if signals.send(pid, 0)}
 
 
 def _plain_cause(code: int) -> str:

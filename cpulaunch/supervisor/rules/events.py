@@ -38,18 +38,18 @@ class StartOver(NamedTuple):
 
 
 class HungUp(NamedTuple):
-    """HUP has been relayed. A worker that dies of it ends the launch, whatever the restart policy."""
+    """HUP has been passed to the workers. A worker that dies of it ends the launch, whatever the restart policy."""
 
 
 class ChangeRequested(NamedTuple):
-    """Only while no other change is under way. Each is answered by exactly one ChangeEnded."""
+    """Begin a change, while no other is under way. Each is answered by exactly one ChangeEnded."""
 
     change: Change
     stale: frozenset[SlotId]
 
 
 class PortKnown(NamedTuple):
-    """The launcher knows of a port, on which it can see what a worker owes."""
+    """The launcher knows of a port, on which it can see the requests that are under way."""
 
 
 class Serving(NamedTuple):
@@ -59,7 +59,7 @@ class Serving(NamedTuple):
 
 
 class Drained(NamedTuple):
-    """These draining workers owe no answer."""
+    """These draining workers have no request left to answer."""
 
     slots: frozenset[SlotId]
 

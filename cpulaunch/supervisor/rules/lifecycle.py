@@ -136,7 +136,7 @@ def _exited(turn: Turn, ending: Exit) -> None:
 
 
 def _fails_its_trial(turn: Turn, slot: Slot, ending: Exit) -> bool:
-    """Under `--restart always`, a worker that has served may end with status 0 as often as it likes."""
+    """Return whether an exit fails the change. Under `--restart always`, status 0 after serving does not."""
     is_routine = turn.policy.restart == "always" and slot.serves and not ending.status
     return turn.state.change is not None and slot.on_trial and not is_routine
 
@@ -169,7 +169,7 @@ def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
 
 
 def _give_up(turn: Turn, ending: Exit, detail: str) -> None:
-    """A worker that a change started takes no other with it, and under `--keep-going` none does."""
+    """Leave a failed worker down, and stop the launch unless a change started it or `--keep-going` is set."""
     slot = turn.slots[ending.slot]
     has_others = bool(turn.state.ids(Phase.WAITING, *UP))
     if turn.policy.keep_going:

@@ -31,7 +31,7 @@ def _newcomer(turn: Turn, rank: int, replaces: SlotId | None = None) -> Slot:
 
 
 def refill(turn: Turn, key: SlotId) -> None:
-    """A retired worker has gone. If it was stopped ahead of its successor, that starts in the same slot."""
+    """Free a retired worker's slot, or if it was stopped ahead of its successor, start that one there."""
     slot = turn.slots[key]
     if slot.stale:
         turn.slots[key] = _newcomer(turn, slot.rank)
@@ -74,7 +74,7 @@ def advance(turn: Turn) -> None:
 
 
 def _await_restarts(turn: Turn, change: Change) -> None:
-    """A server that is starting for another reason loads the same model, so the change answers for it too."""
+    """Make the change wait for workers that are restarting, since they load the same release as its own."""
     predecessors = {slot.replaces for slot in turn.slots.values()}
     for key, slot in turn.slots.items():
         if slot.rank not in change.wanted or slot.stale or _is_awaited(slot) or key in predecessors:

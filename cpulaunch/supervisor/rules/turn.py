@@ -26,7 +26,7 @@ class Turn:
         self.slots[key] = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
 
     def retire(self, key: SlotId, drain_limit: float) -> None:
-        """Its signal comes once it has drained, or after `drain_limit`."""
+        """Send a worker no more connections, and signal it once it has drained or after `drain_limit`."""
         self.enter(key, Phase.DRAINING, self.now + drain_limit)
         if not self.state.drains:
             self.signal(key)
@@ -36,7 +36,7 @@ class Turn:
         self.retire(key, self.policy.drain_timeout if self.slots[key].phase is Phase.RUNNING else self.policy.grace)
 
     def signal(self, key: SlotId) -> None:
-        """KILL follows at the end of a stop. In a change it waits for the drain's limit, and at least the grace."""
+        """Signal a worker. KILL follows at the end of a stop, or in a change after the drain's limit and the grace."""
         deadline = self.state.stop_deadline
         if deadline is None:
             deadline = max(self.slots[key].deadline, self.now + self.policy.grace)
@@ -49,5 +49,5 @@ class Turn:
         self.actions.append(Send(key, SIGKILL))
 
     def fail_unless_failed(self, status: int) -> None:
-        """The first failure gives the launch its status."""
+        """Set the launch's status, unless an earlier failure has set it."""
         self.state = self.state._replace(status=self.state.status or status)

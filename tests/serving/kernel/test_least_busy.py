@@ -13,6 +13,7 @@ import pytest
 
 from cpulaunch.core.supervision import Connection
 from cpulaunch.serving.kernel import least_busy
+from cpulaunch.serving.kernel.least_busy import Arrivals, Budget
 from tests.support.running import PATIENCE, UNPRIVILEGED, free_ports, until
 
 SERVER = """
@@ -64,6 +65,69 @@ def test_a_burst_widens_the_choice(loads, burst, chosen):
 def test_what_counts_as_work(connection, unanswered, in_use):
     assert (least_busy.is_unanswered(connection), least_busy.is_in_use(connection)) == (unanswered, in_use)
     assert least_busy.load(0, 0, 10_000) < least_busy.load(1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("loads", "arrivals", "preferred", "next_look"),
+    [
+        ([0, 0, 0], Arrivals(100), None, None),
+        ([1, 0, 0], Arrivals(100), {1, 2}, 100.04),
+        ([1, 2, 1], Arrivals(100), {0, 2}, 100.01),
+        ([1, 0, 0], Arrivals(99.6), {1, 2}, 100.1),
+        ([1, 0, 0], Arrivals(90), {1, 2}, 100.25),
+        ([1, 0, 0], Arrivals(39), None, None),
+        ([1, 0, 3], Arrivals(100, burst=4), {0, 1}, 100.001),
+        ([1, 0, 3], Arrivals(99.9, burst=2), {1}, 100.04),
+        ([1, 0, 3], Arrivals(99.9, last_burst=8), {0, 1, 2}, 100.04),
+        ([1, 0, 3], Arrivals(100, ahead={1: 16}), {0}, 100.04),
+    ],
+)
+def test_who_is_preferred_at_100_and_until_when(loads, arrivals, preferred, next_look):
+    decision = least_busy.decide([dict(enumerate(loads))], arrivals, 100)
+    assert (decision and decision[:2]) == (preferred and ([preferred], pytest.approx(next_look)))
+
+
+def test_each_port_has_a_choice_of_its_own():
+    assert least_busy.decide([{0: 1, 1: 0}, {0: 1, 2: 2}], Arrivals(100), 100).preferred == [{1}, {0}]
+
+
+@pytest.mark.parametrize(
+    ("before", "count", "burst", "last_burst"),
+    [
+        (Arrivals(), 1, 1, 0),
+        (Arrivals(99.9995, burst=3, last_burst=2), 2, 5, 2),
+        (Arrivals(99, burst=12), 1, 1, 6),
+        (Arrivals(99, burst=500), 1, 1, 32),
+        (Arrivals(99, last_burst=6), 3, 3, 5),
+    ],
+)
+def test_a_burst_is_remembered_and_then_forgotten(before, count, burst, last_burst):
+    assert least_busy.after_arrival(before, 0, {0, 1}, count, 100, 100)[:3] == (100, burst, last_burst)
+
+
+@pytest.mark.parametrize(
+    ("surveyed_at", "arrived_at", "busy_since", "is_arrival", "is_due"),
+    [
+        (99.4, 99.5, 99, False, True),
+        (99.6, 99.7, 99, False, False),
+        (99.4, 99.5, 99, True, False),
+        (99.4, 99, 99, False, False),
+        (98.9, 98, 99, True, True),
+        (90, 99.9, 99.9, False, False),
+    ],
+)
+def test_when_the_connections_are_listed(surveyed_at, arrived_at, busy_since, is_arrival, is_due):
+    assert least_busy.is_survey_due(surveyed_at, arrived_at, busy_since, 100, is_arrival) is is_due
+
+
+@pytest.mark.parametrize(
+    ("workers", "part_of_a_cpu", "is_spent"), [(2, 0.07, False), (2, 0.1, True), (64, 0.45, False), (64, 0.6, True)]
+)
+def test_choosing_may_take_only_a_part_of_a_cpu(workers, part_of_a_cpu, is_spent):
+    budget = Budget()
+    for step in range(1000):
+        budget = least_busy.after_paying(budget, part_of_a_cpu / 100, workers, step / 100)
+    assert budget.is_spent is is_spent
 
 
 class Clients(contextlib.ExitStack):

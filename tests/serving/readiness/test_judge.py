@@ -4,10 +4,11 @@ from math import inf
 
 import pytest
 
-from cpulaunch.core.supervision import Connection, Phase, Slot
+from cpulaunch.core.supervision import Connection, Phase, Policy, Slot
+from cpulaunch.jobs.settings import Serving, Settings, Source
 from cpulaunch.serving.readiness import judge
 from cpulaunch.serving.readiness.judge import Observation as Seen
-from cpulaunch.serving.readiness.judge import Rules, Source
+from cpulaunch.serving.readiness.judge import Rules
 
 NOW = 100.0
 PORT, NOTIFY, HEALTH = Rules(Source.PORT), Rules(Source.NOTIFY), Rules(Source.HEALTH, health_timeout=30)
@@ -17,19 +18,19 @@ ACCEPTS = Seen(ports=1, accepting=1)
 
 
 @pytest.mark.parametrize(
-    ("given", "source", "ready_after"),
+    ("serving", "policy", "source"),
     [
-        ({}, Source.PORT, 0),
-        ({"ready_timeout": 0}, Source.TIME, 0),
-        ({"ready_after": 0}, Source.TIME, 0),
-        ({"ready_after": 5, "ready_timeout": 0}, Source.TIME, 5),
-        ({"notify": True, "ready_after": 5}, Source.NOTIFY, 0),
-        ({"health": True, "notify": True, "ready_after": 5, "ready_timeout": 0}, Source.HEALTH, 0),
+        (Serving(), Policy(), Source.PORT),
+        (Serving(), Policy(ready_timeout=0), Source.TIME),
+        (Serving(), Policy(ready_after=0), Source.TIME),
+        (Serving(), Policy(ready_after=5, ready_timeout=0), Source.TIME),
+        (Serving(notify=True), Policy(ready_after=5), Source.NOTIFY),
+        (Serving(health="/", notify=True), Policy(ready_after=5, ready_timeout=0), Source.HEALTH),
     ],
 )
-def test_one_source_is_chosen(given, source, ready_after):
-    options = {"health": False, "notify": False, "ready_after": None, "ready_timeout": 30, "health_timeout": 30}
-    assert judge.rules(**options | given)[:2] == (source, ready_after)
+def test_one_source_is_chosen(serving, policy, source):
+    settings = Settings(serving=serving, policy=policy)
+    assert judge.rules(settings) == Rules(source, policy.ready_after or 0, serving.health_timeout)
 
 
 @pytest.mark.parametrize(
