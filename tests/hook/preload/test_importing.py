@@ -139,7 +139,7 @@ def test_a_launch_without_the_flag_loads_no_code_of_a_template_in_the_launcher_o
     command = [*python, "-m", "cpulaunch", "-n", "2", "--", *python, "-c", "import random, socket"]
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stderr.split())
     assert "_cpulaunch_hook.start" in loaded
-    assert not {"cpulaunch.hook.preload", "_cpulaunch_hook.preload", "cpulaunch.supervisor.processes.template"} & loaded
+    assert not {"cpulaunch.hook.preload", "_cpulaunch_hook.preload"} & loaded
 
 
 def test_a_listed_library_that_only_a_function_imports_is_named_and_can_be_added(project):

@@ -114,7 +114,8 @@ def test_nothing_survives_a_kill_of_the_launcher(launch, either_start):
 
 
 def test_the_guard_works_without_a_shell(launch):
-    code = "from cpulaunch.supervisor.processes import guard; guard._SHELL = '/none'; from cpulaunch.__main__ import main; main()"
+    code = "from cpulaunch.supervisor.processes import guard; guard._SHELL = '/none'; "
+    code += "from cpulaunch.__main__ import main; main()"
     running = launch("-c", code, "--supervise", *WORKER, "child", "stubborn", program=sys.executable)
     (helper,) = running.events("helper", 1)
     running.signal(signal.SIGKILL)
