@@ -24,6 +24,7 @@ from tests.support import machines
 from tests.support.running import CPULAUNCH, SERVE, Launch, alive, free_ports
 
 WATCHED_SECONDS = 20
+START_UP_LIMIT = 3  # times as long as `python -c "import click"`
 
 
 def interleaved(arms: list[Callable[[], object]], rounds: int) -> list[list[float]]:
@@ -49,6 +50,7 @@ def start_up() -> None:
     ours, click = interleaved(arms, 100)
     ratios = [a / b for a, b in zip(ours, click, strict=True)]
     print(f"two workers of true: {statistics.median(ours) * 1000:.0f} ms, {quartiles(ratios)} x importing click")
+    print(f"that is {'over' if statistics.median(ratios) > START_UP_LIMIT else 'within'} the limit of {START_UP_LIMIT} x")
 
 
 def planning() -> None:

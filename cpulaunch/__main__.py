@@ -1,7 +1,6 @@
 """The entry point of `cpulaunch` and of `python -m cpulaunch`."""
 
 import _signal  # type: ignore[import-not-found]
-import gc
 import os
 import sys
 
@@ -16,7 +15,7 @@ def main(python: str | None = None) -> None:
         sys.stderr.write(f"cpulaunch: this is {sys.platform}, and only Linux is supported; use a Linux container\n")
         sys.exit(125)
     _fill_closed_streams()
-    gc.disable()  # Imports make many objects and little garbage. `run` turns it on again.
+    # These are imported only now, because signals must be blocked and the platform checked first.
     from cpulaunch.cli.main import run
     from cpulaunch.linux import signals
 

@@ -1,23 +1,18 @@
 """Run a prepared launch: in place of this process where that is enough, and otherwise under a supervisor."""
 
 import os
-from importlib import import_module
+import shlex
 from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.jobs.spawn import exec_in_place
-from cpulaunch.linux import claims
+from cpulaunch.linux import claims, fence
 from cpulaunch.linux.signals import CallerSignals
 
 if TYPE_CHECKING:
     from cpulaunch.supervisor.supervisor import Outcome
-
-
-def load_supervisor() -> None:
-    """It is a third of all that a launch imports, and a worker that replaces the launcher does without it."""
-    import_module("cpulaunch.supervisor.supervisor")
 
 
 def launch(prepared: Prepared, caller: CallerSignals) -> "Outcome":
@@ -26,13 +21,12 @@ def launch(prepared: Prepared, caller: CallerSignals) -> "Outcome":
     for program, job in {job.command[0]: job for job in jobs}.items():
         executables.require(program, job.environ)
     if jobs[0].fenced:
-        from cpulaunch.linux import fence
-
         fence.require()
     if len(jobs) == 1 and not (settings.needs_supervisor or prepared.mirrors or os.getpid() == 1):
         _announce(prepared, Console(settings.logging.quiet, settings.logging.log_format))
         claims.keep_through_exec()
         exec_in_place(jobs[0], caller, jobs[0].environ)
+    # The supervisor brings all of `serving` with it, and a single worker that replaces the launcher needs neither.
     from cpulaunch.supervisor.supervisor import Supervisor
 
     supervisor = Supervisor(prepared, caller)
@@ -47,8 +41,6 @@ def _announce(prepared: Prepared, console: Console) -> None:
     for job in prepared.started.values():
         console.say(prepared.summary(job), "started", job.rank)
         if prepared.settings.logging.verbose:
-            import shlex
-
             for name, value in job.changes.assign.items():
                 console.say(f"  {name}={shlex.quote(value)}", "variable", job.rank)
             console.say(f"  {shlex.join(job.argv)}", "command", job.rank)

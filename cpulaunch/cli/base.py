@@ -61,18 +61,10 @@ class Command(click.Command):
             "allow_interspersed_args": not takes_command,
             "token_normalize_func": lambda token: token.replace("_", "-"),
             "max_content_width": 110,
+            "help_option_names": ["--help"] if name == "cpulaunch" else ["-h", "--help"],
         }
         details.setdefault("help", run.__doc__)
-        # click's own help option would search the disk for translations at every start.
-        flags = ["--help"] if name == "cpulaunch" else ["-h", "--help"]
-        params = [*params, showing_option(flags, "Show this message and exit.", click.Context.get_help)]
-        super().__init__(name, context, lambda **values: run(values), params, add_help_option=False, **details)
-
-    def make_parser(self, ctx: click.Context) -> Any:
-        """click looks for `-n` among the long options first, and spends milliseconds on a suggestion if it misses."""
-        parser = super().make_parser(ctx)
-        getattr(parser, "_long_opt", {}).update(getattr(parser, "_short_opt", {}))
-        return parser
+        super().__init__(name, context, lambda **values: run(values), list(params), **details)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = defaultdict(list)
@@ -94,17 +86,6 @@ def flag_of(name: str) -> str:
 
 def command_argument() -> click.Argument:
     return click.Argument(["command"], nargs=-1, type=click.UNPROCESSED, metavar="[--] COMMAND [ARG...]")
-
-
-def showing_option(flags: Sequence[str], text: str, render: Callable[[click.Context], str]) -> click.Option:
-    """Make a switch that prints something and exits, whatever else is given."""
-
-    def callback(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-        if wanted and not context.resilient_parsing:
-            show(render(context))
-            context.exit()
-
-    return click.Option(flags, is_flag=True, is_eager=True, expose_value=False, callback=callback, help=text)
 
 
 def json_option() -> Option:

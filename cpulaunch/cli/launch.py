@@ -3,14 +3,15 @@
 import click
 
 from cpulaunch import __version__
-from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, show, showing_option
+from cpulaunch.cli.base import Command, Option, Values, command_argument, invocation, show
+from cpulaunch.cli.drawing import dry_run
 from cpulaunch.cli.launch_options import compat, options
 from cpulaunch.cli.launch_options.request import interpret, read_given
 from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.prepare import prepare
-from cpulaunch.launch import launch, load_supervisor
+from cpulaunch.launch import launch
 
 # What `-h` shows.
 _COMMON_OPTIONS = (
@@ -52,8 +53,6 @@ def run(values: Values) -> int:
         return 0
     asked = interpret(read_given(click.get_current_context()))
     if values["dry_run"]:
-        from cpulaunch.cli.drawing import dry_run
-
         invocation().caller.release()
         dry_run.show_plan(asked, as_json=values["json"])
         return 0
@@ -62,9 +61,8 @@ def run(values: Values) -> int:
             raise UsageError(f"{flag} is for showing a plan, not for launching", "add --dry-run")
     if not asked.settings.program.command:
         raise UsageError("no command to launch", "try `cpulaunch -n 2 -- python serve.py`, or -h")
-    meanwhile = load_supervisor if (asked.request.ninstances or 1) > 1 else None
     try:
-        return launch(prepare(Sysroot(), asked, to_start=True, meanwhile=meanwhile), invocation().caller).status
+        return launch(prepare(Sysroot(), asked, to_start=True), invocation().caller).status
     except CpulaunchError as error:
         if asked.settings.logging.log_format == "text":
             raise
@@ -72,7 +70,9 @@ def run(values: Values) -> int:
         return error.exit_code
 
 
-def _short_help(context: click.Context) -> str:
+def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if not wanted or context.resilient_parsing:
+        return
     by_flag = {param.flag: param for param in command.params if isinstance(param, Option)}
     common = [by_flag[flag].get_help_record(context) for flag in _COMMON_OPTIONS]
     formatter = context.make_formatter()
@@ -80,7 +80,8 @@ def _short_help(context: click.Context) -> str:
     command.format_help_text(context, formatter)
     with formatter.section("Common options"):
         formatter.write_dl([record for record in common if record])
-    return f"{formatter.getvalue()}\n{_SHORT_EPILOG}".rstrip()
+    show(f"{formatter.getvalue()}\n{_SHORT_EPILOG}".rstrip())
+    context.exit()
 
 
 command = Command(
@@ -93,7 +94,7 @@ command = Command(
         options.build(("--json", None, "With --dry-run, print JSON.")),
         options.sysroot_option(),
         Option("--version", is_flag=True, help="Show the version."),
-        showing_option(["-h"], "Show the common options only.", _short_help),
+        Option("-h", is_flag=True, is_eager=True, callback=_show_short_help, help="Show the common options only."),
         command_argument(),
     ],
     epilog=_EPILOG,

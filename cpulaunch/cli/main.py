@@ -1,14 +1,15 @@
 """Pick the verb, run it, and turn every failure into one line and an exit status."""
 
-import gc
 import os
 import signal
 import sys
 from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
 from itertools import takewhile
 
 import click
+from click.shell_completion import shell_complete
 
 from cpulaunch.cli.base import Invocation
 from cpulaunch.cli.launch_options import compat
@@ -38,11 +39,8 @@ def run(arguments: list[str], caller: signals.CallerSignals, python: str | None)
             caller.release()
         if _COMPLETE in os.environ:
             return _complete()
-        command = load(verb)
-        gc.freeze()  # What has been imported stays, so no collection need walk it.
-        gc.enable()
-        with command.make_context(name, rest, obj=Invocation(caller, python)) as context:
-            return int(command.invoke(context))
+        with load(verb).make_context(name, rest, obj=Invocation(caller, python)) as context:
+            return int(context.command.invoke(context))
     except click.exceptions.Exit as request:
         return request.exit_code
     except click.ClickException as error:
@@ -73,8 +71,10 @@ def _report(error: CpulaunchError) -> int:
 def _from_click(error: click.ClickException, name: str) -> UsageError:
     hint = f"see {name} --help"
     if isinstance(error, click.NoSuchOption):
-        if error.possibilities:
-            hint = f"did you mean {' or '.join(error.possibilities)}?"
+        if error.ctx and error.option_name.startswith("--"):  # click's own suggestions leave out the short flags.
+            flags = [flag for param in error.ctx.command.get_params(error.ctx) for flag in param.opts if flag[0] == "-"]
+            if close := get_close_matches(error.option_name, flags):
+                hint = f"did you mean {' or '.join(close)}?"
         return compat.refusal(error.option_name) or UsageError(f"no such option: {error.option_name}", hint)
     message = " ".join(error.format_message().split()).rstrip(".")
     has_remedy = "; " in message
@@ -88,8 +88,6 @@ def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchErr
                 return UsageError(f"the verb {verb} must come first", f"write `cpulaunch {verb}` and then its options")
     if not isinstance(error, NotFoundError):
         return error
-    from difflib import get_close_matches
-
     for word in takewhile(lambda word: word != "--", arguments):
         close = get_close_matches(word, VERBS, n=1, cutoff=0.8)
         if close and error.message.endswith(repr(word)):
@@ -98,8 +96,6 @@ def _with_verb_hint(error: CpulaunchError, arguments: list[str]) -> CpulaunchErr
 
 
 def _complete() -> int:
-    from click.shell_completion import shell_complete
-
     options = [param for param in load("launch").params if isinstance(param, click.Option)]
-    group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options, add_help_option=False)
+    group = click.Group("cpulaunch", {verb: load(verb) for verb in VERBS}, params=options)
     return shell_complete(group, {}, "cpulaunch", _COMPLETE, os.environ[_COMPLETE])

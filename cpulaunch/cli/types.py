@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from math import isnan
 from typing import Any
@@ -30,16 +31,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return words(rv)
 
 
-class _Path(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """Any text, completed as a file's name. Making a click.Path would search the disk for translations."""
-
-    name = "path"
-
-    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
-        return click.Path().shell_complete(ctx, param, incomplete)
-
-
-class _Paths(_Path):
+class _Paths(click.Path):
     """For an option that may be repeated. No shell has expanded a `~` in a variable, or after `=`."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
@@ -70,7 +62,8 @@ class WorkerCount(Whole):
     """A whole number, or `auto`."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if str(value).strip().lower() == "auto":
+        value = str(value).removeprefix("=")  # click leaves the = of `-n=4` in the value.
+        if value.strip().lower() == "auto":
             return "auto"
         try:
             return super().convert(value, param, ctx)
@@ -93,8 +86,6 @@ class Number(click.FloatRange):
 
 
 def words(text: str) -> list[str]:
-    import shlex  # Few launches have words to split.
-
     try:
         return shlex.split(text)
     except ValueError as error:
@@ -163,5 +154,5 @@ MODULE = Parsed("name", _module)
 SIZE = Parsed("size", _size)
 URL_PATH = Parsed("path", _url_path)
 PID = Whole("pid", 1, 1 << 22)
-PATH = _Path()
+PATH = click.Path(readable=False)
 PATHS = _Paths()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 
 from cpulaunch.core.model import Note
 
@@ -21,13 +22,11 @@ def misspelt(environ: Mapping[str, str], known: Iterable[str]) -> list[Note]:
     options = [name.removeprefix(_PREFIX) for name in sorted(names)]
     notes = []
     for name, value in sorted(environ.items()):
-        if not value or name in names or not name.upper().startswith("CPU"):
+        if not value or name in names:
             continue
         match = re.fullmatch(_LIKE_OURS, name.upper().replace("-", "_"))
         if not match or re.fullmatch(_OURS, name) or _is_service_link(name, value):
             continue
-        from difflib import get_close_matches  # Most launches start sooner without it.
-
         message = f"{name[:80]} is set, but no option reads it"
         close = get_close_matches(_SYNONYMS.get(match[1], match[1][:80]), options, n=1, cutoff=0.7)
         if close:
