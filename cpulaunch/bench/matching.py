@@ -1,22 +1,16 @@
-"""Find the last match of a user's pattern in bounded time.
+"""Find the last match of a user's pattern in bounded time. Even `.*speed` takes quadratic time on a long line."""
 
-An ordinary pattern such as `.*speed (\\d+)` takes quadratic time on one long line. `re` has no time limit and may
-not heed signals, so each search runs in a forked process that a timer ends.
-"""
-
-import json
-import os
 import re
 import signal
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from cpulaunch.errors import ParseError
 
-_WHOLE_TEXT_SECONDS = 1.0
+_WHOLE_TEXT_SECONDS = 1.0  # and as much again for each million characters
 _LINE_BY_LINE_SECONDS = 10.0
 _NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3}(?!\d))*(?:\.\d+)?(?:[eE][+-]?\d+|(?:[hm][\d.]+)+)?")
 
@@ -29,17 +23,18 @@ class Found(NamedTuple):
 def compiled(pattern: str) -> re.Pattern[str]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They are about later Pythons, and quote our source.
+            warnings.simplefilter("ignore")  # The warnings of `re` are about later Pythons, and quote our source.
             return re.compile(pattern, re.MULTILINE)
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise ParseError(f"{pattern[:60]!r} is not a regular expression: {error}", r"try '([\d.]+) req/s'") from None
 
 
 def last_match(pattern: str, text: str, deadline: float) -> Found | None:
-    """Raise TimeoutError if there is no answer by `deadline`, on the monotonic clock."""
+    """Return the last match in `text`, or None. Raise TimeoutError at `deadline`, on the monotonic clock."""
     regex = compiled(pattern)
+    seconds = min(_WHOLE_TEXT_SECONDS * (1 + len(text) / 1e6), (deadline - time.monotonic()) / 2)
     try:
-        return _within(min(_WHOLE_TEXT_SECONDS, (deadline - time.monotonic()) / 2), lambda: _last(regex, text))
+        return _within(seconds, lambda: _last(regex, text))
     except TimeoutError:
         # Progress bars are short lines once `\r` ends one, and the result is most often near the end.
         seconds = min(_LINE_BY_LINE_SECONDS, deadline - time.monotonic())
@@ -49,13 +44,18 @@ def last_match(pattern: str, text: str, deadline: float) -> Found | None:
 
 
 def _last(regex: re.Pattern[str], text: str) -> Found | None:
-    matches = deque(regex.finditer(text), maxlen=1)
-    if not matches:
+    # `finditer` can run for minutes without checking for signals. Between two calls of `match`, Python always checks.
+    match, position, length = None, 0, len(text)
+    while position <= length:
+        if here := regex.match(text, position):
+            match, position = here, max(here.end(), position + 1)
+        else:
+            position += 1
+    if not match:
         return None
-    match = matches[0]
     group = next((number for number in range(1, regex.groups + 1) if match[number] is not None), 0)
     start, end = match.span(group)
-    # Where the pattern says nothing of what adjoins its group, that may hold just the 1 of 1,200.
+    # Widen a group at the edge of the match to the whole number, or `(\d+)` would read 1,200 as 1.
     for number in _NUMBER.finditer(text, max(0, start - 32), end + 32):
         if number.start() <= start < end <= number.end():
             start = number.start() if start == match.start() else start
@@ -70,27 +70,20 @@ def _last_by_line(regex: re.Pattern[str], text: str) -> Found | None:
     return None
 
 
+def _time_out(*_: object) -> None:
+    raise TimeoutError
+
+
 def _within(seconds: float, search: Callable[[], Found | None]) -> Found | None:
+    """Return the result of `search`, or raise TimeoutError after `seconds`. Only the main thread can call this."""
     if seconds <= 0:
         raise TimeoutError
-    reader, writer = os.pipe()
-    with open(reader, "rb") as answers, open(writer, "wb") as answer:
-        pid = os.fork()
-        if pid == 0:
-            try:
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
-                signal.setitimer(signal.ITIMER_REAL, seconds)
-                answer.write(json.dumps(search()).encode())
-                answer.flush()
-            finally:
-                os._exit(0)
+    with ExitStack() as undo:  # Later trials must inherit the signal state of the caller.
+        undo.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, _time_out))
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
+        undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         try:
-            answer.close()
-            fields = json.loads(answers.read())
-        except json.JSONDecodeError:
-            raise TimeoutError from None
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            return search()
         finally:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-    return Found(*fields) if fields else None
+            signal.setitimer(signal.ITIMER_REAL, 0)

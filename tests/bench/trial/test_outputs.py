@@ -1,5 +1,6 @@
 """What is read from the output of workers and clients."""
 
+import signal
 import time
 
 import pytest
@@ -28,6 +29,16 @@ def test_a_slow_pattern_still_gives_the_last_match(pattern, output):
 def test_a_search_that_would_never_end_fails_the_trial():
     with pytest.raises(TrialError, match="too long"):
         read_number("--metric", r"(a+)+b(\d)", "a" * 100, "worker 0", time.monotonic() + 0.1)
+
+
+def test_the_time_limit_holds_on_one_huge_line_and_with_the_alarm_blocked():
+    mask, handler = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGALRM}), signal.getsignal(signal.SIGALRM)
+    began = time.monotonic()
+    with pytest.raises(TrialError, match="too long"):
+        read_number("--metric", r".*speed (\d+)", "x" * (4 << 20), "worker 0", began + 0.1)
+    assert signal.SIGALRM in signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    assert signal.getsignal(signal.SIGALRM) == handler
+    assert time.monotonic() - began < 2
 
 
 def test_a_pattern_may_span_lines():
