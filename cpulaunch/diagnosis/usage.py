@@ -7,14 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-import psutil
-
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
 from cpulaunch.diagnosis import placement
 from cpulaunch.diagnosis.discovery import Children
 from cpulaunch.diagnosis.findings import Subject, Thread, Usage
-from cpulaunch.host import memory, processes
+from cpulaunch.host import memory, processes, sizes
 from cpulaunch.host.cgroup import Cgroups, read_mounts
 from cpulaunch.host.sysroot import Sysroot
 
@@ -22,20 +20,10 @@ _LOOKS = 5
 _INTERVAL = 0.5
 
 
-def proportional_bytes(pids: Iterable[int]) -> int | None:
-    """Sum the proportional set sizes, which divide each shared page among its users. None if one is hidden.
-
-    The kernel walks the page tables for this, so do not ask often.
-    """
-    total = 0
-    for pid in pids:
-        try:
-            total += psutil.Process(pid).memory_full_info().pss
-        except psutil.NoSuchProcess:
-            continue
-        except (psutil.Error, OSError):
-            return None
-    return total
+def proportional_bytes(pids: Sequence[int]) -> int | None:
+    """Return the processes' total PSS, or None if this user may not read the pages of one. It is slow."""
+    is_hidden = any(not processes.read(pid, "maps") and processes.resident_bytes(pid) for pid in pids)
+    return None if is_hidden else sizes.proportional(pids)
 
 
 def _family(subject: Subject, children: Children) -> list[int]:

@@ -22,6 +22,12 @@ def test_ps_counts_shared_pages_once():
     assert 64 << 20 < sum(worker["pss_bytes"] for worker in workers) < 96 << 20
 
 
+def test_a_process_whose_pages_are_hidden_has_no_pss(monkeypatch):
+    read = processes.read
+    monkeypatch.setattr(processes, "read", lambda pid, name: b"" if "maps" in name else read(pid, name))
+    assert usage.proportional_bytes([os.getpid()]) is None
+
+
 def test_a_costly_reading_is_repeated_rarely(monkeypatch):
     clock, readings = [1000.0], []
 
