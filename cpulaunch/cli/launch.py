@@ -70,7 +70,8 @@ def run(values: Values) -> int:
         return error.exit_code
 
 
-def _show_short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+def _short_help(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    """Print the common options and exit, if `-h` was given."""
     if not wanted or context.resilient_parsing:
         return
     by_flag = {param.flag: param for param in command.params if isinstance(param, Option)}
@@ -94,7 +95,7 @@ command = Command(
         options.build(("--json", None, "With --dry-run, print JSON.")),
         options.sysroot_option(),
         Option("--version", is_flag=True, help="Show the version."),
-        Option("-h", is_flag=True, is_eager=True, callback=_show_short_help, help="Show the common options only."),
+        click.Option(["-h"], is_flag=True, is_eager=True, callback=_short_help, help="Show the common options only."),
         command_argument(),
     ],
     epilog=_EPILOG,

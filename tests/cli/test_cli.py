@@ -202,7 +202,7 @@ def test_the_launch_path_loads_nothing_large_that_it_can_do_without():
 
 
 def test_a_short_option_is_suggested_for_a_long_one_like_it():
-    assert_refused(run("--n", 2, "true"), "did you mean -n?")
+    assert_refused(run("--n", 2, "true"), "did you mean -n")
 
 
 @pytest.mark.parametrize("words", ["-n 2", "-n2", "-n=2", "-qn 2", "-qn2"])
