@@ -1,1 +1,1 @@
-"""The command line: options, one file a verb, and rendering."""
+"""This package is the command line, with one file for each verb. Start with `main.py`, and then read `launch.py`."""

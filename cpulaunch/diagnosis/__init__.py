@@ -1,1 +1,1 @@
-"""How `ps` finds running workers, samples them and judges them."""
+"""This package finds running workers, samples them and says what slows them, for `ps`. Start with `findings.py`."""

@@ -1,1 +1,1 @@
-"""The panels of the SVG report."""
+"""This package draws the panels of the SVG report. Start with `drawing.py`, which has the shapes that they share."""
