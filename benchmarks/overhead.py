@@ -50,7 +50,9 @@ def start_up() -> None:
     ours, click = interleaved(arms, 100)
     ratios = [a / b for a, b in zip(ours, click, strict=True)]
     print(f"two workers of true: {statistics.median(ours) * 1000:.0f} ms, {quartiles(ratios)} x importing click")
-    print(f"that is {'over' if statistics.median(ratios) > START_UP_LIMIT else 'within'} the limit of {START_UP_LIMIT} x")
+    print(
+        f"that is {'over' if statistics.median(ratios) > START_UP_LIMIT else 'within'} the limit of {START_UP_LIMIT} x"
+    )
 
 
 def planning() -> None:

@@ -24,7 +24,7 @@ def main(python: str | None = None) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """A closed standard stream must not be mistaken for one of the launcher's own descriptors."""
+    """Open /dev/null on each closed standard stream, so that no descriptor of the launcher's takes its number."""
     descriptor = os.open(os.devnull, os.O_RDWR)
     while descriptor <= 2:
         descriptor = os.open(os.devnull, os.O_RDWR)

@@ -1,4 +1,4 @@
-"""What a run's samples cannot support."""
+"""Warn of what makes a run's figures unreliable, such as a busy machine or too few requests."""
 
 from collections.abc import Iterator, Sequence
 from math import ceil
@@ -9,7 +9,7 @@ from cpulaunch.bench.measure import Sample
 from cpulaunch.core.model import Note, counted
 
 BUSY, FEW_REQUESTS, CLIENT_BOUND = "busy-machine", "few-requests", "client-bound"
-WITHHOLD_A_PASS = BUSY, FEW_REQUESTS, CLIENT_BOUND
+BLOCKING_CODES = BUSY, FEW_REQUESTS, CLIENT_BOUND
 _DISTURBED, _BUSY = 1, 3  # other runnable tasks for each CPU
 
 

@@ -1,4 +1,4 @@
-"""The earlier nights that a result carries along. A night is one run of `bench`, whenever it ran."""
+"""Hold the earlier runs that a result's JSON includes. A "night" is one run of `bench`, whenever it ran."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ _MACHINE_FACTS = "brand", "allowed_cpus", "allowed_cores", "quota"
 
 
 class Measured(NamedTuple):
-    """One arm in one night."""
+    """The measurements of one arm in one night."""
 
     workers: int
     value: float  # the geometric mean, in the measure's own unit
@@ -40,11 +40,11 @@ class Night(NamedTuple):
         )
 
     def is_like(self, other: "Night") -> bool:
-        """Whether both had the same kind of machine and the same load."""
+        """Return whether both nights had the same kind of machine and the same load."""
         return not machine_differences(self.machine, other.machine) and list(self.client) == list(other.client)
 
     def has_same(self, name: str, other: "Night") -> bool:
-        """Whether both ran this arm, with as many workers."""
+        """Return whether both nights ran this arm, with the same number of workers."""
         return name in self.arms and self.arms[name].workers == other.arms[name].workers
 
 

@@ -28,7 +28,7 @@ _WORDS_BEFORE = re.compile(r"(?:\^|\.\*)? *([^\W\d][\w/ -]*)[:= ]*\(")
 
 
 class Measure(NamedTuple):
-    """Wall time, unless `metric` is given. With `client`, both are the client's. With `request`, it is a rate."""
+    """A measure says what a trial records: wall time, the `metric` in its output, or the rate of a `request`."""
 
     metric: str | None = None
     lower_is_better: bool = False
@@ -52,7 +52,7 @@ class Measure(NamedTuple):
 
     @property
     def percentile(self) -> float | None:
-        """The one that the pattern of the latency names, as in `p95` or `99%`."""
+        """Return the percentile that the `--latency` pattern names, as in `p95` or `99%`."""
         named = _PERCENTILE.search((self.latency or "").replace("\\.", "."))
         return float(named[0]) if named else None
 
@@ -62,7 +62,7 @@ class Measure(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """What a value counts. For a metric, only its pattern can tell."""
+        """Return the unit of a value. A metric's unit is guessed from the words in its pattern."""
         if not self.metric:
             return "requests/s" if self.request else "s"
         plain = re.sub(r"(\\s| )[*+?]?", " ", self.metric[:200]).replace("\\/", "/").replace("\\b", "")
@@ -81,7 +81,7 @@ class Measure(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """One trial."""
+    """A sample holds the measurements of one trial."""
 
     value: float
     score: float
@@ -118,8 +118,7 @@ class Reading(NamedTuple):
 
 
 def check_pattern(pattern: str) -> str:
-    matching.compiled(pattern)
-    return pattern
+    return matching.compiled(pattern).pattern
 
 
 def without_colour(output: str) -> str:
@@ -181,7 +180,7 @@ def require_units_or_none(latency_units: Iterable[str]) -> None:
 
 
 def require_one_unit(units: Iterable[str]) -> None:
-    """A metric keeps the unit in which it was printed, so 1.2 s would pass for less than 900 ms."""
+    """Raise TrialError if the units of time differ. A metric is not converted, so 1.2 s would beat 900 ms."""
     found = {MILLISECONDS[unit]: unit for unit in units if unit in MILLISECONDS}
     if len(found) > 1:
         message = f"--metric is printed now in {' and now in '.join(found.values())}"

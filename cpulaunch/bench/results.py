@@ -18,7 +18,7 @@ SCHEMA = 2
 
 
 class Arm(NamedTuple):
-    """One way to launch the command, as reports may show it: without the values of the user's variables."""
+    """An arm is one way to launch the command. It omits the values of the user's variables, since reports show it."""
 
     name: str
     options: tuple[str, ...]
@@ -28,7 +28,7 @@ class Arm(NamedTuple):
 
     @property
     def jobs(self) -> int:
-        """Count the workers. A peer is taken to do the work of as many as the launch that it stands beside."""
+        """Count the workers. A peer counts as many as the launch that it is compared with."""
         return self.peer_jobs or sum(worker["start"] for worker in self.plan["workers"])
 
 
@@ -38,7 +38,7 @@ def without_values(options: Sequence[str]) -> tuple[str, ...]:
 
 
 class Comparison(NamedTuple):
-    """How one arm has changed since the baseline, or since the older version."""
+    """A comparison says how one arm has changed since the baseline, or since the older version."""
 
     arm: str
     against: str | None  # None where speed itself is compared
@@ -60,26 +60,26 @@ class Comparison(NamedTuple):
 Samples = dict[str, list[Sample]]
 
 
-def typical(values: Iterable[float | None]) -> float | None:
+def mean_of_known(values: Iterable[float | None]) -> float | None:
     present = [value for value in values if value]
     return geometric_mean(present) if present else None
 
 
 def mean_score(samples: Sequence[Sample]) -> float:
-    return typical(sample.score for sample in samples) or 0.0
+    return mean_of_known(sample.score for sample in samples) or 0.0
 
 
 def mean_value(samples: Sequence[Sample]) -> float:
-    return typical(sample.value for sample in samples) or 0.0
+    return mean_of_known(sample.value for sample in samples) or 0.0
 
 
 def mean_latency(samples: Sequence[Sample]) -> float | None:
-    return typical(sample.latency for sample in samples)
+    return mean_of_known(sample.latency for sample in samples)
 
 
 @dataclass
 class Results:
-    """Filled in trial by trial, so that it can be reported at any moment."""
+    """The results of one run. They are filled in trial by trial, so that they can be reported at any moment."""
 
     verb: str
     command: Sequence[str]
@@ -101,7 +101,7 @@ class Results:
     older_command: Sequence[str] = ()  # of --against
     commit: str | None = None  # both under --against-ref
     older_commit: str | None = None
-    older_arms: dict[str, str] = field(default_factory=dict)  # for an arm, the one that launches that command alike
+    older_arms: dict[str, str] = field(default_factory=dict)  # each arm's counterpart in the older version
     max_regression: float | None = None  # None without a gate
 
     @property
@@ -123,14 +123,14 @@ class Results:
     @property
     def doubts(self) -> list[Note]:
         """Return the reasons for which a gate that has found no regression still cannot pass."""
-        return [note for note in self.notes if note.code in doubts.WITHHOLD_A_PASS]
+        return [note for note in self.notes if note.code in doubts.BLOCKING_CODES]
 
     def night(self) -> Night:
-        """Return this run as a later one's history will hold it."""
-        arms, promptness = {}, self.promptness
+        """Return this run in the form that a later run keeps in its history."""
+        arms, inverses = {}, self.inverse_latencies
         for name, scores in self.scores.items():
             if name not in self.older_arms.values():
-                workers, latencies = len(self.arms[name].plan["workers"]), [1 / one for one in promptness.get(name, ())]
+                workers, latencies = len(self.arms[name].plan["workers"]), [1 / one for one in inverses.get(name, ())]
                 arms[name] = Measured(workers, mean_value(self.samples[name]), scores, latencies)
         regressed = any(one.regressed for one in self.comparisons if one.kind != "version")
         return Night(self.date, self.machine, self.load, arms, regressed)
@@ -148,8 +148,8 @@ class Results:
         return {name: [sample.score for sample in samples] for name, samples in self.samples.items() if samples}
 
     @property
-    def promptness(self) -> dict[str, list[float]]:
-        """Return the inverse of the latencies, which compares as a speed does, for the arms that have sound ones."""
+    def inverse_latencies(self) -> dict[str, list[float]]:
+        """Return 1 / latency for each trial, so that higher is better. Arms with unreliable latencies are left out."""
         return {
             name: [1 / sample.latency for sample in samples if sample.latency]
             for name, samples in self.samples.items()
@@ -168,7 +168,7 @@ class Results:
         return not (is_unknown or self.is_over_limit(samples))
 
     def value(self, samples: Sequence[Sample]) -> float:
-        """Return their mean. A trial in which no rate held has a value only so that it can be ranked."""
+        """Return the samples' mean value. A capacity leaves out the trials in which no rate met the latency limit."""
         if not self.measure.finds_capacity:
             return mean_value(samples)
         return 0.0 if self.is_over_limit(samples) else mean_value([one for one in samples if not one.over_limit])
@@ -202,7 +202,7 @@ class Results:
 
     @property
     def chosen(self) -> str:
-        """Name the arm whose capacity stands for the run: tune's choice, or else the fastest of the present version."""
+        """Name the arm whose capacity is reported: tune's choice, or else the fastest of the present version."""
         ours = [name for name in self.scores if name not in self.older_arms.values() and not self.arms[name].peer]
         return self.recommended or max(ours, key=lambda name: mean_score(self.samples[name]), default="")
 

@@ -12,9 +12,9 @@ WINNER_TAIL = 0.02
 WINNER_MARGIN = 1.01
 _CHANCE_OF_NO_TAIL = 0.01  # that none of the requests is from beyond the percentile
 _LARGEST_LOG = 700.0  # exp() overflows a little past this
-_STALL = log(1.25)
-_STALL_DEVIATIONS = 6  # median deviations, which is 4 standard ones
-_ROUNDS_PER_STALL = 5
+_LEAST_OUTLIER = log(1.25)
+_OUTLIER_DEVIATIONS = 6  # median deviations, which is 4 standard ones
+_ROUNDS_PER_OUTLIER = 5
 _MOST_DEGREES = 100  # More would hardly change t, and take longer.
 
 
@@ -33,7 +33,7 @@ class Ratio(NamedTuple):
         return self.value < 1 - percent / 100
 
     def is_loss(self, percent: float) -> bool:
-        """Whether it has fallen by more than `percent`, and noise cannot explain the fall."""
+        """Return whether the ratio is more than `percent` below 1, and noise cannot explain that."""
         return self.high < 1 and self.is_below(percent)
 
 
@@ -93,16 +93,16 @@ def _ratio(mean: float, margin: float) -> Ratio:
 
 
 def log_ratios(scores: Sequence[float], reference: Sequence[float]) -> list[float]:
-    """Pair two arms round by round, which cancels the noise that is common to a round."""
+    """Return log(score / reference) for each round. Pairing them cancels the noise that is common to a round."""
     return [log(ours) - log(theirs) for ours, theirs in zip(scores, reference, strict=False)]
 
 
-def without_stalls(logs: Sequence[float]) -> list[float]:
-    """Drop the odd round that lies far from all others: it would widen the interval until any loss fits in."""
+def without_outliers(logs: Sequence[float]) -> list[float]:
+    """Return the values without rare outliers, which would widen the interval until it hid any loss."""
     middle = median(logs)
-    limit = max(_STALL, _STALL_DEVIATIONS * median(abs(value - middle) for value in logs))
+    limit = max(_LEAST_OUTLIER, _OUTLIER_DEVIATIONS * median(abs(value - middle) for value in logs))
     kept = [value for value in logs if abs(value - middle) <= limit]
-    return kept if len(logs) - len(kept) <= len(logs) // _ROUNDS_PER_STALL else list(logs)
+    return kept if len(logs) - len(kept) <= len(logs) // _ROUNDS_PER_OUTLIER else list(logs)
 
 
 def paired_ratio(scores: Sequence[float], reference: Sequence[float], tail: float = TAIL) -> Ratio:

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 
 
 class Invocation(NamedTuple):
-    """What the entry point knows and a command may need."""
+    """An invocation passes the caller's signal state and the Python for scripts from `main` to a command."""
 
     caller: signals.CallerSignals
     python: str | None
@@ -40,7 +40,7 @@ class Option(click.Option):
         return os.environ.get(self.variable) or None
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        """Leave out the range of a number. Its refusal names it."""
+        """Return the option's help without the range of a number, which the error for a bad value gives."""
         record = super().get_help_record(ctx)
         return record and (record[0], self.help or "")
 

@@ -45,7 +45,7 @@ def run(values: Values) -> int:
     results, rounds = session.results, values["rounds"]
     session.percentile = checks.read_baseline(results)
     if values["baseline"] is not None:
-        session.protect(values["baseline"])
+        session.protect_baseline(values["baseline"])
     launches = _choose_arms(results, maker, values, only_ours=checks.has_versions or bool(values["peer"]))
     may_go_on = checks.has_versions and context.get_parameter_source("rounds") is ParameterSource.DEFAULT
 
@@ -54,9 +54,13 @@ def run(values: Values) -> int:
         for arm in arms * session.warmup:
             session.trial(arm, " (warm-up)")
         for index in range(rounds * (_MOST_BATCHES if may_go_on else 1)):
-            if index and not index % rounds and (results.is_busy or not versions.is_open(results, checks.limit)):
+            if (
+                index
+                and not index % rounds
+                and (results.is_busy or not versions.needs_more_rounds(results, checks.limit))
+            ):
                 break
-            run_round(arms, index, session.trial, results.samples, session.recorded)
+            run_round(arms, index, session.trial, results.samples, session.save_progress)
 
     def conclude() -> None:
         walls = [sample.wall_seconds for sample in results.every_sample]
@@ -66,7 +70,7 @@ def run(values: Values) -> int:
 
     with ExitStack() as kept:
         if checks.has_versions:
-            checks.add_older_version(results, maker, launches, kept, session.say)
+            checks.add_older_version(results, maker, launches, kept, session.console.say)
         status = session.run(work, conclude, steps=len(results.arms) * (session.warmup + rounds))
     is_undecided = results.max_regression is not None and results.doubts
     return status or int(results.regressed) or (CpulaunchError.exit_code if is_undecided else 0)
@@ -124,27 +128,18 @@ def _naming_the_arm(name: str) -> Iterator[None]:
         raise UsageError(f"arm {name!r}: {error.message}", error.hint) from None
 
 
+def _repeated(flag: str, metavar: str, text: str) -> Option:
+    text += " Repeatable."
+    return Option(flag, type=types.ASSIGNMENT, multiple=True, metavar=metavar, heading="Arms", help=text)
+
+
 command = Command(
     "bench",
     run,
     [
         Option("--arms", metavar="NAME,...", heading="Arms", help="Run these; the first is the reference."),
-        Option(
-            "--arm",
-            type=types.ASSIGNMENT,
-            multiple=True,
-            metavar="NAME='OPTIONS'",
-            heading="Arms",
-            help="Add an arm with more launch options. Repeatable.",
-        ),
-        Option(
-            "--peer",
-            type=types.ASSIGNMENT,
-            multiple=True,
-            metavar="NAME='COMMAND'",
-            heading="Arms",
-            help="Add an arm that is a whole shell command, such as your present setup. Repeatable.",
-        ),
+        _repeated("--arm", "NAME='OPTIONS'", "Add an arm with more launch options."),
+        _repeated("--peer", "NAME='COMMAND'", "Add an arm that is a whole shell command, such as your present setup."),
         *measuring_options(),
         *gate.options(),
         *launch_parameters(),

@@ -23,13 +23,13 @@ _LAST_LINES = 20
 
 
 def load(verb: str) -> click.Command:
-    """Import one verb alone, since `ps` and `bench` bring psutil, which a launch does without."""
+    """Import a verb's command. Verbs load on demand because they bring `bench`, psutil or tarfile with them."""
     command: click.Command = import_module(f"cpulaunch.cli.{verb}").command
     return command
 
 
 def run(arguments: list[str], caller: signals.CallerSignals, python: str | None) -> int:
-    """Return the exit status. Only the first word can be a verb, which is why this is no click group."""
+    """Run the command line and return its exit status. This is no click group, as only the first word is a verb."""
     verb, name, rest = "launch", "cpulaunch", arguments[:]
     if arguments and arguments[0] in VERBS:
         verb = rest.pop(0)

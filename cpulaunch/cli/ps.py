@@ -16,20 +16,7 @@ from cpulaunch.diagnosis.usage import sample
 from cpulaunch.host.machine import read_machine
 
 SCHEMA = 1
-_HEADER = [
-    "launcher",
-    "worker",
-    "pid",
-    "CPUs",
-    "threads",
-    "busy",
-    "CPU %",
-    "memory",
-    "PSS",
-    "on node",
-    "remote",
-    "command",
-]
+_HEADER = "launcher", "worker", "pid", "CPUs", "threads", "busy", "CPU %", "memory", "PSS", "on node", "remote"
 _COMMAND_WIDTH = 48  # on a terminal
 
 
@@ -45,7 +32,7 @@ def run(values: Values) -> int:
         workers = [_document(usage) for usage in usages]
         show_json({"schema": SCHEMA, "workers": workers, "findings": [note._asdict() for note in findings]})
     elif usages:
-        rows = [_HEADER, *map(_row, usages)]
+        rows = [[*_HEADER, "command"], *map(_row, usages)]
         if not machine.has_several_nodes:
             rows = [[*row[:-2], row[-1]] for row in rows]
         limits = [printable(f"memory: {memory}") for memory in memory_limits(usages)]

@@ -12,8 +12,8 @@ from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 from cpulaunch.supervisor import control
 
-# A script may start a launch, and scale it on the next line.
-_PATIENCE = 1.0
+# Wait this long for a launch to appear, since a script may start one and scale it on the next line.
+_START_TIMEOUT = 1.0
 
 
 class NoLaunchError(UsageError):
@@ -24,8 +24,8 @@ def pid_option() -> Option:
     return Option("--pid", type=types.PID, help="The launcher's pid, if several are running.")
 
 
-def find_launch(pid: int | None, patience: float = _PATIENCE) -> int:
-    deadline = time.monotonic() + patience
+def find_launch(pid: int | None, timeout: float = _START_TIMEOUT) -> int:
+    deadline = time.monotonic() + timeout
     while True:
         found = [one for one in control.launches() if pid in (None, one)]
         if found or time.monotonic() >= deadline:

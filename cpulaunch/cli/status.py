@@ -37,10 +37,10 @@ def run(values: Values) -> int:
 
 
 def _report(pid: int | None) -> tuple[dict[str, Any], CpulaunchError | None]:
-    """A launch that is absent or silent does not serve. Only a wrong question is an error."""
+    """Return the launch's status, and the error if it is absent or silent. Only a usage error is raised."""
     report: dict[str, Any] = {"schema": SCHEMA, "pid": pid, "serving": False, "changing": False, "port": None}
     try:
-        report["pid"] = running.find_launch(pid, patience=0)
+        report["pid"] = running.find_launch(pid, timeout=0)
         status = control.who_serves(report["pid"])
     except CpulaunchError as error:
         if isinstance(error, UsageError) and not isinstance(error, running.NoLaunchError):

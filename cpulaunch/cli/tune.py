@@ -18,7 +18,7 @@ from cpulaunch.cli.base import Command, Option, Values, command_argument, show
 from cpulaunch.cli.bench_options.arms import ArmMaker, as_words, launch_parameters, parse_options
 from cpulaunch.cli.bench_options.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
-from cpulaunch.diagnosis.placement import is_our_copy, lasting_path
+from cpulaunch.diagnosis.placement import is_our_copy, path_to_mirror
 from cpulaunch.errors import UsageError
 
 _PLANNED = 0.95  # of the budget, since the last trial may take longer than any before it
@@ -52,9 +52,9 @@ def run(values: Values) -> int:
         return maker.arm(choice.name, maker.common.plus(parse_options(choice.options)))[0]
 
     def mirrored(choice: space.Choice, sample: Sample) -> space.Choice | None:
-        """Add --mirror for the files that a trial has read from another node."""
+        """Return the choice with --mirror for the files that its trial read from another node, if there are any."""
         paths = sorted(
-            {lasting_path(one) for one in sample.remote_files if os.path.exists(one) and not is_our_copy(one)}
+            {path_to_mirror(one) for one in sample.remote_files if os.path.exists(one) and not is_our_copy(one)}
         )
         if not paths or "--mirror" in results.arms[choice.name].options:
             return None
@@ -70,7 +70,7 @@ def run(values: Values) -> int:
     def work() -> None:
         left = _PLANNED * values["budget"] - (time.monotonic() - began)
         search = Search(
-            results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.recorded, mirrored
+            results, make_arm, session.trial, time.monotonic, left, values["rounds"], session.save_progress, mirrored
         )
         search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), session.warmup)
 
@@ -99,7 +99,7 @@ def run(values: Values) -> int:
 
 
 def _libraries(maker: ArmMaker) -> list[space.Choice]:
-    """Offer what is installed and what the user has not fixed."""
+    """List the allocators, OpenMP runtimes and `--preload` to try: those available that the user has not fixed."""
 
     def installed(option: str, names: tuple[str, ...]) -> list[str]:
         if getattr(maker.asked.settings.environment, option) != "auto":

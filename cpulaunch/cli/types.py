@@ -1,4 +1,4 @@
-"""Read the values of options. Each complaint says what would be right."""
+"""Parse the values of options. Each error says what a valid value looks like."""
 
 import os
 import re
@@ -32,7 +32,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 class _Paths(click.Path):
-    """For an option that may be repeated. No shell has expanded a `~` in a variable, or after `=`."""
+    """A path for a repeatable option. It expands `~`, which a shell leaves alone in a variable or after `=`."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return os.path.expanduser(value)
@@ -42,7 +42,7 @@ class _Paths(click.Path):
 
 
 class Whole(click.IntRange):
-    """A whole number. Those in `unset` are how other launchers spell "not given"."""
+    """A whole number. The texts in `unset`, which other launchers use for "not given", become None."""
 
     def __init__(self, name: str, least: int, most: int, unset: Sequence[str] = ()) -> None:
         super().__init__(least, most)
@@ -93,7 +93,7 @@ def words(text: str) -> list[str]:
 
 
 def id_list(kind: type[IdSet], name: str = "list") -> Parsed:
-    """A list of ids. Nothing and -1 are how other launchers spell "not given"."""
+    """Return the type for a list of ids. Empty text and -1, which other launchers use for "not given", become None."""
     return Parsed(name, lambda text: None if text.strip() in ("", "-1") else kind.parse(text))
 
 

@@ -18,7 +18,7 @@ _STATUS_TIMEOUT = 2.0
 
 
 class Children(defaultdict[int, list[int]]):
-    """The children of each process. Made once, so that a worker's tree costs no walk through the whole table."""
+    """Maps each pid to its children's. It is built once, so that listing a tree does not scan every process."""
 
     def __init__(self, everyone: Iterable[Process]) -> None:
         super().__init__(list)
@@ -54,13 +54,13 @@ def _workers(launches: Iterable[int], everyone: Sequence[Process]) -> list[Subje
     supervised = {subject.pid: subject for pid in launches for subject in _supervised(pid)}
     launchers = {subject.launcher for subject in supervised.values()}
     # Without a supervisor to ask, a worker is known by variables that its parent does not share.
-    marks = {one.pid: _mark(one.pid) for one in everyone}
+    identities = {one.pid: _worker_variables(one.pid) for one in everyone}
     found = dict(supervised)
     for one in everyone:
-        mark = marks[one.pid]
-        if mark and mark != marks.get(one.parent) and one.parent not in launchers:
-            found[one.pid] = Subject(one.pid, rank=mark[0], planned_threads=mark[1])
-    # A worker that is itself a launcher is stood for by its own workers.
+        identity = identities[one.pid]
+        if identity and identity != identities.get(one.parent) and one.parent not in launchers:
+            found[one.pid] = Subject(one.pid, rank=identity[0], planned_threads=identity[1])
+    # For a worker that is itself a launcher, list its own workers instead.
     workers = (subject for pid, subject in found.items() if pid not in launchers)
     return sorted(workers, key=lambda subject: (subject.launcher or 0, subject.rank, subject.pid))
 
@@ -74,7 +74,7 @@ def _supervised(launcher: int) -> Iterator[Subject]:
             yield Subject(worker["pid"], launcher, worker["rank"], cpus, worker["threads"], tuple(worker["processes"]))
 
 
-def _mark(pid: int) -> tuple[int, int, str] | None:
+def _worker_variables(pid: int) -> tuple[int, int, str] | None:
     environ = processes.environment(pid)
     try:
         return int(environ[variables.RANK]), int(environ[variables.THREADS]), environ[variables.CPUS]
@@ -83,7 +83,7 @@ def _mark(pid: int) -> tuple[int, int, str] | None:
 
 
 def _foreign(pid: int, children: Children) -> list[Subject]:
-    """Take a server's workers to be the children at the first place where its tree branches."""
+    """Return a process that cpulaunch did not start, and as its workers the children where its tree first branches."""
     # Python's multiprocessing starts that helper beside the workers, as under uvicorn.
     own = [one for one in children[pid] if b"multiprocessing.resource_tracker" not in processes.read(one, "cmdline")]
     below = _foreign(own[0], children) if len(own) == 1 else map(Subject, own)

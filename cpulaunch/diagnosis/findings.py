@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine, Memory, Note, counted, mebibytes
-from cpulaunch.diagnosis.placement import Placement, is_our_copy, lasting_path
+from cpulaunch.diagnosis.placement import Placement, is_our_copy, path_to_mirror
 from cpulaunch.planning.cores import cores_within
 
 _NEARLY_FULL = 0.95
@@ -15,7 +15,7 @@ _HIDE = "a native program that counts the host's CPUs needs --hide-other-cpus"
 
 
 class Subject(NamedTuple):
-    """A process to look at. One that cpulaunch did not start has no rank and no plan."""
+    """A subject is a process that `ps` examines. One that cpulaunch did not start has no rank and no plan."""
 
     pid: int
     launcher: int | None = None
@@ -34,7 +34,7 @@ class Thread(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """What one subject did while it was watched."""
+    """A usage holds the CPU and memory use of one subject while `ps` watched it."""
 
     subject: Subject
     command: str
@@ -46,7 +46,7 @@ class Usage(NamedTuple):
     throttled: int  # scheduler periods in which the quota paused its cgroup
     quota: float | None
     proportional_memory: int | None = None  # None where the kernel does not show it
-    pool: int = 0  # the most like children that one of its processes has
+    pool: int = 0  # the size of its largest pool of child processes with the same command
     memory_limit: Memory | None = None
 
     @property
@@ -104,7 +104,7 @@ def _remote_files(usages: Sequence[Usage]) -> Iterator[Note]:
         readers = [usage for usage in usages if path in usage.placement.remote_files]
         most = max(usage.placement.remote_files[path] for usage in readers)
         message = f"up to {mebibytes(most)} of {path!r} is on another node than {_listed(readers)}"
-        hint = f"launch with --mirror {shlex.quote(lasting_path(path))}"
+        hint = f"launch with --mirror {shlex.quote(path_to_mirror(path))}"
         if is_our_copy(path):
             hint = "the node was full, or another program has read that copy; delete it, and `cpulaunch reload`"
         yield Note("remote-weights", message, hint, warning=True)
@@ -117,7 +117,7 @@ def memory_findings(memory: Memory | None) -> Iterator[Note]:
 
 
 def memory_limits(usages: Sequence[Usage]) -> list[Memory]:
-    """List each limit that the workers are under once."""
+    """List the distinct memory limits that apply to the workers."""
     return list({usage.memory_limit.source: usage.memory_limit for usage in usages if usage.memory_limit}.values())
 
 

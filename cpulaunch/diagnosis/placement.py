@@ -19,7 +19,7 @@ class Placement(NamedTuple):
 
 
 def read(pids: Iterable[int], own_nodes: Collection[int]) -> Placement:
-    """The kernel walks the page tables for this, so do not ask often."""
+    """Return how much of the processes' memory is on each node. It is slow, since the kernel walks the page tables."""
     by_node: Counter[int] = Counter()
     files: Counter[str] = Counter()
     for pid in pids:
@@ -42,17 +42,17 @@ def read(pids: Iterable[int], own_nodes: Collection[int]) -> Placement:
 
 
 def is_our_copy(path: str) -> bool:
-    """Tell whether --mirror or --preload has made that file for one node."""
+    """Return whether the file is a copy that --mirror or --preload has made for one node."""
     return bool(re.search(r"/cpulaunch/(mirror/|weights-)node\d+/", path))
 
 
-def lasting_path(path: str) -> str:
-    """Hugging Face's cache gives each revision a new name in `blobs`, so there take the model's folder."""
+def path_to_mirror(path: str) -> str:
+    """Return the path to give to --mirror. In Hugging Face's cache, where blobs change names, it is the folder."""
     return re.sub(r"/blobs/[^/]+$", "", path)
 
 
 def _data_files(pid: int) -> dict[int, str]:
-    """Name, by address, the mapped files that a copy could stand for: no code, and no shared writable memory."""
+    """Map addresses to the mapped files that --mirror could copy: not code, and not shared writable memory."""
     paths, others = {}, set()
     for line in os.fsdecode(processes.read(pid, "maps")).split("\n"):
         if match := re.fullmatch(r"(\w+)-\w+ (\S+) \S+ \S+ \S+ +(/.*)", line):

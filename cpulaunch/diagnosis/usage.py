@@ -16,7 +16,7 @@ from cpulaunch.host import memory, processes, sizes
 from cpulaunch.host.cgroup import Cgroups, read_mounts
 from cpulaunch.host.sysroot import Sysroot
 
-_LOOKS = 5
+_SAMPLES = 5
 _INTERVAL = 0.5
 
 
@@ -49,8 +49,8 @@ def sample(subjects: Sequence[Subject], machine: Machine) -> list[Usage]:
     began = time.monotonic()
     # A runnable thread wants a CPU whether or not it gets one, which CPU time cannot show.
     runnable: Counter[int] = Counter()
-    for _ in range(_LOOKS):
-        time.sleep(_INTERVAL / _LOOKS)
+    for _ in range(_SAMPLES):
+        time.sleep(_INTERVAL / _SAMPLES)
         for members in families.values():
             runnable.update(_runnable(members))
     elapsed = time.monotonic() - began
@@ -100,5 +100,5 @@ def _threads(pids: Iterable[int], runnable: Counter[int]) -> Iterator[Thread]:
         for thread in processes.threads(pid):
             with contextlib.suppress(OSError):
                 cpus = CpuSet(os.sched_getaffinity(thread))
-                busy = runnable[thread] > _LOOKS / 2
+                busy = runnable[thread] > _SAMPLES / 2
                 yield Thread(thread, processes.thread_name(pid, thread), cpus, busy)

@@ -1,4 +1,4 @@
-"""Compare a run with earlier nights, and say what could not be compared."""
+"""Compare a run with the earlier runs ("nights") in a baseline, and say what could not be compared."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import log
@@ -15,7 +15,7 @@ from cpulaunch.core.model import Note
 _SPEED_NOISE = 0.05
 _RATIO_NOISE = 0.015
 _LATENCY_NOISE = 3  # times as much
-# How often each kind of check may cry wolf. Together that is under 2% of nights.
+# How often each kind of check may give a false alarm. Together that is under 2% of nights.
 _SPEED_TAIL = 0.004
 _FIRST_SPEED_TAIL = 0.013  # One earlier night says so little that a stricter check would miss a loss of 25%.
 _RATIO_TAIL = 0.004
@@ -35,11 +35,11 @@ class Baseline(NamedTuple):
 
 
 def compare(results: Results, baseline: Baseline, max_regression: float) -> tuple[list[Comparison], list[Note]]:
-    """An arm has regressed if it lost more than `max_regression` percent and noise cannot explain the loss."""
+    """Return the comparisons with the baseline, and notes on them. A loss counts only beyond the limit and noise."""
     tonight, nights = results.night(), baseline.nights
     comparisons = list(_checks(tonight, nights, max_regression, 1))
     timed = {one.arm for one in comparisons if one.kind == "speed"}
-    notes = [*_obstacles(tonight, nights[-1], timed), *_caveats(results, baseline)]
+    notes = [*_reasons_not_compared(tonight, nights[-1], timed), *_caveats(results, baseline)]
     if tonight.by_latency().arms and not nights[-1].by_latency().arms:
         message = "the baseline has no latency that was read in the same way, so latency was not compared with it"
         notes.append(Note("no-latency", message, _NEW_BASELINE, warning=True))
@@ -84,7 +84,7 @@ def _speed(name: str, tonight: Night, nights: Sequence[Night], limit: float, noi
         return
     past = Trend([_level(night, name) for night in alike], noise)
     now = _level(tonight, name)
-    # The arms share a night's luck. Only their own noise gives each a further chance of a false alarm.
+    # Noise between nights hits all arms alike, so only an arm's own noise adds to the chance of a false alarm.
     own_part = now.variance / (now.variance + past.noise**2)
     chances = round(1 + (len(tonight.arms) - 1) * own_part, 1)
     tail = _FIRST_SPEED_TAIL if len(alike) == 1 else _SPEED_TAIL
@@ -92,11 +92,11 @@ def _speed(name: str, tonight: Night, nights: Sequence[Night], limit: float, noi
     yield Comparison(name, None, change, change.is_loss(limit), "speed", len(past.recent), past.noise)
     if drifted := past.drift(now, _DRIFT_TAIL / chances):
         drift, nights_ago = drifted
-        mended = change.low > 1  # Tonight is clearly better than the slow nights before it.
-        yield Comparison(name, None, drift, drift.is_loss(limit) and not mended, "drift", nights_ago, past.noise)
+        has_recovered = change.low > 1  # Tonight is clearly better than the slow nights before it.
+        yield Comparison(name, None, drift, drift.is_loss(limit) and not has_recovered, "drift", nights_ago, past.noise)
 
 
-def _obstacles(tonight: Night, last: Night, timed: set[str]) -> Iterator[Note]:
+def _reasons_not_compared(tonight: Night, last: Night, timed: set[str]) -> Iterator[Note]:
     """Say why an arm, or its speed, was not compared with the baseline's. `timed` are those whose speed was."""
     common = [name for name in tonight.arms if name in last.arms]
 
@@ -127,7 +127,7 @@ def _obstacles(tonight: Night, last: Night, timed: set[str]) -> Iterator[Note]:
 
 
 def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
-    """Say what else bears on the comparisons that were made."""
+    """Yield a note for each thing that weakens the comparisons, such as an incomplete baseline."""
     if not baseline.complete:
         message = "the baseline is incomplete: its run ended early, and the rounds that it lacks were not compared"
         yield Note("incomplete-baseline", message, _NEW_BASELINE, warning=True)

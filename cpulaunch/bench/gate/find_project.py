@@ -20,7 +20,7 @@ def _plain(name: str) -> str:
 
 
 def _packages(project: Path) -> Iterator[str]:
-    """The project is what was installed from its folder, or has the name that its build files give."""
+    """Yield the packages of each distribution that was installed from the folder, or that its build files name."""
     folders = project, *project.parents
     files = [folder / name for folder in folders for name in ("pyproject.toml", "setup.cfg", "setup.py")]
     text = "\n".join(file.read_text(errors="replace") for file in files if file.is_file())

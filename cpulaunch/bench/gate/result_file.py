@@ -1,4 +1,4 @@
-"""Read a stored result as a baseline, trusting nothing in it."""
+"""Read a stored result as a baseline, and validate every field that is used."""
 
 import json
 from statistics import geometric_mean
@@ -56,7 +56,7 @@ def _content(path: str) -> bytes:
 
 
 def _migrate_schema_1(document: dict[str, Any]) -> None:
-    """That had no built-in client and no latencies in its history, and kept a latency in the unit that followed it."""
+    """Upgrade a schema 1 result in place. It lacks the built-in client, past latencies, and conversion to ms."""
     document["measure"] = Measure()._asdict() | document["measure"]
     document["client"] = document["measure"]["client"]
     for sample in (sample for arm in document["arms"] for sample in arm["samples"]):
@@ -88,7 +88,7 @@ def _baseline(document: dict[str, Any], has_same_latency: bool) -> Baseline:
 
 
 def _percentile(document: dict[str, Any]) -> int | None:
-    """Return the one that the built-in client measured."""
+    """Return the latency percentile that the built-in client measured, if it ran."""
     found = [sample.get("percentile") for arm in document["arms"] for sample in arm["samples"]]
     return next((int(one) for one in found if one in range(1, 100)), None)
 

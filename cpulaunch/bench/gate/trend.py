@@ -13,13 +13,13 @@ _RECENT_NIGHTS = 10
 _DRIFT_NIGHTS = 4
 _ONE_ROUND_NOISE = 0.1  # assumed, since one round cannot show its own
 _PRIOR_NIGHTS = 5  # the assumed noise between nights counts as much as this many measured ones
-_PRIOR_DEGREES = 100  # It is taken nearly at its word, or the first comparison could catch little.
+_PRIOR_DEGREES = 100  # The assumed noise counts as nearly exact, or the first comparison could catch little.
 _OUTLIER = 4.5  # medians, which is 3 standard deviations
 _GAIN = log(1.15)
 
 
 class Level(NamedTuple):
-    """One night's mean, and how well its own rounds fix it."""
+    """A level is one night's mean, with the variance of that mean over the night's rounds."""
 
     mean: float
     variance: float  # of the mean
@@ -30,7 +30,7 @@ class Level(NamedTuple):
 def level(logs: Sequence[float], regressed: bool = False) -> Level:
     if len(logs) < 2:
         return Level(logs[0], _ONE_ROUND_NOISE**2, _PRIOR_DEGREES, regressed)
-    logs = statistics.without_stalls(logs)
+    logs = statistics.without_outliers(logs)
     mean = fmean(logs)
     degrees = len(logs) - 1
     variance = sum((value - mean) ** 2 for value in logs) / degrees
@@ -38,11 +38,11 @@ def level(logs: Sequence[float], regressed: bool = False) -> Level:
 
 
 class Trend:
-    """The earlier nights of one quantity, oldest first. `prior` is the noise between nights until they show theirs."""
+    """A trend holds one quantity's earlier nights, oldest first. `prior` is the assumed noise between nights."""
 
     def __init__(self, nights: Sequence[Level], prior: float) -> None:
-        self._standing = _since_last_break(nights)
-        self.recent = self._standing[-_RECENT_NIGHTS:]
+        self._comparable = _since_last_shift(nights)
+        self.recent = self._comparable[-_RECENT_NIGHTS:]
         self._between = _variance_between(nights, prior)
         self._between_degrees = _PRIOR_DEGREES + len(nights)
 
@@ -57,9 +57,9 @@ class Trend:
     def drift(self, tonight: Level, tail: float) -> tuple[Ratio, int] | None:
         """Compare the last few nights with the best few before them. Also return how many nights ago those were.
 
-        The recent nights sink with a slow drift, so `change` may never see it.
+        A slow drift lowers the recent nights too, so `change` may never see it.
         """
-        series = [*self._standing, tonight]
+        series = [*self._comparable, tonight]
         starts = range(0, len(series) - 2 * _DRIFT_NIGHTS + 1, _DRIFT_NIGHTS)
         if not starts:
             return None
@@ -80,8 +80,8 @@ def _mean(nights: Sequence[Level]) -> float:
     return fmean(night.mean for night in nights)
 
 
-def _since_last_break(nights: Sequence[Level]) -> Sequence[Level]:
-    """A regression that was kept as a baseline sets a new standard, and so does a gain that has lasted."""
+def _since_last_shift(nights: Sequence[Level]) -> Sequence[Level]:
+    """Return the nights since the standard last changed: by an accepted regression, or by a gain that lasted."""
     for index in range(len(nights) - 1, 0, -1):
         if nights[index].regressed or _begins_a_gain(nights, index):
             return nights[index:]
@@ -89,13 +89,13 @@ def _since_last_break(nights: Sequence[Level]) -> Sequence[Level]:
 
 
 def _begins_a_gain(nights: Sequence[Level], index: int) -> bool:
-    """It takes two nights, since one may be luck."""
+    """Return whether this night and the next are both clearly faster than those before. One alone may be luck."""
     before, after = nights[max(0, index - 3) : index], nights[index : index + 2]
     return len(after) == 2 and min(one.mean for one in after) - max(one.mean for one in before) > _GAIN
 
 
 def _variance_between(nights: Sequence[Level], prior: float) -> float:
-    """Estimate from the steps between neighbours, so that a drift does not pass for noise."""
+    """Estimate the variance between nights. It uses the steps between neighbours, so that a drift is not noise."""
     pairs = list(pairwise(nights))
     steps = [abs(later.mean - earlier.mean) for earlier, later in pairs]
     largest = _OUTLIER * median([prior, prior, *steps])  # A greater step is a change in the program.

@@ -8,8 +8,8 @@ from cpulaunch.bench.statistics import Ratio
 
 
 def compare(results: Results, max_regression: float) -> list[Comparison]:
-    """Both versions met the same machine in the same minutes, so only the noise within the run counts."""
-    series = {"speed": results.scores, "latency": results.promptness}
+    """Compare each arm with its older version. They ran in the same rounds, so only noise within the run counts."""
+    series = {"speed": results.scores, "latency": results.inverse_latencies}
     checks = [
         (measure, name, older)
         for measure, scores in series.items()
@@ -18,21 +18,21 @@ def compare(results: Results, max_regression: float) -> list[Comparison]:
     ]
     comparisons = []
     for measure, name, older in checks:
-        logs = statistics.without_stalls(statistics.log_ratios(series[measure][name], series[measure][older]))
+        logs = statistics.without_outliers(statistics.log_ratios(series[measure][name], series[measure][older]))
         change = statistics.mean_ratio(logs, statistics.TAIL / len(checks))  # Each is a chance of a false alarm.
         comparisons.append(Comparison(name, older, change, change.is_loss(max_regression), "version", measure=measure))
     return comparisons
 
 
-def is_open(results: Results, max_regression: float) -> bool:
-    """Whether the gate would pass, though a loss seems to be there, or noise could hide one of twice the limit."""
+def needs_more_rounds(results: Results, max_regression: float) -> bool:
+    """Return whether the gate would pass although a loss seems likely, or noise could hide twice the limit."""
     comparisons = compare(results, max_regression)
     unsure = [one.change.is_below(max_regression) or one.change.low < 1 - max_regression / 50 for one in comparisons]
     return any(unsure) and not any(one.regressed for one in comparisons)
 
 
 def over_the_limit(results: Results) -> Iterator[Comparison]:
-    """Only cpulaunch's own arms of the present version must keep to `--max-latency`."""
+    """Yield a failed comparison for each arm over `--max-latency`. Peers, plain copies and old versions are exempt."""
     for name, samples in results.samples.items():
         arm = results.arms[name]
         is_held = not (arm.peer or "--plain" in arm.options or name in results.older_arms.values())

@@ -1,4 +1,4 @@
-"""Find the rate of requests that a server bears. The load is passed in, so that a simulated queue can stand in."""
+"""Find the highest request rate that a server sustains. The load is passed in, so that tests can simulate it."""
 
 from collections.abc import Callable, Sequence
 from math import ceil, exp, inf, log, sqrt
@@ -20,7 +20,7 @@ _FAILING = "check --request, --body and --header, and the server's output"
 
 
 class Step(NamedTuple):
-    """What came of offering one rate. Times are in seconds."""
+    """A step is the result of sending requests at one rate. Times are in seconds."""
 
     rate: float
     latencies: Sequence[float]  # sorted; infinite for a request that failed
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """Send so many requests at random times. Stop early once a tenth of them have passed `limit`."""
+    """An offer asks for `requests` requests at random times. Sending stops once a tenth are slower than `limit`."""
 
     rate: float
     requests: int
@@ -44,10 +44,10 @@ class Offer(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """What a trial looks for, and how long it may take."""
+    """A goal gives the latency limit of a search for the capacity, and the time that the search may take."""
 
     limit: float | None
-    seconds: float  # It starts no step that would end later, unless it has too few.
+    seconds: float  # No step starts that would end later, unless there are too few steps.
     most_seconds: float
     percentile: int | None = None  # the first trial chooses it for all
 
@@ -78,7 +78,7 @@ def measure(load: Load, goal: Goal, workers: int, clock: Callable[[], float]) ->
 
 
 def served(rate: float, arrivals: Sequence[float], answers: Sequence[float]) -> float:
-    """Compare how long the middle of the requests took to come and to be answered, which no straggler changes."""
+    """Return the good answers a second. Only the middle 80% of the times count, so that stragglers change nothing."""
 
     def span(times: Sequence[float]) -> float:
         return statistics.percentile(times, 90) - statistics.percentile(times, 10)
@@ -132,7 +132,7 @@ def _throughput(load: Load, goal: Goal, rough: float, idle: float) -> Outcome:
 
 
 def _capacity(load: Load, goal: Goal, limit: float, rate: float, elapsed: Callable[[], float]) -> Outcome:
-    """Move the rate toward the limit, by less each time that it crosses it."""
+    """Search for the rate at which the latency meets the limit. The moves shrink each time that they cross it."""
     curve = _Curve(limit, _percentile(goal, rate * goal.most_seconds / (_FEWEST_STEPS + 1)))
     requests, crossings = statistics.requests_for(curve.percent), 0
     steps: list[Step] = []
@@ -167,7 +167,7 @@ def _capacity(load: Load, goal: Goal, limit: float, rate: float, elapsed: Callab
 
 
 class _Curve(NamedTuple):
-    """Latency against rate, as a few noisy steps show it."""
+    """A curve estimates latency against rate from a few noisy steps."""
 
     limit: float
     percent: int
@@ -176,7 +176,7 @@ class _Curve(NamedTuple):
         return statistics.percentile(step.latencies, self.percent)
 
     def excess(self, step: Step) -> float:
-        """The logarithm of the latency over the limit. A queue that keeps growing would pass any limit."""
+        """Return log(latency / limit) for a step. A step whose queue keeps growing counts as over the limit."""
         if step.failure:
             return log(_FAR)
         least = 2.0 if step.served < _KEEPS_UP * step.rate else 1 / _FAR
@@ -186,7 +186,8 @@ class _Curve(NamedTuple):
         return self.excess(step) <= 0
 
     def estimate(self, steps: Sequence[Step]) -> float | None:
-        """Fit a line, then pool the requests of the steps near its crossing, since one step's p99 tends to be low."""
+        """Return the rate at which the latency reaches the limit, or None if no step stayed within it."""
+        # Fit a line, then pool the requests of the steps near its crossing, since one step's p99 tends to be low.
         failing = min((step.rate for step in steps if step.failure), default=inf)
         held = [step.served for step in steps if self.holds(step) and step.rate < failing]
         if not held:
@@ -204,7 +205,7 @@ class _Curve(NamedTuple):
         return min(ceiling, crossing * max(1 / _NEAR, min(_NEAR, correction)))
 
     def interval(self, steps: Sequence[Step]) -> tuple[float, float] | None:
-        """A jackknife: how far the estimate moves when each step in turn is left out."""
+        """Return a 95% interval for the estimate, from how far it moves as each step is left out (a jackknife)."""
         whole = self.estimate(steps)
         parts = [self.estimate([other for other in steps if other is not step]) for step in steps]
         if not whole or len(steps) < _FEWEST_STEPS:

@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 class Order(NamedTuple):
-    """All that the client of one trial is told."""
+    """An order tells the built-in client of one trial what to send, where, and what to measure."""
 
     request: Request
     goal: Goal
@@ -59,7 +59,7 @@ class _Exchange(NamedTuple):
 
 
 class _UnixConnection(http.client.HTTPConnection):
-    """For an address that is a path, with port 0."""
+    """An HTTP connection to a Unix socket, whose address is given as (path, 0)."""
 
     def __init__(self, path: str, _: int, timeout: float) -> None:
         super().__init__("localhost", timeout=timeout)
@@ -96,19 +96,19 @@ class Client:
 
     def offer(self, offer: Offer) -> Step:
         # Arms in one round get the same arrivals, so that luck in those cancels.
-        dice = random.Random(f"{self._order.seed} {self._shown} {offer.percentile}")
+        generator = random.Random(f"{self._order.seed} {self._shown} {offer.percentile}")
         timeout = (
             _FIRST_TIMEOUT if offer.requests == 1 else _TIMEOUT + 5 * (self._order.goal.limit or self._slowest_alone)
         )
         # Given their number, Poisson arrivals are uniform.
-        offsets = sorted(dice.random() * offer.requests / offer.rate for _ in range(offer.requests))
+        offsets = sorted(generator.random() * offer.requests / offer.rate for _ in range(offer.requests))
         began, cpu_before = time.monotonic(), time.process_time()
         sent: list[Future[_Exchange]] = []
         judged = missed = 0
         for offset in offsets:
             time.sleep(max(0.0, began + offset - time.monotonic()))
             sent.append(
-                self.threads.submit(self._exchange, dice.choice(self._order.addresses), began + offset, timeout)
+                self.threads.submit(self._exchange, generator.choice(self._order.addresses), began + offset, timeout)
             )
             while offsets[judged] + offer.limit < offset:
                 missed += not sent[judged].done() or sent[judged].result().latency > offer.limit

@@ -28,7 +28,7 @@ _LONGEST_LINE = 200
 
 
 class Report(NamedTuple):
-    """What a client's output tells, as far as it is one of the known ones."""
+    """A report holds the counts that were read from the output of a known load generator."""
 
     failure: str | None  # the line that reports failed requests
     answers: int | None

@@ -13,7 +13,7 @@ _BAR_WIDTH = 10
 def headlines(results: Results) -> list[str]:
     """Return the verdicts: which launch wins, and whether the gate is passed."""
     lines = []
-    if not results.older_arms:  # Between two versions, the gate says all that a winner would.
+    if not results.older_arms:  # With two versions, the gate's verdict already says which is faster.
         lines.append(summary.verdict(results))
     if capacity := summary.capacity_verdict(results):
         lines.append(capacity)
@@ -78,7 +78,7 @@ def _finding(one: Comparison) -> str:
 
 
 def table(results: Results) -> Table:
-    """One row a check."""
+    """Return a table with one row for each check of the gate."""
     if not results.comparisons:
         return []
     rows = [["check", "compared with", "change", "interval", "outcome"]]
@@ -102,7 +102,7 @@ def table(results: Results) -> Table:
 
 
 def baseline_values(results: Results) -> dict[str, float]:
-    """Return what each arm was held against, in the measure's own unit."""
+    """Return the baseline's value for each arm, in the measure's own unit."""
     values = {}
     for one in results.comparisons:
         if one.kind == one.measure == "speed":
@@ -116,7 +116,7 @@ def day(night: Night) -> str:
 
 
 def history_table(results: Results) -> Table:
-    """One row a night, this run first. A value gets a bar if it can be compared with this run's."""
+    """Return a table with a row for each night, newest first. Values that compare with this run's get a bar."""
     tonight = results.night()
     nights = [*results.history, tonight]
     alike = {name: history.comparable(nights, tonight, name) for name in tonight.arms}

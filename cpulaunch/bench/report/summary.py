@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cpulaunch.bench import doubts, statistics
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.report import rates
-from cpulaunch.bench.results import Results, mean_latency, mean_score, mean_value, typical
+from cpulaunch.bench.results import Results, mean_latency, mean_of_known, mean_score, mean_value
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.console import labelled
 from cpulaunch.core.model import counted
@@ -119,7 +119,7 @@ def axis_title(results: Results) -> str:
 
 
 def comparison_table(results: Results) -> Table:
-    """One row an arm. Columns that would be empty are left out."""
+    """Return a table with one row for each arm. Columns that would be empty are left out."""
     value_title, latency_title = _titles(results)
     speed_columns = "arm", value_title, "speed", "95% interval", latency_title, "limit"
     rows = [[*speed_columns, "CPU s", "memory", "PSS", "switches", "throttled"]]
@@ -143,7 +143,7 @@ def comparison_table(results: Results) -> Table:
 
 
 def _without_empty_columns(rows: Table) -> Table:
-    """Drop the columns that hold only dashes, except the first. A header alone is no table."""
+    """Drop the columns that hold only dashes, except the first. Return no rows if there is only a header."""
     header, *body = rows
     if not body:
         return []
@@ -171,7 +171,7 @@ def _latency(measure: Measure, samples: list[Sample]) -> float | None:
     """Return the measured latency. Where only the whole command is timed, its wall time stands in."""
     if _has_own_figures(measure):
         return mean_latency(samples)
-    return typical(sample.wall_seconds for sample in samples)
+    return mean_of_known(sample.wall_seconds for sample in samples)
 
 
 def search_table(results: Results) -> Table:
@@ -186,7 +186,7 @@ def search_table(results: Results) -> Table:
 
 
 def rate_table(results: Results) -> Table:
-    """Latency against rate, for the arm whose capacity is reported."""
+    """Return a table of latency against rate, for the arm whose capacity is reported."""
     points, limit = rates.curves(results).get(results.chosen), results.max_latency or 1.0
     rows = [["requests/s", "requests", f"{rates.percentile(results)} (ms)", f"{results.chosen}, against the limit |"]]
     for point in rates.binned(points) if points else ():

@@ -1,4 +1,4 @@
-"""The report as a chart. It brings its own background, so that it reads on any page."""
+"""Render the report as an SVG chart. It has its own background, so that it is legible on any page."""
 
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
@@ -34,7 +34,7 @@ def _panels(results: Results) -> Iterator[Panel]:
         yield trade_off.panel(results)
     elif results.explored:
         yield bars.candidates(results)
-    # A chart travels without the text that would qualify it.
+    # A chart is often shared without the text report, so it repeats the warnings.
     caveats = [note.message for note in results.notes if note.warning or note.code == "simplest"]
     if not results.complete:
         caveats.append("the run ended early")

@@ -15,6 +15,7 @@ from cpulaunch.errors import ProgramError, UsageError
 from cpulaunch.jobs import python_command
 
 _SHALLOW = "name a commit that this clone has; in CI, fetch the whole history (fetch-depth: 0)"
+_HOOK_VARIABLES = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
 _WITH_CHILDREN = 'trap "kill -KILL 0" TERM; sh -c "$0" & wait $!'  # If we are killed, only this shell gets a signal.
 
 
@@ -28,7 +29,7 @@ class Checkout(NamedTuple):
     tree: Path
 
     def moved(self, text: str) -> str:
-        """Turn each full path into the user's checkout to this tree, or both versions would run the same code."""
+        """Return `text` with paths into the user's checkout pointing into this tree, so that this version runs."""
 
         def counterpart(path: str) -> str:
             real = Path(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
@@ -42,25 +43,26 @@ class Checkout(NamedTuple):
         paths = rf"(?<![\w./])(?:{starts})[^\s:;,'\")]*"
         return re.sub(paths, lambda found: counterpart(found[0]), counterpart(text))
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        folder, environ = os.getcwd(), dict(os.environ)
-        try:
-            os.chdir(self.folder)
-            os.environ.clear()
-            os.environ.update(self.environ)
-            yield
-        finally:
-            os.chdir(folder)
-            os.environ.clear()
-            os.environ.update(environ)
+
+@contextlib.contextmanager
+def inside(checkout: Checkout | None) -> Iterator[None]:
+    """Run a block in the folder and environment of a checkout, if there is one."""
+    with contextlib.ExitStack() as undo:
+        if checkout:
+            undo.callback(_switch_to, os.getcwd(), dict(os.environ))
+            _switch_to(checkout.folder, checkout.environ)
+        yield
+
+
+def _switch_to(folder: str, environ: dict[str, str]) -> None:
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environ)
 
 
 def _environment() -> dict[str, str]:
-    """In a git hook, these would turn every command on the user's own repository."""
-    return {
-        name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    }
+    """Return the environment without the variables by which a git hook points git at the user's repository."""
+    return {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
 
 
 def _git(*words: str | Path, hint: str = "check that git works here", may_fail: bool = False) -> str:
@@ -95,7 +97,7 @@ class Repository:
         return [name for name in names if not name.startswith(venvs) and "__pycache__/" not in name]
 
     def _fill(self, tree: Path, is_old: bool, command: Sequence[str]) -> None:
-        """The new tree has the files as they are on disk. The old one gets an untracked file that the command names."""
+        """Fill `tree` with the files on disk, or if old, with the commit and the untracked files in `command`."""
         _git("clone", "--quiet", "--shared", "--no-checkout", "--", self._top, tree)
         commit = self.old if is_old else self.new
         _git("-C", tree, "fetch", "--quiet", "--update-shallow", "origin", commit)
@@ -129,12 +131,8 @@ class Repository:
             # What --setup does not install must not be found in the user's own venv.
             kept = [one for one in os.get_exec_path(environ) if not os.path.exists(f"{one}/../pyvenv.cfg")]
             environ["PATH"] = ":".join([f"{venv}/bin", *kept])
-            _run(
-                ["sh", "-c", _WITH_CHILDREN, setup],
-                f"--setup in the {'old' if is_old else 'new'} version",
-                str(here),
-                environ,
-            )
+            what = f"--setup in the {'old' if is_old else 'new'} version"
+            _run(["sh", "-c", _WITH_CHILDREN, setup], what, str(here), environ)
         return checkout._replace(environ=environ)
 
 
@@ -150,7 +148,7 @@ def _run(argv: Sequence[str], what: str, folder: str, environ: dict[str, str]) -
 
 
 def require_own_python(checkout: Checkout, command: Sequence[str]) -> None:
-    """A server that --setup has not installed would be found further along PATH, with the user's own packages."""
+    """Raise UsageError if the command would run on a Python outside the checkout, with the user's own packages."""
     python = python_command.read(command, checkout.environ)
     if python and checkout.venv:
         program = next(filter(python_command.is_python, " ".join(python.interpreter).split()))

@@ -1,4 +1,4 @@
-"""A process that a trial starts: its output's tail, its resource use, and a stop that leaves nothing behind."""
+"""Run a process for a trial: keep the end of its output and its resource use, and stop its whole group."""
 
 import os
 import resource
@@ -16,7 +16,7 @@ from cpulaunch.linux import libc, signals
 OUTPUT_LIMIT = 4 << 20
 
 
-def own_program(module: str, argument: Path) -> list[str]:
+def module_command(module: str, argument: Path) -> list[str]:
     """Return the command that calls a module's `main`. With `-m`, a typing.py of the user's could replace Python's."""
     home = str(Path(__file__).parents[3])
     code = f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; from {module} import main; main()"
@@ -24,7 +24,7 @@ def own_program(module: str, argument: Path) -> list[str]:
 
 
 class Child:
-    """Runs in a session of its own, so that Ctrl-C reaches the benchmark alone and the benchmark stops it."""
+    """A child runs in a session of its own, so that Ctrl-C reaches only the benchmark, which then stops the child."""
 
     def __init__(
         self,

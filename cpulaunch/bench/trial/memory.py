@@ -9,13 +9,13 @@ from cpulaunch.core.model import Machine
 from cpulaunch.diagnosis import placement, usage
 from cpulaunch.host import processes
 
-_REST = 100  # times as long as the last reading took, which keeps the readings to 1% of one CPU
+_PAUSE_FACTOR = 100  # times as long as the last reading took, which keeps the readings to 1% of one CPU
 _STEADY = 0.02
 _STEADY_SECONDS = 2.0
 
 
 class PeakMemory:
-    """Resident sizes are counters, and are read at every look. Proportional ones take a walk of the page tables."""
+    """This tracks a launch's peak memory. Each `update` reads RSS, and now and then PSS, which is slow to read."""
 
     def __init__(self, launcher: int, machine: Machine) -> None:
         self.remote_files: set[str] = set()
@@ -24,10 +24,10 @@ class PeakMemory:
         self.proportional: int | None = None
         self._launcher = launcher
         self._read_at = 0.0
-        self._rest = 0.0
+        self._pause = 0.0
         self._resident_then = 0
 
-    def look(self) -> None:
+    def update(self) -> None:
         members = processes.tree(self._launcher, processes.table())[1:]
         resident = sum(map(processes.resident_bytes, members))
         self.resident = max(self.resident, resident)
@@ -40,12 +40,12 @@ class PeakMemory:
             with contextlib.suppress(OSError):  # It has ended.
                 nodes = self._machine.memory_near(CpuSet(os.sched_getaffinity(pid)))
                 self.remote_files.update(placement.read([pid], nodes).remote_files)
-        self._rest = _REST * (time.thread_time() - began)
+        self._pause = _PAUSE_FACTOR * (time.thread_time() - began)
         self._read_at = time.monotonic()
         self._resident_then = resident
 
     def _is_due(self, resident: int) -> bool:
-        rested = time.monotonic() - self._read_at
+        elapsed = time.monotonic() - self._read_at
         has_grown = resident > self._resident_then * (1 + _STEADY)
         # Even at a steady size, forked workers stop sharing the pages that they write to.
-        return rested >= self._rest and (has_grown or rested >= _STEADY_SECONDS)
+        return elapsed >= self._pause and (has_grown or elapsed >= _STEADY_SECONDS)

@@ -1,4 +1,4 @@
-"""See how much else wants the CPUs, at a moment when the benchmark itself runs nothing."""
+"""Measure the load from other programs, between trials."""
 
 import os
 import time
@@ -6,14 +6,14 @@ from pathlib import Path
 
 import psutil
 
-_LOOKS, _PAUSE = 3, 0.005
+_SAMPLES, _PAUSE = 3, 0.005
 
 
 def runnable() -> float:
     """Count the other runnable tasks for this process's CPUs. The load average would still hold the last trial."""
     cpus = os.sched_getaffinity(0)
     counts = []
-    for _ in range(_LOOKS):
+    for _ in range(_SAMPLES):
         time.sleep(_PAUSE)
         counts.append(int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]) - 1)
     everywhere = max(0, min(counts))

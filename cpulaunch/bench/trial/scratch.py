@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A shell removes it when its input closes."""
+    """Yield a new folder. A helper shell removes it when the block ends or this process dies."""
     top = os.path.realpath(tempfile.mkdtemp(prefix="cpulaunch-"))
     script = 'PATH=$PATH:/bin; read -r line; chmod -R u+rwX "$0"; rm -rf "$0" || { sleep 10; rm -rf "$0"; }'
     quiet = subprocess.DEVNULL

@@ -7,7 +7,6 @@ import re
 import signal
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +16,8 @@ from cpulaunch.bench.load.http_load import Order
 from cpulaunch.bench.measure import Measure, Sample, read_outputs, without_colour
 from cpulaunch.bench.results import Arm
 from cpulaunch.bench.trial import other_work, trial_launcher
-from cpulaunch.bench.trial.checkouts import Checkout
-from cpulaunch.bench.trial.child import OUTPUT_LIMIT, Child, own_program
+from cpulaunch.bench.trial.checkouts import Checkout, inside
+from cpulaunch.bench.trial.child import OUTPUT_LIMIT, Child, module_command
 from cpulaunch.bench.trial.memory import PeakMemory
 from cpulaunch.bench.trial.scratch import scratch_folder
 from cpulaunch.core.cpuset import CpuSet
@@ -29,13 +28,13 @@ from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.job import Asked
 from cpulaunch.supervisor import control
 
-_LOOK_INTERVAL = 0.1
+_POLL_INTERVAL = 0.1
 _LEAST_SEARCH_SECONDS = 1.0  # for the output of a trial that ended just in time
 _STOPPED_BY_US = 128 + signal.SIGTERM, 128 + signal.SIGKILL
 
 
 class Setup(NamedTuple):
-    """What all trials share."""
+    """The setup holds the settings that all trials of a run share."""
 
     measure: Measure
     machine: Machine
@@ -48,14 +47,14 @@ class Setup(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """What an arm starts, and where, if not here."""
+    """A launch is what an arm starts, with the checkout to start it in under `--against-ref`."""
 
     asked: Asked
     checkout: Checkout | None = None
 
 
 def run_trial(setup: Setup, arm: Arm, launch: Launch) -> Sample:
-    """Return a measurement, or raise a TrialError. A trial that went wrong never counts as fast."""
+    """Run an arm once and return its sample. Raise TrialError on any failure, so that none counts as fast."""
     with scratch_folder() as folder:
         try:
             return _Trial(setup, arm, launch, folder).run()
@@ -82,7 +81,7 @@ class _Trial:
         self._other_load = other_work.runnable()
         self._deadline = time.monotonic() + setup.timeout
         self._throttled_before = _throttled_seconds()
-        with launch.checkout.entered() if launch.checkout else nullcontext():
+        with inside(launch.checkout):
             self._launcher = Child(trial_launcher.command_for(launch.asked, folder), keep_stdout=False)
         self._memory = PeakMemory(self._launcher.pid, setup.machine)
 
@@ -118,23 +117,22 @@ class _Trial:
 
     def _wait_for(self, done: Callable[[], bool], what: str) -> None:
         while not done():
-            self._memory.look()
+            self._memory.update()
             if time.monotonic() > self._deadline:
                 message = f"timed out after {self._setup.timeout:g} s, waiting for {what}"
                 raise TrialError(message, "raise --timeout; a server needs --request or --client", self._last_output())
 
     def _run_to_end(self) -> Sample:
         launcher = self._launcher
-        self._wait_for(lambda: launcher.wait(_LOOK_INTERVAL), "the workers to end")
+        self._wait_for(lambda: launcher.wait(_POLL_INTERVAL), "the workers to end")
         if launcher.status:
             raise self._launch_failed()
         began = trial_launcher.read_record(self._folder).began or launcher.began
-        return self._read(
-            launcher.ended - began, [(f"worker {rank}", text) for rank, text in self._worker_outputs().items()]
-        )
+        outputs = [(f"worker {rank}", text) for rank, text in self._worker_outputs().items()]
+        return self._read(launcher.ended - began, outputs)
 
     def _ask_once_serving(self, question: str) -> control.Message:
-        self._wait_for(lambda: self._still_up(_LOOK_INTERVAL) and self._all_serve(), "every worker to serve")
+        self._wait_for(lambda: self._still_up(_POLL_INTERVAL) and self._all_serve(), "every worker to serve")
         return control.ask(self._launcher.pid, {"ask": question}, self._setup.timeout)
 
     def _run_client(self, argv: list[str], follow: Callable[[Child], None] = lambda client: None) -> Child:
@@ -151,9 +149,8 @@ class _Trial:
             client.stop(1.0)
         self._still_up(0)
         if client.status:
-            raise TrialError(
-                f"the client exited with status {client.status}", "run it by hand to see why", client.output
-            )
+            message = f"the client exited with status {client.status}"
+            raise TrialError(message, "run it by hand to see why", client.output)
         return client
 
     def _serve_client(self) -> Sample:
@@ -186,7 +183,7 @@ class _Trial:
         )
 
     def _addresses(self) -> list[tuple[str, int]]:
-        """Return an address for each worker. Only those that this launch listens on are ever asked."""
+        """Return the address at which each worker listens, so that requests go only to this launch."""
         chosen = []
         for own in self._ask_once_serving("addresses")["addresses"]:
             named = [address for address in own if address[1] == self._setup.port] or own
@@ -206,7 +203,7 @@ class _Trial:
                 steps.append(json.loads(line)["step"])
                 self._setup.show_step(self._arm, steps[-1])
 
-        client = self._run_client(own_program(http_load.__name__, order_file), follow)
+        client = self._run_client(module_command(http_load.__name__, order_file), follow)
         last = json.loads(client.output.splitlines()[-1])
         if "error" in last:
             message, hint, answer = last["error"]
@@ -231,7 +228,7 @@ class _Trial:
         # A worker that logs each request must not stall on a full pipe, so the launcher is read often.
         for _ in range(10):
             self._still_up(0)
-            if client.wait(_LOOK_INTERVAL / 10):
+            if client.wait(_POLL_INTERVAL / 10):
                 return True
         return False
 

@@ -1,4 +1,4 @@
-"""The launcher of one trial. It takes its launch as values, and leaves a record of how that went."""
+"""Run the launch of one trial in a process of its own. It reads a pickled launch, and writes a record of the end."""
 
 import json
 import pickle
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from cpulaunch.bench.trial.child import own_program
+from cpulaunch.bench.trial.child import module_command
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs.job import Asked
@@ -17,7 +17,7 @@ from cpulaunch.linux import signals
 
 
 class Record(NamedTuple):
-    """What a trial's launcher knows when it ends."""
+    """A record holds the start time and the errors of a trial's launch."""
 
     began: float | None = None  # when its first worker started, on the monotonic clock
     errors: tuple[str, ...] = ()
@@ -29,11 +29,11 @@ def command_for(asked: Asked, folder: Path) -> list[str]:
     """Return the command that runs a launch, with each worker's output and the record going to a private `folder`."""
     settings = asked.settings._replace(logging=Logging(prefix=True, log_dir=str(folder)))
     (folder / "launch.pickle").write_bytes(pickle.dumps(asked._replace(settings=settings)))
-    return own_program(__name__, folder)
+    return module_command(__name__, folder)
 
 
 def read_record(folder: Path) -> Record:
-    """A launcher that was killed has left none."""
+    """Return the record that the launcher wrote, or an empty one if it was killed first."""
     try:
         return Record(**json.loads((folder / "record.json").read_text()))
     except (FileNotFoundError, json.JSONDecodeError):

@@ -1,4 +1,4 @@
-"""`tune`'s search: race the layouts, then in spare time the libraries on the best, and confirm on fresh rounds."""
+"""Search for the fastest launch: compare layouts, then libraries on the best layout, then confirm in new rounds."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from cpulaunch.core.model import Note, counted
 from cpulaunch.errors import TrialError
 
 _SURVIVING_FRACTION = 1 / 4
-_HOPELESS = 0.75  # of the leader's score
+_DROP_BELOW = 0.75  # of the leader's score
 _CLOSE = 0.95  # of the leader's score
 _FEWEST_ROUNDS = 2
 _FAILURES_BEFORE_GIVING_UP = 3
@@ -22,14 +22,14 @@ _MORE_TIME = "raise --budget"
 
 
 class _Merit(NamedTuple):
-    """How good a candidate is. Any within the latency limit compares greater than all that are over it."""
+    """A merit ranks a candidate. Any within the latency limit compares greater than all that are over it."""
 
     meets_latency: bool
     score: float  # over the limit, the inverse of the latency
 
 
 class Search:
-    """Fills in `results`. The trial and the clock are passed in, so that a simulated machine can stand in."""
+    """A search fills in `results`. The trial and the clock are passed in, so that tests can simulate a machine."""
 
     def __init__(
         self,
@@ -39,14 +39,14 @@ class Search:
         clock: Callable[[], float],
         budget: float,
         rounds: int,
-        recorded: Callable[[], None] = lambda: None,
+        on_sample: Callable[[], None] = lambda: None,
         mirrored: Callable[[Choice, Sample], Choice | None] = lambda choice, sample: None,
     ) -> None:
         self._mirrored = mirrored
         self._results = results
         self._make_arm = make_arm
         self._trial = trial
-        self._recorded = recorded
+        self._on_sample = on_sample
         self._clock = clock
         self._budget = budget
         self._deadline = clock() + budget
@@ -66,7 +66,7 @@ class Search:
         best, untried_layouts = ranked[0], self._untried
         variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
         # Three finalists may then need all their rounds.
-        leader = self._race([best, *variants], lambda _: self._affords(1 + 3 * self._rounds))[0]
+        leader = self._race([best, *variants], lambda _: self._has_time_for(1 + 3 * self._rounds))[0]
         finalists = dict.fromkeys([leader, *ranked[:2]])
         arms = [self._arm(choice) for choice in reversed(finalists)]
         self._confirm(self._with_simpler_rival(arms))
@@ -90,22 +90,22 @@ class Search:
         finally:
             self._durations.append(self._clock() - began)
 
-    def _affords(self, trials: int, spare: float = 0.0) -> bool:
+    def _has_time_for(self, trials: int, spare: float = 0.0) -> bool:
         each = sum(self._durations) / max(1, len(self._durations))
         return self._clock() + max(self._durations, default=0) + (trials - 1) * each <= self._deadline - spare
 
-    def _may_try_layout(self, is_first_look: bool) -> bool:
-        """Keep time to confirm two finalists: in all their rounds, or else in as many as a part of the budget holds."""
-        if not self._results.explored or self._affords(1 + 2 * self._rounds):
+    def _may_try_layout(self, is_first_trial: bool) -> bool:
+        """Return whether one more trial leaves time to confirm two finalists, if need be in fewer rounds."""
+        if not self._results.explored or self._has_time_for(1 + 2 * self._rounds):
             return True
-        if is_first_look and len(self._results.explored) == 1:
-            return self._affords(1)  # There is no winner to confirm yet.
-        return self._affords(1, spare=self._budget * (1 / 3 if is_first_look else 2 / 3)) and self._affords(
+        if is_first_trial and len(self._results.explored) == 1:
+            return self._has_time_for(1)  # There is no winner to confirm yet.
+        return self._has_time_for(1, spare=self._budget * (1 / 3 if is_first_trial else 2 / 3)) and self._has_time_for(
             1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
         )
 
     def _race(self, choices: Sequence[Choice], may_try: Callable[[bool], bool]) -> list[Choice]:
-        """Try each once, and then again and again the best quarter. Return the last few, best first."""
+        """Try each choice once, then keep retrying the best quarter. Return the last few, best first."""
         explored = self._results.explored
         racing = list(choices)
         laps = 1
@@ -125,8 +125,8 @@ class Search:
             if not ranked:
                 raise self._last_failure
             lead = self._merit(ranked[0])
-            hopeless_below = _Merit(lead.meets_latency, lead.score * _HOPELESS)
-            close = [choice for choice in ranked if self._merit(choice) >= hopeless_below]
+            drop_below = _Merit(lead.meets_latency, lead.score * _DROP_BELOW)
+            close = [choice for choice in ranked if self._merit(choice) >= drop_below]
             if len(close) == 1 or (len(ranked) <= 2 and laps > 1):
                 return ranked
             survivors = max(2, ceil(len(ranked) * _SURVIVING_FRACTION))
@@ -134,8 +134,8 @@ class Search:
             laps += 1
 
     def _is_too_large(self, choice: Choice) -> bool:
-        is_open = self._most_workers < inf and choice.name not in self._results.left_out
-        return is_open and self._arm(choice).jobs > self._most_workers
+        may_be_too_large = self._most_workers < inf and choice.name not in self._results.left_out
+        return may_be_too_large and self._arm(choice).jobs > self._most_workers
 
     def _merit(self, choice: Choice) -> _Merit:
         samples = self._results.explored[choice.name]
@@ -151,11 +151,11 @@ class Search:
             self._drop(choice.name, error)
             return None
         self._results.explored.setdefault(choice.name, []).append(sample)
-        self._recorded()
+        self._on_sample()
         return sample
 
     def _drop(self, name: str, error: TrialError) -> None:
-        """Many workers may not fit in memory, and that is an answer. A command that never works is not."""
+        """Leave out a candidate that failed. Raise the error if several have failed and none has worked."""
         self._last_failure = error
         results = self._results
         results.explored.pop(name, None)
@@ -169,24 +169,22 @@ class Search:
             raise error
 
     def _with_simpler_rival(self, finalists: list[Arm]) -> list[Arm]:
-        """A simpler launch that lost the search by a little may have lost by luck, so it gets fresh rounds too."""
+        """Return the finalists, plus a simpler launch that lost by so little that it may have been luck."""
         results = self._results
         lead = max(mean_score(results.explored[arm.name]) for arm in finalists)
-        close = []
-        for name, samples in results.explored.items():
-            if results.meets_latency(samples) and mean_score(samples) >= lead * _CLOSE:
-                close.append(results.arms[name])
+        within = {name: samples for name, samples in results.explored.items() if results.meets_latency(samples)}
+        close = [results.arms[name] for name, samples in within.items() if mean_score(samples) >= lead * _CLOSE]
         simplest = min([*finalists, *close], key=_complexity)
-        if simplest in finalists or not self._affords((len(finalists) + 1) * _FEWEST_ROUNDS):
+        if simplest in finalists or not self._has_time_for((len(finalists) + 1) * _FEWEST_ROUNDS):
             return finalists
         return [simplest, *finalists]
 
     def _confirm(self, arms: list[Arm]) -> None:
-        """The search favours lucky samples, so the verdict rests on new ones alone."""
+        """Run the finalists in new rounds. Only these decide, because the search favours lucky samples."""
         done = 0
-        while arms and done < self._rounds and self._affords(len(arms)):
+        while arms and done < self._rounds and self._has_time_for(len(arms)):
             try:
-                run_round(arms, done, self._timed, self._results.samples, self._recorded)
+                run_round(arms, done, self._timed, self._results.samples, self._on_sample)
                 done += 1
             except TrialError as error:
                 self._drop(self._last_tried, error)
@@ -199,7 +197,7 @@ class Search:
 
 
 def _complexity(arm: Arm) -> tuple[int, int]:
-    """Fewer options are simpler, and then fewer workers, each of which holds a model."""
+    """Return a sort key that puts fewer options first, and then fewer workers, each of which holds a model."""
     return sum(word.startswith("--") for word in arm.options), len(arm.plan.get("workers", ()))
 
 
@@ -209,7 +207,7 @@ def recommended(results: Results) -> Arm | None:
 
 
 def tied_for_fastest(results: Results) -> list[Arm]:
-    """List them within the latency limit, fastest first: by fresh rounds if there were any, else by the search."""
+    """List the arms within the latency limit that tie for fastest, by the final rounds or else by the search."""
     fresh = results.samples if all(results.samples.values()) else {}
     others = {name: samples for name, samples in results.explored.items() if name not in fresh}
     for samples in fresh, others:

@@ -15,7 +15,7 @@ _OVERLOADED = "over-quota", "shared-cpus", "threads-exceed-cpus"
 
 
 class Choice(NamedTuple):
-    """A few launch options, and a name for them."""
+    """A choice is a named set of launch options that `tune` can try."""
 
     name: str
     options: tuple[str, ...]
@@ -95,10 +95,7 @@ def _worker_counts(machine: Machine, request: Request) -> list[int]:
     power = 1
     while power <= most:
         nearest = min(even, key=lambda count: max(count / power, power / count))
-        if 0.7 < nearest / power < 1.4:
-            counts.add(nearest)
-        else:
-            counts.add(power)
+        counts.add(nearest if 0.7 < nearest / power < 1.4 else power)
         power *= 2
     return sorted(count for count in counts if count <= most)
 

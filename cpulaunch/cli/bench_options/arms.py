@@ -1,13 +1,12 @@
 """Make arms from launch options, checking each as a launch would before anything is measured."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from cpulaunch.bench.results import Arm, without_values
-from cpulaunch.bench.trial.checkouts import Checkout, require_own_python
+from cpulaunch.bench.trial.checkouts import Checkout, inside, require_own_python
 from cpulaunch.bench.trial.trial import Launch
 from cpulaunch.cli import launch
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
@@ -69,7 +68,7 @@ def as_words(given: Given) -> tuple[str, ...]:
 
 def require_program(prepared: Prepared, checkout: Checkout | None = None) -> None:
     first_job = next(iter(prepared.started.values()))
-    with checkout.entered() if checkout else nullcontext():
+    with inside(checkout):
         executables.require(first_job.command[0], first_job.environ)
         if checkout:
             require_own_python(checkout, first_job.command)
@@ -86,7 +85,7 @@ def _stored_notes(prepared: Prepared) -> Iterator[Note]:
 def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     """Return the plan with the name of each variable, and only the values that the launcher computed."""
     plan = prepared._replace(notes=tuple(_stored_notes(prepared))).document()
-    del plan["memory"]  # It is the moment's, and no part of an arm.
+    del plan["memory"]  # Free memory changes from moment to moment, and does not describe the arm.
     shown = _COMPUTED - dict(prepared.settings.environment.env).keys()
     for worker in plan["workers"]:
         worker["env"] = {name: value if name in shown else None for name, value in worker["env"].items()}
@@ -94,7 +93,7 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
 
 
 def _asked(given: Given, checkout: Checkout | None) -> Asked:
-    """In a checkout, a script runs on the Python of its PATH, even under `python -m cpulaunch`."""
+    """Return the launch that the options ask for. In a checkout, it uses that checkout's paths and Python."""
     if checkout:
         env = [(name, checkout.moved(value)) for name, value in given.values.get("env", ())]
         given = given.without(["env"]).plus({"python": given.values.get("python"), "env": env})
@@ -103,7 +102,7 @@ def _asked(given: Given, checkout: Checkout | None) -> Asked:
 
 
 class ArmMaker:
-    """Holds the launch options that were given, and what each arm that it has made launches."""
+    """This makes arms from the given launch options, and keeps each arm's launch in `launches`."""
 
     def __init__(self, context: click.Context, *, searches_count: bool = False) -> None:
         given = read_given(context)
@@ -128,11 +127,11 @@ class ArmMaker:
         return notes
 
     def prepared(self, given: Given, checkout: Checkout | None = None) -> Prepared:
-        with checkout.entered() if checkout else nullcontext():
+        with inside(checkout):
             return prepare(Sysroot(), _asked(given, checkout))
 
     def peer(self, name: str, command: str) -> Arm:
-        """A peer is one plain copy of a shell, so that it is watched and stopped as any arm is."""
+        """Return an arm that runs a shell command as one plain worker, to be watched and stopped like any arm."""
         listen = self.asked.settings.serving.listen
         if "{port}" in command and not (listen and listen.port):
             raise UsageError("{port} in --peer has no value", "give --listen a port other than 0")

@@ -1,8 +1,8 @@
-"""`bench` as a gate: its options, the older version's arms, and the comparisons."""
+"""Run the gate, which is the regression check of `bench`: its options, the older version's arms, and comparisons."""
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 
 from cpulaunch.bench.gate import baseline, result_file, same_install, versions
 from cpulaunch.bench.measure import require_one_unit
@@ -40,7 +40,7 @@ def options() -> list[Option]:
 
 
 class Gate:
-    """Checks its options at once, so that a mistake wastes no run."""
+    """The gate checks a run for regressions. It validates its options when it is made, before anything is measured."""
 
     def __init__(self, values: Values) -> None:
         self._values = values
@@ -59,12 +59,11 @@ class Gate:
         for report in filter(values.get, ("svg", "markdown")):
             if values["baseline"] and os.path.realpath(values[report]) == os.path.realpath(values["baseline"]):
                 raise UsageError(f"--{report} would overwrite the baseline", "give it a file of its own")
-        self._repository = (
-            None if values["against_ref"] is None else checkouts.Repository(values["against_ref"].strip())
-        )
+        ref = values["against_ref"]
+        self._repository = None if ref is None else checkouts.Repository(ref.strip())
 
     def read_baseline(self, results: Results) -> int | None:
-        """Return the percentile that the built-in client must keep to, for its figures to compare."""
+        """Load the baseline into `results`. Return its latency percentile, which this run must use as well."""
         path = self._values["baseline"]
         results.max_regression = self.limit if self._is_asked_for else None
         if path is not None and not os.path.lexists(path):
@@ -77,7 +76,7 @@ class Gate:
     def add_older_version(
         self, results: Results, maker: ArmMaker, launches: dict[str, Given], kept: ExitStack, say: Callable[[str], None]
     ) -> None:
-        """Put before each of these arms one that launches the older version in the same way."""
+        """Insert before each arm in `launches` an arm that launches the older version in the same way."""
         old = new = None
         if self._repository:
             old, new = self._check_out(self._repository, results, kept, say)
@@ -137,5 +136,5 @@ class Gate:
 
 def _origins(maker: ArmMaker, command: tuple[str, ...], checkout: Checkout | None) -> dict[str, str]:
     project, job = os.getcwd(), maker.prepared(maker.common._replace(command=command), checkout).jobs[0]
-    with checkout.entered() if checkout else nullcontext():
+    with checkouts.inside(checkout):
         return same_install.origins(job, project)

@@ -95,7 +95,7 @@ def _interrupt(number: int, _: FrameType | None) -> None:
 
 
 class Session:
-    """One run of `bench` or `tune`."""
+    """A session runs the trials of one `bench` or `tune`, shows their progress, and writes the reports."""
 
     def __init__(self, verb: str, values: Values, maker: ArmMaker, budget: float = inf) -> None:
         base, machine = maker.base, maker.base.machine
@@ -126,10 +126,10 @@ class Session:
             self._show_step,
         )
         self._launches = maker.launches
-        self._console = Console(settings.logging.quiet)
+        self.console = Console(settings.logging.quiet)
         self._shows_bar = not settings.logging.quiet and os.isatty(2)
-        self._advance: Callable[[str, int], None] = lambda line, _: self._console.say(line)
-        self._precious: str | None = None
+        self._advance: Callable[[str, int], None] = lambda line, _: self.console.say(line)
+        self._baseline_path: str | None = None
         self.percentile: int | None = None  # of the built-in client: the baseline's, or else the first trial's
         for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
             signal.signal(number, _interrupt)
@@ -143,9 +143,9 @@ class Session:
         self.results.max_latency = limit
         self.results.date = datetime.now(timezone.utc).isoformat(timespec="seconds")
 
-    def protect(self, path: str) -> None:
-        """Let no unfinished run replace this file."""
-        self._precious = os.path.realpath(path)
+    def protect_baseline(self, path: str) -> None:
+        """Mark the baseline's file, so that only a complete run can overwrite it."""
+        self._baseline_path = os.path.realpath(path)
 
     def trial(self, arm: Arm, remark: str = "") -> Sample:
         setup, results = self._setup, self.results
@@ -163,24 +163,18 @@ class Session:
         self._advance(f"{arm.name}: {'over the limit' if sample.over_limit else figure}{remark}", 1)
         return sample
 
-    def say(self, line: str) -> None:
-        self._console.say(line)
-
     def _show_step(self, arm: Arm, step: dict[str, Any]) -> None:
-        outcome = (
-            f"{step['failed']} failed"
-            if step["failed"]
-            else f"p{step['percentile']} {summary.figure(step['latency'])} ms"
-        )
+        latency = f"p{step['percentile']} {summary.figure(step['latency'])} ms"
+        outcome = f"{step['failed']} failed" if step["failed"] else latency
         self._advance(f"{arm.name}: at {summary.figure(step['rate'])} requests/s, {outcome}", 0)
 
-    def recorded(self) -> None:
-        """Keep the JSON up to date, so that even a KILL loses no sample."""
+    def save_progress(self) -> None:
+        """Write the JSON report of the samples so far, so that even a KILL loses none."""
         if "json" in self._paths and not files.is_stream(self._paths["json"]):
             self._write("json")
 
     def _write(self, kind: str) -> None:
-        if self.results.complete or os.path.realpath(self._paths[kind]) != self._precious:
+        if self.results.complete or os.path.realpath(self._paths[kind]) != self._baseline_path:
             files.write_whole(self._paths[kind], _RENDERERS[kind](self.results).encode())
 
     @contextlib.contextmanager

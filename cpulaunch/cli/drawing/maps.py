@@ -34,7 +34,7 @@ def table(rows: Sequence[Sequence[str]], header: bool = True) -> list[str]:
 
 
 def note_lines(notes: Iterable[Note]) -> list[str]:
-    """Return a blank line and then a line a note, or nothing if there are none."""
+    """Return a blank line and then one line for each note, or nothing if there are none."""
     lines = []
     for note in notes:
         colour = "yellow" if note.warning else None
@@ -140,7 +140,7 @@ def _legend(rows: dict[int, list[str]]) -> str:
 
 
 def limit_rows(machine: Machine) -> Iterator[tuple[str, str, str]]:
-    """Say what may be used, and what limits it."""
+    """Yield table rows for the CPUs and memory that may be used, and for what limits them."""
     cores = len(cores_within(machine, machine.allowed))
     yield "allowed", str(machine.allowed), f"{counted(len(machine.allowed), 'CPU')} on {counted(cores, 'core')}"
     yield from machine.limits

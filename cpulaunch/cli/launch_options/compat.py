@@ -74,7 +74,7 @@ def _name(flag: str) -> str:
 
 
 def translate(flags: Values, variables: Values) -> tuple[Values, list[Note]]:
-    """Rewrite the options in cpulaunch's own terms. A flag beats a variable, under whichever name."""
+    """Rewrite the options in cpulaunch's own terms. A flag overrides a variable, even one with another name."""
     from_flags, flag_notes = _translate(flags)
     from_variables, variable_notes = _translate(variables)
     # A mode among the flags beats the variables' counts, and a count among the flags beats their mode.

@@ -16,7 +16,7 @@ from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS
 Row = tuple[str, Any, str]
 
 _SECONDS = types.Number("seconds", most=86400)
-_PATIENCE = types.Number("seconds", zero=False, most=86400)
+_POSITIVE_SECONDS = types.Number("seconds", zero=False, most=86400)
 _UNSET_COUNT = "-1", "0"
 _POLICY = Policy()
 
@@ -27,11 +27,7 @@ _TABLE: dict[str, list[Row]] = {
             types.WorkerCount("n", 1, MAX_WORKERS, _UNSET_COUNT),
             "How many workers, or auto for all that fit. Default: 1.",
         ),
-        (
-            "--ncores-per-instance",
-            types.Whole("k", 1, ID_LIMIT, _UNSET_COUNT),
-            "Give each worker exactly K cores.",
-        ),
+        ("--ncores-per-instance", types.Whole("k", 1, ID_LIMIT, _UNSET_COUNT), "Give each worker exactly K cores."),
         ("--rank", types.Whole("r", 0, MAX_WORKERS - 1, ["-1"]), "Plan all N workers, start only worker R."),
         ("--core-list", types.id_list(CpuSet), "Use these CPUs, siblings too if listed: 0-3,8."),
         ("--node-id", types.id_list(NodeSet), "Use these NUMA nodes."),
@@ -70,7 +66,11 @@ _TABLE: dict[str, list[Row]] = {
         ("--ready-timeout", _SECONDS, f"Wait for a new worker to serve. Default: {_POLICY.ready_timeout:g}."),
         ("--replace", REPLACEMENTS, "Start a successor before its predecessor stops, or after."),
         ("--health", types.URL_PATH, "Ask each worker for this path, and kill one that hangs."),
-        ("--health-timeout", _PATIENCE, f"Hung after this long with no 2xx. Default: {Serving().health_timeout:g}."),
+        (
+            "--health-timeout",
+            _POSITIVE_SECONDS,
+            f"Hung after this long with no 2xx. Default: {Serving().health_timeout:g}.",
+        ),
         ("--notify", None, "A worker serves once it sends READY=1 to NOTIFY_SOCKET."),
         ("--ready-after", _SECONDS, "A worker serves once it has run this long."),
         ("--max-memory", types.SIZE, "Replace a worker that grows past this: 512M, 2G."),

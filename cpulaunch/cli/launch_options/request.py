@@ -122,7 +122,7 @@ def interpret(given: Given) -> Asked:
 
 
 def _settle_address(values: Values, command: tuple[str, ...]) -> list[Note]:
-    """Fill in what follows from where clients come, and refuse what cannot be served there."""
+    """Add the listening address and what follows from it to `values`. Refuse options that cannot work with it."""
     passed_in, notes = endpoints.passed_in(os.environ)
     if passed_in:
         if "listen" in values:
@@ -142,7 +142,7 @@ def _settle_address(values: Values, command: tuple[str, ...]) -> list[Note]:
 
 
 def _without_conflicts(given: Given) -> Given:
-    """Of two options that exclude each other, a flag beats a variable. Two of a kind are an error."""
+    """Drop each variable that conflicts with a flag. Two flags or two variables that conflict are an error."""
     for first, second in _EXCLUSIVE:
         if first in given.values and second in given.values:
             weaker = given.variables.keys() & {first, second}

@@ -17,7 +17,7 @@ _SYNONYMS = {"N": "NINSTANCES", "WORKERS": "NINSTANCES", "NUM_WORKERS": "NINSTAN
 
 
 def misspelt(environ: Mapping[str, str], known: Iterable[str]) -> list[Note]:
-    """Warn of each name that is close to a known one, and mention the others. A value may be a secret."""
+    """Return a note for each unknown variable, with a known name that is close. Values, maybe secret, are not shown."""
     names = set(known)
     options = [name.removeprefix(_PREFIX) for name in sorted(names)]
     notes = []

@@ -44,6 +44,6 @@ def test_a_costly_reading_is_repeated_rarely(monkeypatch):
     monkeypatch.setattr(usage, "proportional_bytes", costly)
     peak = memory.PeakMemory(os.getpid(), Machine(CpuSet(), CpuSet(), ()))
     for _ in range(600):
-        peak.look()
+        peak.update()
         clock[0] += 0.1
     assert 10 <= len(readings) <= 12  # 1% of a minute

@@ -12,7 +12,7 @@ MARGIN = 20
 LINE = 19  # the height of a line of text
 CHARACTER = 7.6  # a generous average width, in pixels
 SMALL_CHARACTER = 6.9
-LONGEST_NAME = 46  # which holds all but the longest of tune's
+LONGEST_NAME = 46  # characters, enough for nearly every name that tune makes
 STYLE = """
 text{font-family:system-ui,sans-serif;font-size:13px;fill:#1f2328} .title{font-size:15px;font-weight:600}
 .strong{font-weight:600} .small{font-size:11px} .quiet{fill:#59636e;font-size:12px} .card{fill:#fff;stroke:#d1d9e0}

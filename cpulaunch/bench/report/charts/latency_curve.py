@@ -9,11 +9,12 @@ from cpulaunch.bench.results import Results
 
 _LEFT, _RIGHT = MARGIN + 52, WIDTH - MARGIN - 10
 _TOP, _BOTTOM = 40, 190
+_CAPTION = "a dot for each step, and a line for their mean"
 _HIGHEST = 2.5  # times the limit
 
 
 def panels(results: Results) -> Iterator[Panel]:
-    """All share their axes, so that they can be compared."""
+    """Yield a panel for each arm. All have the same axes, so that they can be compared."""
     curves = rates.curves(results)
     for name, points in curves.items():
         yield _panel(results, name, points, max(point.rate for each in curves.values() for point in each))
@@ -31,9 +32,7 @@ def _panel(results: Results, name: str, points: list[rates.Point], top_rate: flo
 
     title = f"{drawing.clipped(name, drawing.LONGEST_NAME)}: {rates.percentile(results)} in ms against requests/s"
     shapes = [text(MARGIN, _TOP - 16, title, "strong")]
-    shapes += [
-        text((_LEFT + _RIGHT) / 2, _BOTTOM + 32, "a dot for each step, and a line for their mean", "quiet", "middle")
-    ]
+    shapes += [text((_LEFT + _RIGHT) / 2, _BOTTOM + 32, _CAPTION, "quiet", "middle")]
     for tick in x_ticks:
         shapes += [line(x(tick), _TOP, x(tick), _BOTTOM, "grid")]
         shapes += [text(x(tick), _BOTTOM + 16, summary.figure(tick), "quiet", "middle")]

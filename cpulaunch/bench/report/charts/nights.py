@@ -1,4 +1,4 @@
-"""Each arm, night by night."""
+"""Draw each arm's value in this run and in the earlier runs of the baseline."""
 
 from collections.abc import Sequence
 

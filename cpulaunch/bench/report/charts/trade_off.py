@@ -1,4 +1,4 @@
-"""`tune`'s candidates by throughput and latency. The labels stand in a column, so that a crowd cannot hide one."""
+"""Plot `tune`'s candidates by throughput and latency. The labels form a column, so that they never overlap."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def panel(results: Results) -> Panel:
     labels_left = max(WIDTH * 0.4, WIDTH - MARGIN - max(map(len, labels)) * _LABEL_CHARACTER)
     right = labels_left - 36
     bottom = _TOP + max(_LEAST_HEIGHT, _LABEL_HEIGHT * len(points))
-    # A time is no throughput where the number of workers differs, so those are drawn against the best.
+    # Times do not compare between different numbers of workers, so draw them as a percentage of the best speed.
     heights = [point.value if measure.is_rate else 100 * point.speed for point in points]
     y_ticks = drawing.ticks(max(heights)) if measure.is_rate else [0, 25, 50, 75, 100]
     x_ticks = drawing.ticks(max(point.latency or 0 for point in points), most=4)
