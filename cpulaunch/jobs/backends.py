@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,8 +18,6 @@ from cpulaunch.linux import trial_run
 
 NOT_INSTALLED = "it is not installed"
 MEMORY_REMEDY = "install numactl, and in a container add --cap-add SYS_NICE"
-
-Meanwhile = Callable[[], None] | None  # other work for the time that the trial runs take
 
 
 class Backend(NamedTuple):
@@ -54,14 +52,13 @@ def choose(
     programs: Iterable[str],
     settings: Settings,
     environ: Mapping[str, str],
-    meanwhile: Meanwhile,
 ) -> Backend:
     """Return the first backend that works for these workers and the programs that they run."""
     if settings.plain:
         return Backend("none" if workers[0].cpus == read_affinity(Sysroot()) else "syscall", policy)
     if settings.pinning.backend == "none":
         return Backend("none", policy)
-    backend = _first_that_works(machine, workers, policy, settings, environ, meanwhile)
+    backend = _first_that_works(machine, workers, policy, settings, environ)
     if backend.name in ("numactl", "taskset") and not settings.sysroot:
         for program in sorted(programs):
             path = executables.which(program, environ)
@@ -81,7 +78,6 @@ def _first_that_works(
     policy: str,
     settings: Settings,
     environ: Mapping[str, str],
-    meanwhile: Meanwhile,
 ) -> Backend:
     named = settings.pinning.backend != "auto"
     if named:
@@ -96,7 +92,7 @@ def _first_that_works(
         elif settings.sysroot:
             fault = None  # A dump's CPUs cannot be tried here.
         else:
-            fault = probe(backend, workers, environ, meanwhile)
+            fault = probe(backend, workers, environ)
         if fault is None:
             return backend._replace(notes=_memory_notes(machine, backend, faults.get("numactl")))
         if named:
@@ -117,9 +113,7 @@ def _memory_notes(machine: Machine, backend: Backend, fault: str | None) -> tupl
     return (Note("memory-unbound", f"memory is not bound to the workers' nodes ({why})", hint, warning=True),)
 
 
-def probe(
-    backend: Backend, workers: Sequence[Worker], environ: Mapping[str, str], meanwhile: Meanwhile = None
-) -> str | None:
+def probe(backend: Backend, workers: Sequence[Worker], environ: Mapping[str, str]) -> str | None:
     """Return why a backend does not work, or None if it does."""
     if backend.name != "syscall" and not executables.which(backend.name, environ):
         return NOT_INSTALLED
@@ -133,8 +127,6 @@ def probe(
         running = [(cpus, _start_trial(backend, cpus, nodes, environ)) for cpus, nodes in trials]
     except OSError as error:
         return f"it cannot be started ({error.strerror})"
-    if meanwhile:
-        meanwhile()
     faults = []
     for cpus, trial in running:
         fault, mask = trial.outcome()

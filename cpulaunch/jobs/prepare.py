@@ -34,7 +34,7 @@ def caller_environment() -> dict[str, str]:
     return environ
 
 
-def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: backends.Meanwhile = None) -> Prepared:
+def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False) -> Prepared:
     """Read the machine, plan, choose the backend and write the jobs. `to_start` also takes CPUs and a port."""
     settings, inherited = asked.settings, caller_environment()
     environ = inherited | dict(settings.environment.env)
@@ -57,7 +57,7 @@ def prepare(root: Sysroot, asked: Asked, *, to_start: bool = False, meanwhile: b
 
     started = [worker for worker in plan.workers if request.starts(worker.rank)]
     programs = {word for worker in started for word in _command(worker, plan, request, settings)[:1]}
-    backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ, meanwhile)
+    backend = backends.choose(machine, started, request.memory_policy, programs, settings, environ)
     notes = asked.notes + plan.notes + claim_notes + backend.notes
     if not settings.plain:
         given = dict(settings.environment.env)
