@@ -11,7 +11,7 @@ permissions:
 jobs:
   peers:
     runs-on: ubuntu-24.04 # The tests pass mpirun options of Open MPI 4.
-    timeout-minutes: 40
+    timeout-minutes: 90
     env:
       PIP_NO_CACHE_DIR: 1 # torch brings gigabytes of CUDA libraries, and the disk is small.
     steps:
@@ -25,4 +25,4 @@ jobs:
           init-shell: none
       - name: Allow user namespaces, in which tests mount files
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: .ci/run peers
+      - run: THOROUGH=1 .ci/run peers

@@ -1,6 +1,6 @@
 """The state of a supervised launch. The lifecycle alone changes it; the rest only read it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from signal import SIGTERM
 from typing import NamedTuple
@@ -12,6 +12,8 @@ DEFAULT_MAX_RESTARTS = 5
 HEALTHY_AFTER = 30.0  # a run this long ends a crash loop
 SETTLE = 0.2  # time for a connection that was just accepted to deliver its request
 POLL = 0.05
+SHORT_GRACE = 8.0
+DRAIN_PART = 0.75  # of a stop, at most, goes to the requests that are under way before a worker gets its signal
 
 # Names a slot. A rank will not do: while a successor starts beside its predecessor, the two have the same.
 SlotId = int
@@ -36,7 +38,7 @@ class Policy(NamedTuple):
     """The user's choices about supervision. Each field is the option of the same name."""
 
     supervise: bool = False
-    grace: float = 8.0
+    grace: float | None = None
     drain_timeout: float = 300.0
     signal_group: bool = False
     restart: str = "no"
@@ -48,6 +50,16 @@ class Policy(NamedTuple):
     keep_going: bool = False
     ready_after: float | None = None
     start: str | None = None
+
+    @property
+    def short_grace(self) -> float:
+        """The time from the signal to KILL, in a stop that the launcher has begun by itself."""
+        return SHORT_GRACE if self.grace is None else self.grace
+
+    @property
+    def requested_grace(self) -> float:
+        """The same in a stop that a signal has asked for. Docker, Kubernetes and systemd send a KILL of their own."""
+        return max(SHORT_GRACE, self.drain_timeout) if self.grace is None else self.grace
 
     @property
     def time_to_serve(self) -> float:
@@ -94,11 +106,12 @@ class State(NamedTuple):
     change: Change | None = None
     stop_deadline: float | None = None
     stop_requested: bool = False
+    grace: float = 0.0  # of the stop
     interrupted: bool = False
     hung_up: bool = False
     status: int = 0
     failed: tuple[tuple[int, int], ...] = ()  # the rank and status of each failure that --keep-going has passed over
-    drains: bool = False  # workers have a port, so each answers what it owes before it is signalled
+    drains: bool = False  # workers have a port, so the requests that are under way delay their signal
     has_served: bool = False  # all of them have, at once
 
     @property
@@ -145,6 +158,13 @@ class Connection(NamedTuple):
     last_received: float
     has_sent: bool = True
     has_received: bool = True
+
+
+class Held(NamedTuple):
+    """The connections that a worker has accepted, and whether the process that has them survives a TERM."""
+
+    connections: Sequence[Connection] = ()
+    handles_term: bool = False
 
 
 def in_a_row(count: int, lived: float) -> int:

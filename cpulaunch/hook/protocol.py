@@ -136,6 +136,11 @@ class Order(Record):
     blocked: "list[int]"  # signals
 
 
+def leaving_address(launcher: str, secret: str) -> str:
+    """Name the abstract socket that exists while a worker is being retired. Anyone can list such names."""
+    return f"\0{launcher}/leaving/{secret[:8]}"
+
+
 def decode(text: str) -> Record:
     """Parse a record of any class. Raise ValueError for text that `encode` has not written."""
     import json

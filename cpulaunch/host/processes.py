@@ -44,7 +44,16 @@ def arguments(pid: int) -> list[str]:
 
 
 def ignored_signals(pid: int) -> set[int]:
-    _, found, rest = read(pid, "status").partition(b"SigIgn:")
+    return _signals(pid, b"SigIgn:")
+
+
+def survives(pid: int, number: int) -> bool:
+    """Return whether a process catches or ignores a signal."""
+    return number in _signals(pid, b"SigCgt:") | ignored_signals(pid)
+
+
+def _signals(pid: int, field: bytes) -> set[int]:
+    _, found, rest = read(pid, "status").partition(field)
     bits = int(rest.split()[0], 16) if found else 0
     return {number for number in range(1, bits.bit_length() + 1) if bits >> (number - 1) & 1}
 

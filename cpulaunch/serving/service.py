@@ -80,9 +80,10 @@ class Service:
             found.append([one.nearby[1][:2] for one in endpoints if told in (None, one.port)])
         return found
 
-    @property
-    def knows_a_port(self) -> bool:
-        return self._settings.serving.names_a_port or bool(self._addresses.ports)
+    def knows_a_port(self, state: State, or_their_own: bool) -> bool:
+        """Return whether there is a port to drain: one that is named or held, or one that the workers have opened."""
+        is_known = self._settings.serving.names_a_port or bool(self._addresses.ports)
+        return is_known or (or_their_own and bool(self._addresses.own_ports(state.ids(*UP))))
 
     @property
     def can_overlap(self) -> bool:
@@ -202,6 +203,9 @@ class Service:
 
     def follow(self, state: State) -> None:
         """Steer new connections to the workers that serve, and close the sockets that no worker will need."""
+        if self._handoff and state.drains:
+            for key in state.ids(*LEAVING):
+                self._handoff.mark_as_leaving(key)
         if not (self._addresses.ports or self.front.endpoint):
             return
         self.front.steer(state, self.verdicts(state))

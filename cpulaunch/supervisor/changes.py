@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from cpulaunch.core.model import Note, counted
@@ -77,14 +78,18 @@ class Changes:
             self._waiting.append(order)
 
     def keep_clients_waiting(self, state: State) -> None:
-        """Show each waiting command that the launch is alive, and name an old worker that is slow to leave."""
-        for key in state.ids(*LEAVING) - self._named_as_slow if state.change else ():
-            if time.monotonic() >= state.slots[key].since + _SLOW_TO_LEAVE:
+        """Show each waiting command that the launch is alive, and name a worker that is slow to leave."""
+        for key in state.ids(*LEAVING) - self._named_as_slow:
+            slot = state.slots[key]
+            if time.monotonic() >= slot.since + _SLOW_TO_LEAVE and slot.deadline < inf:
                 self._named_as_slow.add(key)
-                limit = f"for up to --drain-timeout ({state.policy.drain_timeout:g} s)"
-                self._say(
-                    self._active, f"waiting for the old worker {state.slots[key].rank} to finish, {limit}", "waiting"
+                limit = (
+                    f"{state.grace:g} s" if state.stopping else f"--drain-timeout ({state.policy.drain_timeout:g} s)"
                 )
+                line = (
+                    f"waiting for {'' if state.stopping else 'the old '}worker {slot.rank} to finish, for up to {limit}"
+                )
+                self._say(self._active, line, "waiting")
         for order in (self._active, *self._waiting):
             if order and order.client:
                 order.client.send_progress()

@@ -195,7 +195,8 @@ class Supervisor:
             self._dispatch(events.Paused(overrun))
 
     def _dispatch(self, event: Event) -> None:
-        if self._service.knows_a_port and not self._state.drains:
+        is_change = isinstance(event, events.ChangeRequested)
+        if not self._state.drains and self._service.knows_a_port(self._state, or_their_own=is_change):
             self._events.append(events.PortKnown())
         self._events.append(event)
         while self._events:

@@ -93,7 +93,7 @@ class _Trial:
             else:
                 sample = self._serve_client() if setup.measure.client else self._run_to_end()
         finally:
-            launcher.stop(self._settings.policy.grace + 5)
+            launcher.stop(self._settings.policy.short_grace + 5)
         if launcher.status and not (setup.measure.has_client and launcher.status in _STOPPED_BY_US):
             raise self._launch_failed()
         assert launcher.usage is not None

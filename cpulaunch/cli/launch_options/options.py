@@ -9,7 +9,7 @@ from cpulaunch.cli.base import Option
 from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
-from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, STARTS, Policy
+from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, SHORT_GRACE, STARTS, Policy
 from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, PROTOCOLS, Serving
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
@@ -56,8 +56,8 @@ _TABLE: dict[str, list[Row]] = {
     "Supervision": [
         ("--supervise", None, "Stay alive even for a single worker."),
         ("--start", STARTS, "How workers load. Default: as many at once as fit."),
-        ("--grace", _SECONDS, f"Time from a stop to KILL. Default: {_POLICY.grace:g}."),
-        ("--drain-timeout", _SECONDS, f"Time for a replaced worker to finish. Default: {_POLICY.drain_timeout:g}."),
+        ("--grace", _SECONDS, f"Time from a stop to KILL. Default: --drain-timeout; {SHORT_GRACE:g} after a failure."),
+        ("--drain-timeout", _SECONDS, f"Time for a worker to finish its requests. Default: {_POLICY.drain_timeout:g}."),
         ("--signal-group", None, "Send a stop to all of a worker's process group at once."),
         ("--keep-going", None, "Let the other workers finish when one fails."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),

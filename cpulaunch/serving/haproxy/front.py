@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Address
-from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State, Traffic
+from cpulaunch.core.supervision import DRAIN_PART, SETTLE, UP, Phase, SlotId, State, Traffic
 from cpulaunch.jobs.job import Prepared
+from cpulaunch.jobs.protocols import PROTOCOLS
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving import client_affinity
@@ -117,8 +118,22 @@ class HaproxyFront:
         if state.stopping and self._haproxy.is_silent:
             done = set(state.ids(Phase.DRAINING))  # A stop does not wait for an HAProxy that hangs.
         elif state.stopping and not self._has_finished(traffic, now):
-            done -= self._chosen.keys()
+            done = done - self._chosen.keys() | self._overdue(state, traffic, now)
         return frozenset(done)
+
+    def _overdue(self, state: State, traffic: Traffic, now: float) -> set[SlotId]:
+        """In a stop with an empty queue, return the workers whose open requests may end only at their signal.
+
+        Those are the streams of a server that handles TERM, and connections whose bytes HAProxy does not parse.
+        """
+        limit = state.policy.short_grace * DRAIN_PART
+        late = {key for key in state.ids(Phase.DRAINING) if now >= state.slots[key].since + limit}
+        if not PROTOCOLS[self._serving.protocol].is_parsed:
+            return late
+        held = self._addresses.connections_of(
+            () if traffic.queued else late, {one.port for one in self._chosen.values()}
+        )
+        return {key for key in held if held[key].handles_term}
 
     def unanswered(self, key: SlotId) -> int:
         return self._haproxy.traffic.active.get(key, 0)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State
+from cpulaunch.core.supervision import DRAIN_PART, UP, Phase, SlotId, State
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving import client_affinity
+from cpulaunch.serving import client_affinity, draining
 from cpulaunch.serving.kernel.load_steering import LoadSteering
 from cpulaunch.serving.readiness import judge
 from cpulaunch.serving.sockets.addresses import Addresses
@@ -51,6 +51,8 @@ class KernelFront:
     def steer(self, state: State, verdicts: Mapping[SlotId, judge.Verdict]) -> None:
         """Steer each port. With nobody serving, connections wait on the sockets where a worker has served before."""
         coming = state.ids(Phase.WAITING, *UP)
+        for public in self._addresses.for_clients.values() if state.stopping else ():
+            public.turn_clients_away()
         for port in [port for port in self._addresses.ports if isinstance(port, SteeredPort)]:
             sockets = {key: one for key, one in port.sockets.items() if key in coming}
             accepting = {key: verdicts[key] for key, one in sockets.items() if one.probe.accepted}
@@ -70,26 +72,33 @@ class KernelFront:
         self._by_load.follow([one for one in ports if isinstance(one, SteeredPort) and len(one.target_sockets()) > 1])
 
     def drain(self, state: State, now: float) -> frozenset[SlotId]:
-        """Return the workers whose queue is empty, and that have answered the requests that they had by then."""
-        emptied = {}
-        queues = [one for one in self._addresses.ports if isinstance(one, SharedQueue) and state.stopping]
-        is_queued = [one.turn_clients_away() for one in queues]
-        for key in state.ids(Phase.DRAINING):
-            sockets = self._addresses.lasting_sockets_of(key)
-            for one in sockets:
-                launchers_own = 0 if one.probe.accepted else 1
-                if any(is_queued) or one.waiting() > launchers_own:
-                    one.busy_at = now
-            emptied[key] = max([state.slots[key].since, *(one.busy_at for one in sockets)]) + SETTLE
-        ago = {key: now - moment for key, moment in emptied.items() if now >= moment}
-        watched = emptied.keys() | state.ids(Phase.STOPPING) & self._unanswered.keys()
-        ports = {endpoint.port for endpoint in self._addresses.for_clients} - {0}
+        """Return the workers that draining.py wants signalled."""
+        leaving = state.ids(Phase.DRAINING)
+        watched = leaving | state.ids(Phase.STOPPING) & self._unanswered.keys()
+        held = self._addresses.connections_of(watched, self._port_numbers(state, watched))
+        counts = {key: sum(one.has_received for one in held[key].connections) for key in watched}
+        self._unanswered = {key: count for key, count in counts.items() if count}
+        return frozenset(key for key in leaving if draining.is_done(self._progress(state, key, now), held[key]))
+
+    def _port_numbers(self, state: State, keys: frozenset[SlotId]) -> set[int]:
+        """Return the ports to drain. In a stop, a port that a worker has opened unseen may be no server's at all."""
         if self._base_port:
-            ports |= {self._base_port + state.slots[key].rank for key in watched}
-        held = self._addresses.connections_of(watched, ports)
-        self._unanswered = {key: count for key in watched if (count := sum(one.has_received for one in held[key]))}
-        limits = {key: state.slots[key].deadline - state.slots[key].since for key in ago}
-        return frozenset(key for key in ago if not any(judge.is_owed(one, ago[key], limits[key]) for one in held[key]))
+            return {self._base_port + state.slots[key].rank for key in keys}
+        if self._addresses.for_clients or state.stopping:
+            return {endpoint.port for endpoint in self._addresses.for_clients} - {0}
+        return {own.endpoint.port for ports in self._addresses.own_ports(keys).values() for own in ports}
+
+    def _progress(self, state: State, key: SlotId, now: float) -> draining.Drain:
+        slot, sockets = state.slots[key], self._addresses.lasting_sockets_of(key)
+        shared = (port for port in self._addresses.ports if isinstance(port, SharedQueue) and state.stopping)
+        is_queued = any(port.turn_clients_away() for port in shared)
+        for one in sockets:
+            launchers_own = 0 if one.probe.accepted else 1
+            if is_queued or one.waiting() > launchers_own:
+                one.busy_at = now
+        emptied = max([slot.since, *(one.busy_at for one in sockets)])
+        limit = state.policy.short_grace * DRAIN_PART if state.stopping else slot.deadline - slot.since
+        return draining.Drain(now - slot.since, now - emptied, limit, state.stopping)
 
     def unanswered(self, key: SlotId) -> int:
         return self._unanswered.get(key, 0)
@@ -100,7 +109,7 @@ class KernelFront:
             lent = port.sockets[key]
             if lent.has_served and (lost := lent.waiting() - lent.own_waiting) > 0:
                 message = f"a worker has ended, and so {counted(lost, 'connection')} that waited for it failed"
-                self._console.warn(f"{message}; --restart keeps them for a successor, and a longer --grace drains more")
+                self._console.warn(f"{message}; --restart keeps them for a successor, and --grace 60 drains for longer")
             port.discard(key)
         self._steer_by_load()
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from cpulaunch.core.supervision import Connection, SlotId
 
-_MOST_OF_A_SHARE, _MOST_AHEAD = 1.25, 16.0
 _QUEUED_EXTRA = 0.25
 _IN_USE_FOR = 1.0  # after a connection's last byte
 _BURST_GAP = 0.001  # connections closer than this are one burst
@@ -17,7 +16,6 @@ _LONGEST_MEMORY = 32  # of a burst, in lone connections
 # The kernel does not tell when a request ends. Looks grow rarer as the last arrival recedes.
 SHORTEST_TICK, _USUAL_TICK, _LONGEST_TICK = 0.01, 0.04, 0.25
 _SURVEY_INTERVAL, _QUIET_SURVEY = 0.5, 1.0
-_QUIET_AFTER = 60.0
 # The part of a CPU that choosing may take, for each worker and at most, and the seconds' worth that can be saved up.
 _PART_OF_A_CPU, _MOST_OF_A_CPU, _SAVED = 0.04, 0.5, 0.25
 
@@ -28,7 +26,6 @@ class Arrivals(NamedTuple):
     last_at: float = -inf
     burst: int = 1  # connections in the present burst
     last_burst: int = 1  # half of an earlier one, less one for each arrival since
-    ahead: Mapping[SlotId, float] = {}  # by how many connections each worker is over its share
 
 
 class Decision(NamedTuple):
@@ -57,12 +54,14 @@ def is_in_use(connection: Connection) -> bool:
     return connection.has_sent and min(connection.last_received, connection.last_sent) < _IN_USE_FOR
 
 
-def load(unanswered: int, queued: int, in_use: int) -> float:
+def load(unanswered: int, queued: int, in_use: int, overtaken: float = 0.0) -> float:
     """Weigh a worker's connections. Keep-alive ones may cost nothing, so any number weighs less than one request.
 
     One that is queued weighs a little more than one that was accepted, which may be finished and not yet closed.
+    A request counts as up to three once each other worker has `overtaken` it, by finishing several in its time.
     """
-    return unanswered + _QUEUED_EXTRA * queued + in_use / (in_use + 1)
+    long_request = 2 * (overtaken - 1) / (overtaken + 1) if overtaken > 1 else 0.0
+    return unanswered + _QUEUED_EXTRA * queued + in_use / (in_use + 1) + long_request
 
 
 def candidates(loads: Mapping[SlotId, float], burst: int) -> set[SlotId]:
@@ -77,31 +76,23 @@ def candidates(loads: Mapping[SlotId, float], burst: int) -> set[SlotId]:
     return chosen
 
 
-def after_arrival(
-    before: Arrivals, key: SlotId, workers: set[SlotId], count: int, began: float, now: float
-) -> Arrivals:
-    """Record that `count` connections have come, the first for worker `key`. Counting them lasted from `began`."""
-    due = _MOST_OF_A_SHARE / len(workers)
-    ahead = {one: max(0.0, before.ahead.get(one, 0.0) + (one == key) - due) for one in workers}
+def after_arrival(before: Arrivals, count: int, began: float, now: float) -> Arrivals:
+    """Record that `count` connections have come. Counting them lasted from `began` until `now`."""
     if began <= before.last_at + _BURST_GAP:
-        return Arrivals(now, before.burst + count, before.last_burst, ahead)
-    return Arrivals(now, count, max(min(before.burst // 2, _LONGEST_MEMORY), before.last_burst - 1), ahead)
+        return Arrivals(now, before.burst + count, before.last_burst)
+    return Arrivals(now, count, max(min(before.burst // 2, _LONGEST_MEMORY), before.last_burst - 1))
 
 
 def decide(ports: list[dict[SlotId, float]], arrivals: Arrivals, now: float) -> Decision | None:
     """Choose among the workers of each port, given their loads. None means an even spread until the next arrival."""
     loads, since = [one for port in ports for one in port.values()], now - arrivals.last_at
-    # A worker that fails at once always looks idle. So none gets much more than an even share.
-    allowed = [
-        {key: one for key, one in port.items() if arrivals.ahead.get(key, 0) < _MOST_AHEAD} or port for port in ports
-    ]
-    if not (since < _QUIET_AFTER and any(loads)) and (since > _LONGEST_TICK or allowed == ports):
+    if not any(loads):
         return None
     tick = min(max(SHORTEST_TICK if min(loads) else _USUAL_TICK, since / 4), _LONGEST_TICK)  # longer if one is idle
     is_in_burst = arrivals.burst > 2 and since < _BURST_GAP
     burst = max(1, arrivals.burst - 1 if is_in_burst else arrivals.burst // 2, arrivals.last_burst)
     next_look = arrivals.last_at + _BURST_GAP if is_in_burst else now + tick
-    return Decision([candidates(port, burst) for port in allowed], next_look, tick)
+    return Decision([candidates(port, burst) for port in ports], next_look, tick)
 
 
 def is_survey_due(surveyed_at: float, arrived_at: float, busy_since: float, now: float, is_arrival: bool) -> bool:

@@ -113,13 +113,15 @@ class LoadSteering:
         is_recent = (
             arrived is not None and now < self._counted_at + least_busy.SHORTEST_TICK and self._budget.credit < 0
         )
-        risen = sum(workloads[key].count(now) for key in workloads if key == arrived or not is_recent)
+        changes = {key: workloads[key].count(now) for key in workloads if key == arrived or not is_recent}
+        risen, finished = sum(max(0, one) for one in changes.values()), -sum(min(0, one) for one in changes.values())
+        for key in [key for key, change in changes.items() if change >= 0 and workloads[key].unanswered > change]:
+            workloads[key].overtaken += finished / (len(workloads) - 1)
         self._counted_at = self._counted_at if is_recent else now
         if arrived is None:
             return
         workloads[arrived].unanswered = max(1, workloads[arrived].unanswered)  # It may be halfway through `accept`.
-        count, counted_at = max(1, risen), time.monotonic()
-        self._arrived = least_busy.after_arrival(self._arrived, arrived, set(workloads), count, now, counted_at)
+        self._arrived = least_busy.after_arrival(self._arrived, max(1, risen), now, time.monotonic())
 
     def _choose(self, now: float) -> None:
         loads = [{key: self._workloads[key].load for key in targets} for targets in self._targets]

@@ -18,11 +18,12 @@ class Workload:
         self._idle_descriptors = self._in_use = 0
         self.unanswered = self._queued = 0
         self.idle_at = 0.0
+        self.overtaken = 0.0  # how many requests each other worker has finished since this one did, or was idle
         self.is_hidden = False  # as the descriptors of another user's process are
 
     @property
     def load(self) -> float:
-        return least_busy.load(self.unanswered, self._queued, self._in_use)
+        return least_busy.load(self.unanswered, self._queued, self._in_use, self.overtaken)
 
     def list_sockets(self, pids: Sequence[int]) -> None:
         """Begin a survey. Only the processes that hold a listening socket can accept connections."""
@@ -46,12 +47,14 @@ class Workload:
         self._in_use = sum(map(least_busy.is_in_use, own))
 
     def count(self, now: float) -> int:
-        """Return by how many requests the load has risen."""
+        """Count anew, and return by how many requests the load has risen, or if negative, fallen."""
         before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
         # Last, or one that is accepted meanwhile would count twice.
         self._queued = sum(one.queued for one in self._listening)
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
         self._idle_descriptors = min(self._idle_descriptors, descriptors)
         self.unanswered = self._queued + descriptors - self._idle_descriptors
+        if self.unanswered < before or not before:
+            self.overtaken = 0.0
         self.idle_at = self.idle_at if self.load else now
-        return max(0, self.unanswered - before)
+        return self.unanswered - before

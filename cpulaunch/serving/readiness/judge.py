@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from math import inf
 from typing import NamedTuple
 
-from cpulaunch.core.supervision import UP, Connection, Phase, Slot, SlotId
+from cpulaunch.core.supervision import UP, Phase, Slot, SlotId
 from cpulaunch.jobs.settings import Settings, Source
 
 STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining", "stopping", "ended")
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
 PASSED_OVER_AFTER, REPORTED_AFTER = 2.0, 5.0
 SLOW_START = 30.0  # A worker that does not serve by then is named, with what is missing.
-_LONGEST_PAUSE = 5.0  # in an answer
 
 _STATE_OF_PHASE = {
     Phase.WAITING: "waiting",
@@ -38,7 +37,7 @@ class Observation(NamedTuple):
     notified: bool = False
     healthy: bool = False  # its last answer to --health was a 2xx
     healthy_at: float | None = None  # of the last 2xx that came from this worker for certain
-    advanced_at: float = -inf  # when it was last seen to take connections from a queue
+    advanced_at: float = -inf  # when it was last seen to answer anyone, or to take connections from a queue
     stuck_since: float = inf  # connections have waited since then, and it has taken none
 
 
@@ -91,7 +90,7 @@ def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
 
 
 def hung_at(rules: Rules, seen: Observation) -> float:
-    """Return when a worker counts as hung: never before its first 2xx, nor while it works off a queue."""
+    """Return when a worker counts as hung: never before its first 2xx, nor while it answers others."""
     if seen.healthy_at is None:
         return inf
     return max(seen.healthy_at, seen.advanced_at if seen.healthy else -inf) + rules.health_timeout
@@ -101,15 +100,3 @@ def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:
     """Choose, of the workers that accept on a port, those that get its new connections."""
     best = max((verdict.preference for verdict in accepting.values() if verdict.preference), default=None)
     return {key for key, verdict in accepting.items() if best and verdict.preference == best}
-
-
-def is_owed(connection: Connection, cut_off: float, limit: float) -> bool:
-    """Whether a drain, which began `cut_off` seconds ago and may take `limit`, must wait for this connection.
-
-    Requests after a first one do not count, or a keep-alive client could hold a worker for ever.
-    """
-    if not connection.has_received:
-        return False
-    if not connection.has_sent or connection.last_received < connection.last_sent:
-        return connection.last_sent > cut_off
-    return connection.last_received > cut_off and connection.last_sent < min(_LONGEST_PAUSE, limit / 3)

@@ -229,12 +229,16 @@ class Observer:
         return min([*checks, now + POLL if is_due else inf])
 
     def periodic_check(self, state: State, now: float) -> None:
-        """Note whose queue advances: it gets shorter, or its worker holds a connection that it did not before."""
+        """Note who advances: it sends on a connection, its queue gets shorter, or it has accepted from that queue."""
         running = {key: self._watched[key] for key in state.ids(Phase.RUNNING) & self._watched.keys()}
         open_checks = {key: one.health.unanswered for key, one in running.items() if one.health}
         self._find_own_ports({key for key, count in open_checks.items() if count})
         for key, watched in running.items():
             ports = self._ports(key)
+            if open_checks.get(key):
+                held = self._addresses.connections_of([key], {port.endpoint.port for port in ports})[key]
+                answers = (now - one.last_sent for one in held.connections if one.has_sent)
+                watched.advanced_at = max([watched.advanced_at, *answers])
             for one in (
                 *(lent.probe for lent in self._addresses.lasting_sockets_of(key)),
                 *watched.own_probes.values(),

@@ -1,13 +1,14 @@
 """The ports that a launch holds for its workers, and those that workers have opened by themselves."""
 
+import signal
 import socket
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from cpulaunch.console import Console
-from cpulaunch.core.supervision import Connection, SlotId
-from cpulaunch.host import network
+from cpulaunch.core.supervision import Connection, Held, SlotId
+from cpulaunch.host import network, processes
 from cpulaunch.linux.connections import established
 from cpulaunch.linux.endpoints import Endpoint, endpoint_at
 from cpulaunch.serving.sockets.ports import Port, SingleWorkerPort
@@ -84,7 +85,7 @@ class Addresses:
                     found.setdefault(key, []).append(own)
         return found
 
-    def connections_of(self, keys: Collection[SlotId], ports: Collection[int]) -> dict[SlotId, list[Connection]]:
+    def connections_of(self, keys: Collection[SlotId], ports: Collection[int]) -> dict[SlotId, Held]:
         """Return the connections that these workers have accepted on those ports."""
         found: dict[int, Connection] = {}
         if keys and ports and self._sees_connections:
@@ -96,7 +97,14 @@ class Addresses:
                 self._console.warn(f"{message}, so a server must finish its own after TERM")
         if found:
             self.descendants.refresh()
-        return {key: [found[number] for number in self.inodes_of(key) & found.keys()] for key in keys}
+        return {key: self._held(key, found) for key in keys}
+
+    def _held(self, key: SlotId, connections: Mapping[int, Connection]) -> Held:
+        """Find a worker's among these connections. The oldest process that has one counts as the server."""
+        pids = self.descendants.pids_of(key) if connections else []
+        inodes = {pid: own for pid in pids if (own := network.sockets_and_descriptors(pid)[0] & connections.keys())}
+        handles_term = bool(inodes) and processes.survives(next(iter(inodes)), signal.SIGTERM)
+        return Held([connections[inode] for inode in set[int]().union(*inodes.values())], handles_term)
 
     def inodes_of(self, key: SlotId) -> set[int]:
         """Return the inodes of all the sockets that a worker has open."""

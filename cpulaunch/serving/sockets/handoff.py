@@ -30,6 +30,7 @@ class Handoff:
         self._lend = lend
         self._release = release
         self._secrets: dict[SlotId, str] = {}
+        self._leaving: dict[SlotId, socket.socket] = {}
         self._unread: list[socket.socket] = []
         self._name = f"cpulaunch-sockets/{os.urandom(8).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -42,8 +43,17 @@ class Handoff:
         self._secrets[key] = os.urandom(16).hex()
         return hook.replace(launcher=self._name, secret=self._secrets[key], first_python=0)
 
+    def mark_as_leaving(self, key: SlotId) -> None:
+        """Let a worker's hook see that the worker is being retired."""
+        if key in self._secrets and key not in self._leaving:
+            with contextlib.suppress(OSError):  # Its keep-alive clients are then cut off, which a change reports.
+                self._leaving[key] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+                self._leaving[key].bind(protocol.leaving_address(self._name, self._secrets[key]))
+
     def forget(self, key: SlotId) -> None:
         self._secrets.pop(key, None)
+        if key in self._leaving:
+            self._leaving.pop(key).close()
 
     def _accept(self) -> None:
         try:

@@ -16,6 +16,17 @@ from cpulaunch.serving.sockets.worker_socket import BACKLOG, WorkerSocket
 
 SocketsOf = Callable[[SlotId], set[int]]  # returns the inodes of the sockets that a worker has open
 
+_SO_BINDTOIFINDEX, _NO_DEVICE = 62, 2**31 - 1
+
+
+def refuse_new_clients(listening: socket.socket) -> None:
+    """Have the kernel refuse connections for good, by tying the socket to a network device that does not exist.
+
+    Unlike a shutdown, this keeps the queue, and the worker's `accept` gets no error.
+    """
+    with contextlib.suppress(OSError):  # Before Linux 5.7 it takes a privilege. Clients then wait for the end.
+        listening.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_DEVICE)
+
 
 def stop_listening(member: socket.socket) -> None:
     """Close a socket, and free its address now even if another process holds a copy."""
@@ -47,6 +58,12 @@ class Port:
     def close(self) -> None:
         for key in list(self.sockets):
             self.discard(key)
+
+    def turn_clients_away(self) -> bool:
+        """Let no new client connect from now on, and return whether some are still queued."""
+        for one in self.sockets.values():
+            refuse_new_clients(one.socket)
+        return any(one.waiting() for one in self.sockets.values())
 
     def connect(self, worker_socket: WorkerSocket) -> socket.socket:
         """Return a connection to that socket, or where the kernel cannot be told which, to any on the port."""

@@ -11,7 +11,7 @@ from cpulaunch.linux import reuseport
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.libc import Instruction
 from cpulaunch.serving.sockets import probe
-from cpulaunch.serving.sockets.ports import Port, SingleWorkerPort, stop_listening
+from cpulaunch.serving.sockets.ports import Port, SingleWorkerPort, refuse_new_clients, stop_listening
 from cpulaunch.serving.sockets.worker_socket import BACKLOG, WorkerSocket, copy_of, inode_of
 
 
@@ -147,9 +147,11 @@ class SteeredPort(Port):
         self._by_rank = by_rank
 
     def turn_clients_away(self) -> bool:
-        """Let no new client connect, and return whether some are still queued."""
+        is_queued = super().turn_clients_away()
+        if self._full_socket:
+            refuse_new_clients(self._full_socket)
         self.steer(set())
-        return any(one.waiting() for one in self.sockets.values())
+        return is_queued
 
     def steer(self, keys: AbstractSet[SlotId]) -> None:
         """Send new connections to these slots, or with none, to the full socket."""

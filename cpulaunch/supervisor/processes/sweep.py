@@ -17,9 +17,9 @@ _FLUSH_INTERVAL = 0.25
 
 def end_leftovers(state: State, descendants: Descendants, signalled: set[int], loop: Loop, output: Output) -> None:
     """Send TERM to the descendants that were not `signalled` already, and KILL to any that outlast a short grace."""
-    deadline = time.monotonic() + min(_LEFTOVER_GRACE, state.policy.grace)
+    deadline = time.monotonic() + min(_LEFTOVER_GRACE, state.policy.short_grace)
     if os.isatty(0):  # The program behind a wrapper on the terminal hears of the stop only now.
-        deadline = max(deadline, state.stop_deadline or 0.0)
+        deadline = max(deadline, min(state.stop_deadline or 0.0, time.monotonic() + state.policy.short_grace))
     while survivors := descendants.survivors():
         if time.monotonic() >= deadline + _LEFTOVER_GRACE:
             break
@@ -40,7 +40,7 @@ def deliver_output(state: State, loop: Loop, output: Output) -> None:
     output.finish()
     began = time.monotonic()
     # After a failure the reader gets longer, because the end of the output says what went wrong.
-    patience = _STALLED_READER if state.stop_requested else _STALLED_READER + state.policy.grace
+    patience = _STALLED_READER if state.stop_requested else _STALLED_READER + state.policy.short_grace
     while output.backlog:
         if state.stop_deadline is not None:
             last_progress = max(began, min(output.last_progress, state.stop_deadline))

@@ -195,7 +195,7 @@ class Workers:
         if child.stop:
             child.stop.signal_again(number, members)
         else:
-            now, grace = time.monotonic(), self._current.prepared.settings.policy.grace
+            now, grace = time.monotonic(), self._current.prepared.settings.policy.short_grace
             child.stop = Stop(
                 child.pid, number, members, halfway=now + (grace if deadline == inf else deadline - now) / 2
             )
@@ -210,7 +210,7 @@ class Workers:
             self._descendants.refresh_if_stale()
             for key, stop in stops.items():
                 if stop_deadline is not None and stop.halfway > stop_deadline:
-                    stop.halfway = stop_deadline - self._current.prepared.settings.policy.grace / 2
+                    stop.halfway = stop_deadline - self._current.prepared.settings.policy.short_grace / 2
                 stop.go_on(self._descendants.members_of(key), time.monotonic())
             self._next_stop_look = time.monotonic() + _STOP_INTERVAL
 

@@ -21,7 +21,10 @@ class Exited(NamedTuple):
 
 
 class StopRequested(NamedTuple):
-    """`informed` holds the workers that got the signal from the terminal already. `killed` get no grace."""
+    """A signal has asked for a stop, or with a `status`, the launcher has a reason of its own for one.
+
+    `informed` holds the workers that got the signal from the terminal already. `killed` get no grace.
+    """
 
     signal: int
     informed: frozenset[SlotId] = frozenset()

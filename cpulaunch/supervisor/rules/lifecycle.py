@@ -6,6 +6,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import (
     DEFAULT_MAX_RESTARTS,
+    DRAIN_PART,
     HEALTHY_AFTER,
     LEAVING,
     POLL,
@@ -39,7 +40,6 @@ from cpulaunch.supervisor.rules.events import (
 from cpulaunch.supervisor.rules.turn import Turn
 
 MAX_BACKOFF = 10.0
-DRAIN_PART = 0.75  # of the grace, at most, goes to the answers that a worker owes before its signal
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
 _ALIVE = *UP, *LEAVING
@@ -190,7 +190,7 @@ def _fail(turn: Turn, ending: Exit, detail: str) -> None:
         others = "; stopping the others" if turn.state.ids(*_ALIVE) else ""
         turn.actions.append(Report(f"worker {rank} {ending.cause}{detail}{others}", "exited", rank, error=True))
     turn.fail_unless_failed(ending.status)
-    _stop_all(turn, SIGTERM, frozenset())
+    _stop_all(turn, SIGTERM, frozenset(), turn.policy.short_grace)
 
 
 def _stop_requested(turn: Turn, event: StopRequested) -> None:
@@ -200,25 +200,26 @@ def _stop_requested(turn: Turn, event: StopRequested) -> None:
     for key in sorted(event.killed):
         turn.kill(key)
     if not turn.state.stopping:
+        grace = turn.policy.short_grace if event.status else turn.policy.requested_grace
         if any(slot.phase is Phase.WAITING and not slot.late for slot in turn.slots.values()):
             turn.fail_unless_failed(128 + event.signal)  # Work that never began must not look like a success.
-        _stop_all(turn, event.signal, event.informed)
+        _stop_all(turn, event.signal, event.informed, grace)
         return
     for key in sorted(turn.state.ids(*_ALIVE)):
         was_draining = turn.slots[key].phase is Phase.DRAINING
         if was_draining:
             turn.signal(key)
         if key not in event.informed and turn.slots[key].deadline == inf:
-            turn.enter(key, Phase.STOPPING, turn.now + turn.policy.grace)
+            turn.enter(key, Phase.STOPPING, turn.now + turn.state.grace)
         if again:
             turn.actions.append(Send(key, SIGKILL))
         elif key not in event.informed and not was_draining:
             turn.actions.append(Send(key, event.signal))
 
 
-def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId]) -> None:
-    deadline = turn.now + turn.policy.grace
-    turn.state = turn.state._replace(stop_deadline=deadline)
+def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId], grace: float) -> None:
+    deadline = turn.now + grace
+    turn.state = turn.state._replace(stop_deadline=deadline, grace=grace)
     for key, slot in turn.slots.items():
         if slot.phase is Phase.WAITING:
             turn.enter(key, Phase.DONE)
@@ -230,7 +231,7 @@ def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId]) -> None:
             if key in informed:
                 turn.enter(key, Phase.STOPPING)  # No deadline: in a debugger, Ctrl-C only pauses.
             else:
-                turn.retire(key, turn.policy.grace * DRAIN_PART)
+                turn.retire(key, grace * DRAIN_PART)
 
 
 def _start_over(turn: Turn, event: StartOver) -> None:
@@ -240,7 +241,7 @@ def _start_over(turn: Turn, event: StartOver) -> None:
         if key in event.killed:
             turn.kill(key)
         elif slot.phase in UP:
-            turn.retire(key, turn.policy.grace)
+            turn.retire(key, turn.policy.short_grace)
         if slot.phase in _ALIVE:
             turn.slots[key] = turn.slots[key]._replace(starts_again=True)
         elif slot.rank in event.wanted:
@@ -281,7 +282,7 @@ def _cut_short(turn: Turn, slot: Slot, what: str, event: str) -> None:
 
 
 def _tick(turn: Turn, held: frozenset[int]) -> None:
-    limit = "--grace" if turn.state.stopping else "--drain-timeout"
+    limit = "--grace" if turn.state.stopping and turn.state.grace == turn.policy.short_grace else "--drain-timeout"
     due = [key for key, slot in turn.slots.items() if turn.now >= slot.deadline and not _is_held(slot, held)]
     for key in due:
         slot = turn.slots.get(key)

@@ -33,13 +33,15 @@ class Turn:
 
     def replace(self, key: SlotId) -> None:
         """Retire a worker in a change. One that has never served has nothing to finish."""
-        self.retire(key, self.policy.drain_timeout if self.slots[key].phase is Phase.RUNNING else self.policy.grace)
+        self.retire(
+            key, self.policy.drain_timeout if self.slots[key].phase is Phase.RUNNING else self.policy.short_grace
+        )
 
     def signal(self, key: SlotId) -> None:
         """Signal a worker. KILL follows at the end of a stop, or in a change after the drain's limit and the grace."""
         deadline = self.state.stop_deadline
         if deadline is None:
-            deadline = max(self.slots[key].deadline, self.now + self.policy.grace)
+            deadline = max(self.slots[key].deadline, self.now + self.policy.short_grace)
         self.enter(key, Phase.STOPPING, deadline)
         self.actions.append(Send(key, self.slots[key].signal))
 

@@ -14,6 +14,7 @@ import pytest
 from cpulaunch.core.supervision import Connection
 from cpulaunch.serving.kernel import least_busy
 from cpulaunch.serving.kernel.least_busy import Arrivals, Budget
+from tests.support.load import get
 from tests.support.running import PATIENCE, UNPRIVILEGED, free_ports, until
 
 SERVER = """
@@ -75,16 +76,20 @@ def test_what_counts_as_work(connection, unanswered, in_use):
         ([1, 2, 1], Arrivals(100), {0, 2}, 100.01),
         ([1, 0, 0], Arrivals(99.6), {1, 2}, 100.1),
         ([1, 0, 0], Arrivals(90), {1, 2}, 100.25),
-        ([1, 0, 0], Arrivals(39), None, None),
+        ([1, 0, 0], Arrivals(0), {1, 2}, 100.25),
         ([1, 0, 3], Arrivals(100, burst=4), {0, 1}, 100.001),
         ([1, 0, 3], Arrivals(99.9, burst=2), {1}, 100.04),
         ([1, 0, 3], Arrivals(99.9, last_burst=8), {0, 1, 2}, 100.04),
-        ([1, 0, 3], Arrivals(100, ahead={1: 16}), {0}, 100.04),
     ],
 )
 def test_who_is_preferred_at_100_and_until_when(loads, arrivals, preferred, next_look):
     decision = least_busy.decide([dict(enumerate(loads))], arrivals, 100)
     assert (decision and decision[:2]) == (preferred and ([preferred], pytest.approx(next_look)))
+
+
+def test_a_request_that_others_keep_overtaking_weighs_as_up_to_three():
+    weights = [least_busy.load(1, 0, 0, overtaken) for overtaken in (0, 1, 3, 1e6)]
+    assert weights == pytest.approx([1, 1, 2, 3], abs=0.001)
 
 
 def test_each_port_has_a_choice_of_its_own():
@@ -102,7 +107,7 @@ def test_each_port_has_a_choice_of_its_own():
     ],
 )
 def test_a_burst_is_remembered_and_then_forgotten(before, count, burst, last_burst):
-    assert least_busy.after_arrival(before, 0, {0, 1}, count, 100, 100)[:3] == (100, burst, last_burst)
+    assert least_busy.after_arrival(before, count, 100, 100) == (100, burst, last_burst)
 
 
 @pytest.mark.parametrize(
@@ -191,9 +196,14 @@ def test_idle_connections_are_no_work(clients):
 
 
 @pytest.mark.slow
-def test_a_worker_that_fails_at_once_does_not_draw_all_the_traffic(clients):
-    paced(lambda: clients.send("/hold-unless-0").shutdown(socket.SHUT_RD), 120)
-    assert len(clients.running.events("held", 50)) >= 50
+def test_no_short_request_waits_behind_a_long_one_beside_an_idle_worker(service):
+    running = service("-n", 2).wait_until_serving()
+    with socket.create_connection(("127.0.0.1", running.port), PATIENCE) as long_request:
+        long_request.sendall(b"GET /deadlock HTTP/1.0\r\n\r\n")
+        busy = int(running.expect(r"deadlock in (\d+)\n")[0])
+        running.status()
+        answered = paced(lambda: json.loads(get(running.port))["pid"], 150)
+    assert (busy in answered, sum(answered.values())) == (False, 150)
 
 
 @pytest.mark.slow

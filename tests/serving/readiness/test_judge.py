@@ -4,7 +4,7 @@ from math import inf
 
 import pytest
 
-from cpulaunch.core.supervision import Connection, Phase, Policy, Slot
+from cpulaunch.core.supervision import Phase, Policy, Slot
 from cpulaunch.jobs.settings import Serving, Settings, Source
 from cpulaunch.serving.readiness import judge
 from cpulaunch.serving.readiness.judge import Observation as Seen
@@ -130,28 +130,3 @@ LEAVING = Slot(0, Phase.DRAINING), WELL[1]
 )
 def test_who_gets_new_connections(rules, workers, chosen):
     assert judge.receivers({key: judge.judge(rules, *worker, NOW) for key, worker in enumerate(workers)}) == chosen
-
-
-@pytest.mark.parametrize(
-    ("connection", "is_owed"),
-    [
-        pytest.param(Connection(9, 9, has_sent=False, has_received=False), False, id="never used"),
-        pytest.param(Connection(9, 9, has_sent=False), True, id="its first request"),
-        pytest.param(Connection(9, 0, has_sent=False), True, id="a long upload"),
-        pytest.param(Connection(last_sent=9, last_received=8), True, id="a later request"),
-        pytest.param(Connection(last_sent=8, last_received=9), False, id="answered"),
-        pytest.param(Connection(last_sent=9, last_received=9), False, id="answered within a tick"),
-        pytest.param(Connection(last_sent=0.5, last_received=9), True, id="streaming"),
-        pytest.param(Connection(last_sent=4, last_received=9), True, id="a stream that pauses"),
-        pytest.param(Connection(last_sent=1, last_received=0.5), False, id="asked again since the cut-off"),
-        pytest.param(Connection(last_sent=0.1, last_received=0.2), False, id="and was answered again"),
-        pytest.param(Connection(1, 1, has_sent=False), False, id="opened since the cut-off"),
-    ],
-)
-def test_which_connections_a_draining_worker_still_owes_an_answer(connection, is_owed):
-    assert judge.is_owed(connection, cut_off=5, limit=300) is is_owed
-
-
-@pytest.mark.parametrize(("silence", "limit", "is_owed"), [(3, 300, True), (3, 6, False), (1, 6, True)])
-def test_silence_after_a_tie_is_waited_for_in_proportion_to_the_limit(silence, limit, is_owed):
-    assert judge.is_owed(Connection(silence, silence), cut_off=0.1, limit=limit) is is_owed

@@ -2,6 +2,8 @@
 
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
+import pytest
+
 from cpulaunch.supervisor.rules import lifecycle
 from cpulaunch.supervisor.rules.events import HungUp, Send, Spawn, StopRequested
 from tests.supervisor.rules.history import History
@@ -21,6 +23,16 @@ def test_the_first_failure_stops_the_rest_and_sets_the_status():
     history.exit(0, 143)
     history.exit(2, 9)
     assert history.outcome == 3
+
+
+@pytest.mark.parametrize(
+    ("policy", "status", "seconds"),
+    [({}, 0, 300), ({"drain_timeout": 60}, 0, 60), ({"drain_timeout": 1}, 0, 8), ({"grace": 2}, 0, 2), ({}, 125, 8)],
+)
+def test_whoever_sent_term_owns_the_deadline(policy, status, seconds):
+    history = History(1, **policy)
+    history.feed(StopRequested(SIGTERM, status=status))
+    assert (history.tick(seconds - 0.1), history.tick(0.2)) == ([], [Send(0, SIGKILL)])
 
 
 def test_kill_follows_the_grace_once():
