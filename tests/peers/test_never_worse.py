@@ -67,7 +67,12 @@ class Run:
             server = "gunicorn"
         self._workers = 1 if self.is_stop and not is_launched else 2
         words = command(server, kind, port, 1 if is_launched else self._workers)
-        program, *arguments = (CPULAUNCH, "-n", 2, "--", *words) if is_launched else words
+        options = ()
+        if server == "grpcio" and kind in ("keep_alive", "new_client") and is_launched:
+            # A grpcio server that stops cancels a call that arrives in that instant. The manual's command avoids it.
+            options = "--listen", f"127.0.0.1:{port}", "--protocol", "grpc"
+            words = *words[:-1], "{port}"
+        program, *arguments = (CPULAUNCH, "-n", 2, *options, "--", *words) if is_launched else words
         shutdown = {"websocket": 1.2, "slow_shutdown_handler": 9 if self.is_stop else 1.2}.get(kind, 0)
         details = {"before": UNPRIVILEGED, "cwd": ROOT / "tests" / "peers" / "servers", "program": program}
         self.server = Launch(arguments, env={"SHUTDOWN_SECONDS": str(shutdown)}, **details)
@@ -118,7 +123,8 @@ def test_the_launcher_is_never_the_worse(server, kind, event):
     with ThreadPoolExecutor() as pool:
         runs = [pool.submit(outcome, server, kind, event, port + index, bool(index)) for index in range(2)]
     (alone, _), (launched, output) = (run.result() for run in runs)
-    print(f"{server} {kind} {event}: {'better' if launched > alone else 'the same'}", sorted(alone), sorted(launched))
+    verdict = "better" if launched > alone else "the same" if launched == alone else "worse"
+    print(f"{server} {kind} {event}: {verdict}", sorted(alone), sorted(launched))
     assert launched >= alone | (TRAFFIC[kind] | {"ended"} if (server, kind, event) in SAMPLE else set()), output
 
 

@@ -59,7 +59,8 @@ def _patch_aiohttp(module: Any) -> None:
     original, prepare = module.BaseRunner.cleanup, module.StreamResponse.prepare
 
     async def prepare_last_answer(self: Any, request: Any) -> Any:
-        self.force_close()
+        if not self.prepared:
+            self.force_close()
         return await prepare(self, request)
 
     @functools.wraps(original)

@@ -7,6 +7,7 @@ when it has loaded, when a slow request begins, and when its handler has finishe
 
 import asyncio
 import atexit
+import logging
 import os
 import signal
 import subprocess
@@ -92,6 +93,7 @@ def serve_uvicorn(port):
 def serve_flask(port):
     from flask import Flask
 
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     app = Flask(__name__)
     app.wsgi_app = wsgi
     handle_term()
