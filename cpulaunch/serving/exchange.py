@@ -1,16 +1,25 @@
 """One request to a worker, which never blocks the loop."""
 
+import re
 import socket
 import struct
 from collections.abc import Callable
 
 from cpulaunch.linux.loop import EVENT_WRITE, Loop
 
+HOST = "localhost"
 _CREDENTIALS = struct.Struct("iII")
+_INTERIM_HEADS = re.compile(rb"(?:HTTP/1\.[01] 1(?!01)[0-9]{2}.*\n(?:[^\r\n].*\n)*\r?\n)*")
 
 
 def http_get(path: str) -> bytes:
-    return f"GET {path} HTTP/1.1\r\nHost: localhost\r\nUser-Agent: cpulaunch\r\nConnection: close\r\n\r\n".encode()
+    return f"GET {path} HTTP/1.1\r\nHost: {HOST}\r\nUser-Agent: cpulaunch\r\nConnection: close\r\n\r\n".encode()
+
+
+def without_interim_answers(answer: bytes) -> bytes:
+    """Return what follows the complete 1xx answers, such as 103 Early Hints. A 101 is final, since HTTP ends there."""
+    interim = _INTERIM_HEADS.match(answer)
+    return answer[interim.end() :] if interim else answer
 
 
 class Exchange:

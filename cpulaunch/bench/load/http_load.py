@@ -58,6 +58,16 @@ class _Exchange(NamedTuple):
         return inf if self.failure else self.ended - self.due
 
 
+class _FinalResponse(http.client.HTTPResponse):
+    """A response that skips interim answers, such as 103 Early Hints. http.client by itself skips only 100."""
+
+    def begin(self) -> None:
+        super().begin()
+        while self.status < http.client.OK and self.status != http.client.SWITCHING_PROTOCOLS:
+            self.headers = None  # type: ignore[assignment]  # `begin` reads a head only while there is none.
+            super().begin()
+
+
 class _UnixConnection(http.client.HTTPConnection):
     """An HTTP connection to a Unix socket, whose address is given as (path, 0)."""
 
@@ -81,6 +91,7 @@ class Client:
     def _exchange(self, address: tuple[str, int], due: float, timeout: float) -> _Exchange:
         sent, failure, answer, request = time.monotonic(), "", b"", self._order.request
         connection = (http.client.HTTPConnection if address[1] else _UnixConnection)(*address, timeout=timeout)
+        connection.response_class = _FinalResponse
         try:
             connection.request(request.method, request.path, request.body, request.headers)
             with connection.getresponse() as response:

@@ -32,6 +32,20 @@ def served_on(port, seconds=0.01, *fault):
     return "--listen", f"127.0.0.1:{port}", "--", *SERVER.split(), port, seconds, *fault
 
 
+@pytest.mark.parametrize(("final", "failed"), [(b"200 OK", 0), (b"500 Oops", 1)])
+def test_the_client_skips_interim_answers(final, failed):
+    class Hinting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n")
+            self.wfile.write(b"HTTP/1.1 %s\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nno\r\n0\r\n\r\n" % final)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hinting) as server:
+        threading.Thread(target=server.handle_request).start()
+        order = http_load.Order(http_load.Request("GET", "/", {}, None), Goal(5, 1, 1), 0, [server.server_address])
+        step = http_load.Client(order).offer(Offer(1000, 1))
+    assert (step.failed, step.answer) == (failed, "no" * failed)
+
+
 def test_requests_come_at_random_wait_for_no_answer_and_count_from_when_they_were_due(monkeypatch):
     arrivals, all_came = [], threading.Event()
 
