@@ -95,7 +95,7 @@ def start() -> None:
         patching.arrange(patching.KEEP_ALIVE, ["uvicorn", "aiohttp.web", "http.server"])
         patching.arrange(patching.GRPC_CALLS, ["grpc._server", "grpc.aio._server"])
     if settings.private_port or settings.template_channel:
-        patching.arrange(patching.CLIENTS, ["socket", "gevent._socket3"])
+        patching.arrange(patching.CLIENTS, ["socket", "gevent._socket3", "uvloop"])
     if (settings.listen_port or settings.listen_path) and "LISTEN_FDS" in os.environ:
         _correct_listen_variables()
     patching.arrange(patching.CHILDREN, ["subprocess"])

@@ -62,6 +62,12 @@ def serve(launch):
         (f"-- {GUNICORN}", [BALANCER, "http"], [LOCAL, "https/a"]),
         (f"-- {GUNICORN} {TRUST}", [BALANCER, "https/a"], [LOCAL, "http"]),
         (f"-- {UVICORN} --loop uvloop", [BALANCER, "http"], [CLAIMED, "https"]),
+        (
+            "-- gunicorn -k asgi --asgi-loop uvloop --asgi-lifespan off who_asks:asgi",
+            [BALANCER, "http"],
+            [LOCAL, "https"],
+        ),
+        ("-- python who_asks.py aiohttp", [BALANCER, "http"], [LOCAL, "http"]),
         (f"-- {UVICORN} --loop asyncio {TRUST}", [CLAIMED, "https"], [LOCAL, "http"]),
     ],
 )

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import _socket
 import os
-import sys
 import time
 
 from .. import protocol, worker
@@ -44,27 +43,71 @@ def _client_of(descriptor: int) -> tuple[str, int] | None:
     return _UNKNOWN
 
 
-def _patch(socket_class: Any) -> None:
-    real_accept, real_getpeername = socket_class._accept, socket_class.getpeername
+def _peer(sock: Any, descriptor: int, real: Any, *, is_new: bool) -> Any:
+    """Return a connection's client. Only a new one is peeked at, because later a body might pass for the head."""
+    if sock.getsockname() != ("127.0.0.1", worker.settings.private_port):
+        return real
+    inode = os.fstat(descriptor).st_ino
+    if _clients.get(descriptor, (None,))[0] != inode:
+        _clients[descriptor] = inode, _client_of(descriptor) if is_new else None
+    return _clients[descriptor][1] or real
 
-    def peer(sock: Any, descriptor: int, real: Any, may_be_new: bool) -> Any:
-        if sock.getsockname() != ("127.0.0.1", worker.settings.private_port):
-            return real
-        inode = os.fstat(descriptor).st_ino
-        if _clients.get(descriptor, (None,))[0] != inode:
-            _clients[descriptor] = inode, _client_of(descriptor) if may_be_new else None
-        return _clients[descriptor][1] or real
+
+def _patch_socket(socket_class: Any) -> None:
+    real_accept, real_getpeername = socket_class._accept, socket_class.getpeername
 
     def accept(self: Any) -> tuple[int, Any]:
         descriptor, real = real_accept(self)
-        return descriptor, peer(self, descriptor, real, True)
+        return descriptor, _peer(self, descriptor, real, is_new=True)
 
     def getpeername(self: Any) -> Any:
-        # uvloop accepts in native code. uvicorn asks before it reads; for others, a body might pass for the head.
-        is_uvicorn = sys._getframe(1).f_globals.get("__name__") == "uvicorn.protocols.utils"
-        return peer(self, self.fileno(), real_getpeername(self), is_uvicorn)
+        return _peer(self, self.fileno(), real_getpeername(self), is_new=False)
 
     socket_class._accept, socket_class.getpeername = accept, getpeername
 
 
-PATCHES = {"socket": lambda module: _patch(module.socket), "gevent._socket3": lambda module: _patch(module._wrefsocket)}
+class _Transport:
+    """Stands for a transport of uvloop, whose own `peername` is set in native code and cannot be changed."""
+
+    def __init__(self, transport: Any, client: Any) -> None:
+        self._transport = transport
+        self._client = client
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._client if name == "peername" else self._transport.get_extra_info(name, default)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+class _FirstProtocol:
+    """Finds the client of a connection that uvloop has accepted, and then hands over to the server's own protocol."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    def connection_made(self, transport: Any) -> None:
+        transport.set_protocol(self._own)
+        sock = transport.get_extra_info("socket")
+        client = _peer(sock, sock.fileno(), None, is_new=True)
+        self._own.connection_made(_Transport(transport, client) if client else transport)
+
+
+def _patch_uvloop(module: Any) -> None:
+    real_create_server = module.Loop.create_server
+
+    async def create_server(self: Any, protocol_factory: Any, *arguments: Any, **options: Any) -> Any:
+        def first_protocol() -> _FirstProtocol:
+            return _FirstProtocol(protocol_factory())
+
+        is_plain = worker.settings.private_port and not options.get("ssl")
+        return await real_create_server(self, first_protocol if is_plain else protocol_factory, *arguments, **options)
+
+    module.Loop.create_server = create_server
+
+
+PATCHES = {
+    "socket": lambda module: _patch_socket(module.socket),
+    "gevent._socket3": lambda module: _patch_socket(module._wrefsocket),
+    "uvloop": _patch_uvloop,
+}

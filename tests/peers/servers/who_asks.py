@@ -1,4 +1,4 @@
-"""Answers with the client and the scheme that it believes in. As a script it runs Flask's server, or `gevent`."""
+"""Answers with the client and the scheme that it believes in. As a script it runs Flask, `gevent` or `aiohttp`."""
 
 import json
 import sys
@@ -26,5 +26,15 @@ if __name__ == "__main__":
         from gevent.pywsgi import WSGIServer
 
         WSGIServer(("0.0.0.0", 8000), app).serve_forever()
+    elif "aiohttp" in sys.argv:
+        import uvloop
+        from aiohttp import web
+
+        async def answer(asked):
+            return web.json_response([asked.remote, asked.scheme])
+
+        site = web.Application()
+        site.router.add_get("/{path:.*}", answer)
+        web.run_app(site, port=8000, host="0.0.0.0", loop=uvloop.new_event_loop())
     else:
         app.run(host="0.0.0.0", port=8000)
