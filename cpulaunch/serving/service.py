@@ -18,7 +18,7 @@ from cpulaunch.serving import advice
 from cpulaunch.serving.front import Front
 from cpulaunch.serving.haproxy.front import HaproxyFront
 from cpulaunch.serving.kernel.front import KernelFront
-from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics
+from cpulaunch.serving.metrics.worker_metrics import WorkerMetrics, share_one_page
 from cpulaunch.serving.readiness import judge, notify
 from cpulaunch.serving.readiness.judge import Verdict
 from cpulaunch.serving.readiness.observe import Observer
@@ -43,6 +43,7 @@ class Service:
         self._first_port = next(iter(prepared.started.values())).port
         self._rules = judge.rules(settings)
         self._worker_metrics = WorkerMetrics(loop, console, state)
+        self._shares_metrics = share_one_page(job.environ for job in prepared.started.values())
         self._addresses = Addresses(console, descendants, self._worker_metrics.lent_inodes)
         self._observer = Observer(settings, self._addresses, loop, console, descendants)
         # These options depend on who serves from the start. Otherwise only `status` or a change asks.
@@ -179,7 +180,7 @@ class Service:
         connectors = self._observer.connectors()
         if self._state().serving - connectors.keys():
             self._worker_metrics.complain("--worker-metrics cannot reach a worker alone, which takes a port of its own")
-        self._worker_metrics.scrape(connectors, path, own_page, reply)
+        self._worker_metrics.scrape(connectors, path, own_page, reply, is_shared=self._shares_metrics)
 
     def ended(self, key: SlotId, status: int, state: State) -> str | None:
         """Note a worker's end. If a port may have caused it, return the remedy: once, and for each change."""

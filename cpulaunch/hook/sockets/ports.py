@@ -81,7 +81,7 @@ def _is_mergeable(frame: FrameType | None) -> bool:
         if frame.f_globals.get("__name__") == "prometheus_client.exposition" and frame.f_locals.get("certfile"):
             return False
         frame = frame.f_back
-    return not os.environ.get("PROMETHEUS_MULTIPROC_DIR")
+    return not (os.environ.get("PROMETHEUS_MULTIPROC_DIR") or os.environ.get("prometheus_multiproc_dir"))  # noqa: SIM112
 
 
 def _ask(message: protocol.Record, offered: int | None = None) -> int | None:

@@ -1,7 +1,7 @@
 """One scrape for all workers: on the port that each gives prometheus_client, and under `--worker-metrics`."""
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 from cpulaunch.console import Console
@@ -12,6 +12,14 @@ from cpulaunch.serving.metrics.server import PageServer, Reply
 from cpulaunch.serving.sockets import probe
 from cpulaunch.serving.sockets.worker_socket import BACKLOG, copy_of, inode_of
 
+_FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+
+
+def share_one_page(environments: Iterable[Mapping[str, str]]) -> bool:
+    """Return whether all workers give prometheus_client the same folder, so that each reports the totals of all."""
+    folders = {one.get(_FOLDER_VARIABLE, one.get(_FOLDER_VARIABLE.lower())) for one in environments}
+    return len(folders) == 1 and all(folders)
+
 
 class WorkerMetrics:
     """Answers on the workers' metrics port itself, and lends each worker a loopback socket in its place."""
@@ -21,6 +29,7 @@ class WorkerMetrics:
         self._console = console
         self._state = state
         self._ports: dict[Endpoint, dict[SlotId, socket.socket]] = {}
+        self._waiting: dict[Endpoint | None, list[tuple[bytes, Reply]]] = {}  # for each scrape that is under way
         self._has_complained = False
 
     def lent_inodes(self) -> set[int]:
@@ -53,20 +62,38 @@ class WorkerMetrics:
     def _route(self, endpoint: Endpoint, _: bytes, reply: Reply) -> None:
         addresses = {key: one.getsockname() for key, one in self._ports[endpoint].items()}
         connect = partial(socket.create_connection, timeout=probe.CONNECT_TIMEOUT)
-        self.scrape({key: partial(connect, address) for key, address in addresses.items()}, "/metrics", b"", reply)
+        connectors = {key: partial(connect, address) for key, address in addresses.items()}
+        self.scrape(connectors, "/metrics", b"", reply, port=endpoint)
 
     def scrape(
-        self, connectors: Mapping[SlotId, Callable[[], socket.socket]], path: str, before: bytes, reply: Reply
+        self,
+        connectors: Mapping[SlotId, Callable[[], socket.socket]],
+        path: str,
+        before: bytes,
+        reply: Reply,
+        *,
+        port: Endpoint | None = None,
+        is_shared: bool = False,
     ) -> None:
-        """Reply with every rank's series. Of two workers of a rank the older is asked, so counters restart once."""
+        """Reply with every rank's series. Of two workers of a rank the older is asked, so counters restart once.
+
+        A request that comes while the same port is being scraped gets that scrape's page, so work cannot pile up.
+        """
         from cpulaunch.serving.metrics.scrape import Scrape  # It brings http.client and ssl, which are large.
 
+        self._waiting.setdefault(port, []).append((before, reply))
+        if len(self._waiting[port]) > 1:
+            return
         state = self._state()
         oldest = {
             state.slots[key].rank: key for key in sorted(connectors.keys() & state.ids(*UP, Phase.DRAINING))[::-1]
         }
         workers = dict.fromkeys(state.wanted) | {rank: connectors[key] for rank, key in oldest.items()}
-        Scrape(self._loop, workers, path, lambda page: reply("200 OK", before + page), self.complain)
+        Scrape(self._loop, workers, path, is_shared, partial(self._answer, port), self.complain)
+
+    def _answer(self, port: Endpoint | None, page: bytes) -> None:
+        for before, reply in self._waiting.pop(port):
+            reply("200 OK", before + page)
 
     def complain(self, cause: str) -> None:
         if not self._has_complained:
