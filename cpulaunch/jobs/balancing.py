@@ -19,6 +19,7 @@ WAITING_PER_PLACE = 64
 RANKS_MAP = "/dev/null"  # It starts empty, and is filled at run time.
 _MOST_CONNECTIONS = 20000
 _SPARE_DESCRIPTORS = 64
+_SMALL_BODY = 64 << 10  # fits in a buffer
 
 # A line that begins with `name?` is only for launches of that kind.
 _CONFIGURATION = """\
@@ -26,6 +27,10 @@ global
     nbthread 1
     maxconn {connections}
     tune.bufsize 81920  # room for 64 KiB of headers
+queued-grpc?    # Before 3.1, a waiting call that overflows its buffers stops the other calls of its channel.
+queued-grpc?    .if version_before(3.1)
+queued-grpc?    tune.bufsize 8388608
+queued-grpc?    .endif
     stats socket sockpair@{commands} level admin
     stats timeout 24d
     set-var proc.room int({room})
@@ -33,8 +38,7 @@ global
 defaults
 parsed?    mode http
 parsed?    option http-no-delay
-    # A request whose client has left keeps its place, since its worker is still busy with it.
-    no option abortonclose
+    {abort_on_close}option abortonclose  # drops a request whose client has left
 http?    # A new connection for each request, so that no worker closes one just as it is reused.
 http?    option http-server-close
 grpc?    http-reuse always
@@ -55,6 +59,8 @@ frontend clients
 tcp?    tcp-request content reject if {{ queue(requests),sub(proc.room) ge 0 }}
 parsed?    # The worker hook makes this the connection's peer, so the server itself decides whose headers it believes.
 parsed?    http-request set-header {client_header} "%[src] %[src_port]"
+queued-http?    # HAProxy 2.6 sees that a waiting client has left only if it has read the body before the request waits.
+queued-http?    http-request wait-for-body time {client_timeout} if {{ req.hdr_val(content-length) le {small_body} }}
 parsed?    http-request deny deny_status 503 if {{ queue(requests),sub(proc.room) ge 0 }}
 http?    http-after-response set-header Connection close if {{ var(proc.stopping) -m found }} !{{ status 101 }}
 http?    use_backend websockets if {{ method GET }} {{ req.hdr(upgrade) -i websocket }}
@@ -117,11 +123,14 @@ def configuration(workers: int, serving: Serving) -> str:
         connections = max(4, min(connections, (limit - _SPARE_DESCRIPTORS) // 2))  # It needs two for each.
     protocol = PROTOCOLS[serving.protocol]
     kinds = {"", serving.protocol, serving.balance, "parsed" if protocol.is_parsed else ""}
+    kinds.add(f"queued-{serving.protocol}" if serving.balances_requests else "")
     lines = (line.rpartition("?") for line in _CONFIGURATION.splitlines(keepends=True))
     return "".join(line for kind, _, line in lines if kind in kinds).format(
         connections=connections,
         clients=connections * 3 // 4,
         room=room(workers, serving),
+        abort_on_close="" if "queued-http" in kinds else "no ",
+        small_body=_SMALL_BODY,
         client_header=CLIENT_HEADER,
         client=f"req.fhdr({CLIENT_HEADER}),regsub(.[0-9]+$,)" if protocol.is_parsed else "src",  # without the port
         client_timeout=protocol.client_timeout,

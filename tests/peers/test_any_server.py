@@ -144,6 +144,15 @@ def test_grpc(serve, grpc, options):
         assert rest.result() == [streaming]
 
 
+def test_large_grpc_calls_that_wait_do_not_stop_the_others_of_their_channel(serve, grpc):
+    words = "--listen {address} --protocol grpc --balance requests --"
+    running = serve(words, sys.executable, SERVERS / "grpc_model.py", "{port}")
+    with grpc.insecure_channel(f"127.0.0.1:{running.port}") as channel:
+        for size, callers in (600_000, 4), (600_000, 16), (4_000_000, 8):
+            calls = [channel.unary_unary("/Model/Who").future(bytes(size), timeout=PATIENCE) for _ in range(callers)]
+            assert {int(call.result()) for call in calls} <= pids(running)
+
+
 def test_grpc_calls_wait_for_the_first_worker(launch, grpc, tmp_path):
     (tmp_path / "model").write_text("one")
     port, slowly = free_ports(), ("sh", "-c", 'sleep 1; exec "$@"', "sh", sys.executable, SERVERS / "grpc_model.py")

@@ -159,16 +159,27 @@ def test_a_stop_while_no_worker_serves_answers_503(balanced):
     assert [request.result()[0] for request in requests] == [503] * 4
 
 
-def test_a_request_whose_client_has_left_keeps_its_place(balanced):
+def test_waiting_requests_whose_clients_have_left_reach_no_worker(balanced):
     running = balanced(workers=1)
+    held = running.later("/hold/go")
+    until(lambda: running.log("/hold/go"))
+    with contextlib.ExitStack() as impatient:
+        for method, body in [("GET", None), ("POST", b"a" * 30_000)] * 5:
+            impatient.enter_context(running.connect()).request(method, "/abandoned", body)
+        patient = running.later("/next")
+        until(lambda: running.metric("queued_requests") == 11)
+    until(lambda: running.metric("queued_requests") == 1)
+    (running.folder / "go").touch()
+    assert (held.result()[0], patient.result()[0], running.log("/abandoned")) == (200, 200, [])
+
+
+def test_after_a_client_has_left_a_busy_worker_the_next_request_goes_to_the_idle_one(balanced):
+    running = balanced(server="gunicorn")
     with running.connect() as impatient:
         impatient.request("POST", "/hold/go")
-        until(lambda: running.log("/hold/go"))
-    waiting = running.later("/next")
-    until(lambda: running.metric("queued_requests") == 1)
-    assert running.log("/next") == []
-    (running.folder / "go").touch()
-    assert waiting.result()[0] == 200
+        (busy,) = until(lambda: running.log("/hold/go"))
+    until(lambda: running.metric("active_requests") == 0)
+    assert json.loads(running.ask()[1])["pid"] != busy
 
 
 def test_at_the_limit_of_clients_a_parked_request_still_reaches_the_next_worker(balanced):
