@@ -53,7 +53,7 @@ def test_a_second_interrupt_kills():
 
 
 def test_a_worker_that_heard_the_terminal_is_not_told_again():
-    history = History(1)
+    history = History(1, grace=8)
     assert history.feed(StopRequested(SIGINT, informed=frozenset({0}))) == history.tick(100) == []
     assert history.feed(StopRequested(SIGTERM)) == [Send(0, SIGTERM)]
     assert history.tick(8) == [Send(0, SIGKILL)]

@@ -188,7 +188,7 @@ def test_a_predecessor_has_the_drain_timeout_and_at_least_the_grace_after_its_si
 
 
 def test_a_stop_shortens_a_predecessors_time_to_the_grace():
-    history = History()
+    history = History(grace=8)
     history.change(1)
     history.feed(StopRequested(SIGTERM))
     assert history.tick(8) == [Send(0, SIGKILL), Send(1, SIGKILL)]
