@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
-from cpulaunch.jobs import balancing
+from cpulaunch.jobs import balancing, placeholders
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.python_command import PythonCommand
 from cpulaunch.jobs.settings import Settings
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
     def on_port(self, port: int) -> "Job":
         def filled(texts: Iterable[str]) -> tuple[str, ...]:
-            return tuple(text.replace("{port}", str(port)) for text in texts)
+            return tuple(placeholders.fill(text, port=port) for text in texts)
 
         assign = dict(zip(self.changes.assign, filled(self.changes.assign.values()), strict=True))
         return self._replace(

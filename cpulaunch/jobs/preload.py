@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from cpulaunch.core.model import Note
 from cpulaunch.hook import protocol
 from cpulaunch.host import executables, processes
-from cpulaunch.jobs import python_command
+from cpulaunch.jobs import placeholders, python_command
 from cpulaunch.jobs.job import Job
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import trial_run
@@ -35,7 +35,7 @@ def obstacle(job: Job) -> Note | None:
     if job.python is None:
         cause = f"{job.command[0]!r} is neither Python with a program, nor a script for Python"
         hint = "start Python itself, with --env for what a wrapper would set"
-    elif job.python.kind == "code" and "{port}" in job.python.target and job.port:
+    elif job.python.kind == "code" and placeholders.names_a_port([job.python.target]) and job.port:
         cause, hint = "their code differs in its {port}", "pass that as an argument"
     elif bindings:
         cause, hint = f"{bindings[0]} would bind them all to the same CPUs", "unset it"

@@ -113,6 +113,19 @@ def test_expand_replaces_five_placeholders_and_no_other(two_cpus):
     assert sorted(result.stdout.splitlines()) == expected
 
 
+@pytest.mark.parametrize(
+    "ports", [("--base-port", 9000), pytest.param(("--listen", "127.0.0.1:0"), marks=pytest.mark.peers)], ids=str
+)
+def test_a_shells_variable_is_no_placeholder(ports):
+    code = 'port={port} rank=r; echo "${port} ${rank} $A" {port}'
+    port, *rest = run(*ports, "--env", "A=${cpus}", "sh", "-c", code).stdout.split()
+    assert rest == ["r", "${cpus}", port]
+
+
+def test_a_shells_port_variable_needs_no_port():
+    assert run("--expand", "sh", "-c", "port=1; echo ${port}").stdout == "1\n"
+
+
 def test_scripts_and_modules_run_under_the_python_on_path(tmp_path):
     script(tmp_path / "python", '#!/bin/sh\necho "on PATH: $*"')
     script(tmp_path / "job.py", "#!/bin/sh\nprintf direct")

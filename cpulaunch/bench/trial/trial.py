@@ -25,6 +25,7 @@ from cpulaunch.core.model import Machine, counted
 from cpulaunch.errors import CpulaunchError, TrialError
 from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import placeholders
 from cpulaunch.jobs.job import Asked
 from cpulaunch.supervisor import control
 
@@ -155,9 +156,7 @@ class _Trial:
 
     def _serve_client(self) -> Sample:
         measure, port = self._setup.measure, self._ask_once_serving("status")["port"]
-        argv = [
-            word.replace("{ninstances}", str(self._arm.jobs)).replace("{port}", str(port)) for word in measure.client
-        ]
+        argv = [placeholders.fill(word, ninstances=self._arm.jobs, port=port) for word in measure.client]
         client = self._run_client(argv)
         report = load_reports.read(without_colour(client.output))
         if report.failure:

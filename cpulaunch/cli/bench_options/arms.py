@@ -16,12 +16,13 @@ from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import placeholders
 from cpulaunch.jobs.job import Asked, Prepared
 from cpulaunch.jobs.prepare import prepare
 from cpulaunch.planning import variables
 
 # A trial reads the workers' output itself, and a restart would hide a failure.
-_NOT_IN_TRIALS = "restart", "max_restarts", "log_dir", "log_path", "log_file_prefix", "prefix"
+_NOT_IN_TRIALS = "restart", "max_restarts", "log_dir", "log_path", "log_file_prefix", "prefix", "direct_output"
 _ABOUT_THE_REPORT = "quiet", "verbose"
 _NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
 # Plain copies keep the count, the ports, and the CPUs that the workers may use.
@@ -133,10 +134,10 @@ class ArmMaker:
     def peer(self, name: str, command: str) -> Arm:
         """Return an arm that runs a shell command as one plain worker, to be watched and stopped like any arm."""
         listen = self.asked.settings.serving.listen
-        if "{port}" in command and not (listen and listen.port):
+        if placeholders.names_a_port([command]) and not (listen and listen.port):
             raise UsageError("{port} in --peer has no value", "give --listen a port other than 0")
         flags = {name: value for name, value in self.common.values.items() if name in _FOR_PEERS}
-        words = "sh", "-c", command.replace("{port}", str(listen.port)) if listen else command
+        words = "sh", "-c", placeholders.fill(command, port=listen.port) if listen else command
         given = Given(flags | {"plain": True, "ninstances": 1, "no_outer_launcher": True}, {}, words, ())
         arm = self.arm(name, given)[0]
         return arm._replace(options=(), peer=command, peer_jobs=len(self.base.started))

@@ -31,6 +31,7 @@ from cpulaunch.errors import TrialError, UsageError
 from cpulaunch.host import executables
 from cpulaunch.host.processor import read_processor
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs import placeholders
 from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
@@ -80,7 +81,7 @@ def command_words(flag: str, text: str) -> tuple[str, ...]:
 def _read_measure(values: Values, has_port: bool) -> Measure:
     client = command_words("--client", values["client"] or "")
     if values["client"] is not None:
-        if not has_port and any("{port}" in word for word in client):
+        if not has_port and placeholders.names_a_port(client):
             raise UsageError("{port} in --client has no value", "give --listen or --base-port")
         executables.require(client[0] if client else "", os.environ)
     if values["lower_is_better"] and not values["metric"]:

@@ -142,7 +142,7 @@ def test_a_slower_server_is_measured_at_the_baselines_percentile_and_fails(bench
 
 
 def test_a_peer_runs_once_as_it_is_and_each_workers_own_port_gets_requests(bench, port, tmp_path):
-    peer = f"now=echo $OMP_NUM_THREADS-$(nproc) >>runs; LOG=theirs {SERVER} {port} 0.02"
+    peer = f"now=echo ${{port}}$OMP_NUM_THREADS-$(nproc) >>runs; LOG=theirs {SERVER} {port} 0.02"
     options = "-n", 2, "--base-port", port, "--env", "LOG=ours", "--request", "GET /", "--peer", peer
     document, _ = bench(*ONCE, *options, *SERVER.split(), 0, 0.02, cwd=tmp_path, timeout=3 * PATIENCE)
     assert [(arm["name"], arm["samples"][0]["latency"] >= 20) for arm in document["arms"]] == [
