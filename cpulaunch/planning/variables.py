@@ -42,7 +42,10 @@ _NUMEXPR_DEFAULT_CEILING = 64
 # Set to `nobind`, which keeps the mask and OMP_NUM_THREADS. A list would have to match vLLM's number of ranks,
 # and under a quota would put every container on the same CPUs.
 _VLLM_BINDING = "VLLM_CPU_OMP_THREADS_BIND"
-VARIABLES = (*THREAD_VARIABLES, _NUMEXPR_CEILING, _VLLM_BINDING)
+# Inherited, each of these has a server start that many processes in every worker, and so is set to 1.
+# Removing it would not do, since many a gunicorn.conf.py then goes by the host's CPUs.
+PROCESS_VARIABLES = "WEB_CONCURRENCY", "UVICORN_WORKERS", "GRANIAN_WORKERS"
+VARIABLES = (*THREAD_VARIABLES, *PROCESS_VARIABLES, _NUMEXPR_CEILING, _VLLM_BINDING)
 
 # Inherited, each of these undoes the plan. The value says how.
 HARMFUL_VARIABLES = {
@@ -89,6 +92,7 @@ def planned_variables(worker: Worker, inherited: Mapping[str, str], chosen: Mapp
         counts["NUMEXPR_NUM_THREADS"] = min(numexpr, ceiling)
     elif numexpr > (thread_count(inherited.get(_NUMEXPR_CEILING, "")) or _NUMEXPR_DEFAULT_CEILING):
         counts[_NUMEXPR_CEILING] = max(numexpr, _NUMEXPR_DEFAULT_CEILING)
+    counts |= {name: 1 for name in PROCESS_VARIABLES if name in inherited}
     return {name: str(count) for name, count in counts.items()} | {_VLLM_BINDING: "nobind"}
 
 

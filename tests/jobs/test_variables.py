@@ -109,3 +109,20 @@ def test_a_placeholder_without_expand_gets_a_note():
     assert "not-expanded" in notes("--env", "A={cpus}", "true")
     assert "not-expanded" not in notes("--expand", "echo", "{rank}")
     assert "not-expanded" not in notes("sh", "-c", "echo ${rank} {other}")
+
+
+@pytest.mark.parametrize("name", ["WEB_CONCURRENCY", "UVICORN_WORKERS", "GRANIAN_WORKERS"])
+def test_an_inherited_count_of_server_processes_becomes_one(name):
+    result = run("-n", 2, "printenv", name, env={name: "2"})
+    assert result.stdout == "1\n1\n"
+    assert f"replaces inherited {name}=2; --keep-env" in result.stderr
+
+
+def test_a_count_of_server_processes_is_not_added_and_can_be_kept():
+    assert got("WEB_CONCURRENCY") == [None]
+    assert got("WEB_CONCURRENCY", "--keep-env", WEB_CONCURRENCY="2") == ["2"]
+    assert got("WEB_CONCURRENCY", "--env", "WEB_CONCURRENCY=3", WEB_CONCURRENCY="2") == ["3"]
+
+
+def test_raising_the_users_single_thread_is_said_with_the_remedy():
+    assert "OMP_NUM_THREADS=1; --keep-env" in run("true", env={"OMP_NUM_THREADS": "1"}).stderr
