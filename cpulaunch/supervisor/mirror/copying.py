@@ -141,6 +141,8 @@ def _write(copy: Copy, advance: Advance) -> None:
 def remove_unused(folder: str, kept: set[str]) -> None:
     """Delete the copies that no launch has locked. A worker that has one mapped keeps its pages."""
     for path in set(glob.glob(os.path.join(glob.escape(folder), "node*", "*"))) - kept:
-        with open(path, "rb") as file, contextlib.suppress(BlockingIOError):
+        os.chmod(path, 0o600)  # On NFS, an exclusive lock needs a descriptor that is open for writing.
+        with open(path, "r+b") as file, contextlib.suppress(BlockingIOError):
+            os.chmod(path, 0o400)
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.unlink(path)

@@ -234,3 +234,22 @@ def test_a_folder_that_holds_the_cache_is_not_copied_again(place):
     place.env["CPULAUNCH_MIRROR"] = f"'{place.folder}' model"
     for _ in range(2):
         place.check(parse_reports(place.run("-n", 2, *WORKER, "model").stdout), place.sum)
+
+
+def test_an_old_copy_is_removed_where_an_exclusive_lock_needs_a_writable_file(place):
+    (place.folder / "sitecustomize.py").write_text(
+        """
+import errno, fcntl, os
+def flock_on_nfs(file, operation, flock=fcntl.flock):
+    unfit = {fcntl.LOCK_EX: os.O_RDONLY, fcntl.LOCK_SH: os.O_WRONLY}.get(operation & ~fcntl.LOCK_NB)
+    if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == unfit:
+        raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+    flock(file, operation)
+fcntl.flock = flock_on_nfs"""
+    )
+    place.env["PYTHONPATH"] = str(place.folder)
+    for seed in 1, 2:
+        expected = weights(place.model, seed)
+        result = place.run("-n", 2, "--mirror", "model", *WORKER, "model")
+        assert result.returncode == 0, result.stderr
+        place.check(parse_reports(result.stdout), expected)
