@@ -25,7 +25,7 @@ def not_accepting(rank: int) -> Note:
 
 def what_is_missing(seen: Observation, key: SlotId, settings: Settings, addresses: Addresses) -> str:
     """Complete "the worker does not serve:", for any source but `--health`, whose last answer says it."""
-    if settings.readiness_source is Source.NOTIFY:
+    if settings.readiness_source is Source.NOTIFY and not seen.notified:
         return "it has not sent READY=1 to its NOTIFY_SOCKET"
     if 0 < seen.accepting < seen.earlier_ports:
         return f"it accepts connections on {seen.accepting} of the {seen.earlier_ports} ports that its predecessor had"

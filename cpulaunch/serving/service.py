@@ -215,6 +215,8 @@ class Service:
             self.front.remove(key)
 
     def look(self, state: State, now: float) -> dict[SlotId, Verdict]:
+        if self._rules.source is Source.NOTIFY:
+            self._observer.is_asked |= self._settings.serving.names_a_port or bool(self._addresses.for_clients)
         self._observer.look(state, now)
         if now >= self._next_search and not (self._addresses.anyone_accepted or state.has_served):
             self._look_for_a_native_bind(state, now)

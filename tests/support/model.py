@@ -1,7 +1,9 @@
 """A model for tests, which is whatever the file MODEL says when a worker loads it.
 
-`crash` and `hang` do that while loading, `slow` takes a second, and any other word is a version that works. As a
-script it is a single-threaded server on the port in its argument. `asgi` and `wsgi` are the same for real servers.
+`crash`, `late crash` and `hang` do that while loading, `slow` takes a second, and any other word is a version that
+works.
+
+As a script it is a single-threaded server on the port in its argument. `asgi` and `wsgi` are the same for real servers.
 """
 
 import asyncio
@@ -14,6 +16,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 VERSION = Path(os.environ["MODEL"]).read_text()
+if VERSION == "late crash":
+    time.sleep(2)
+    raise RuntimeError("the weights are corrupt")
 if VERSION == "crash":
     sys.exit("the weights are corrupt")
 if VERSION == "hang":

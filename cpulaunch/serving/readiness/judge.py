@@ -82,7 +82,7 @@ def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
     if rules.source is Source.HEALTH:
         return seen.healthy
     if rules.source is Source.NOTIFY:
-        return seen.notified
+        return seen.notified and seen.accepting >= seen.ports  # gunicorn reports before its app has loaded.
     if rules.source is Source.TIME:
         return slot.phase is Phase.RUNNING or now >= slot.spawned + rules.ready_after
     is_new = slot.on_trial and slot.phase is Phase.STARTING

@@ -48,6 +48,8 @@ def test_one_source_is_chosen(serving, policy, source):
         (PORT, SETTLED, Seen(ports=1), "unresponsive"),
         (NOTIFY, FRESH, ACCEPTS, "starting"),
         (NOTIFY, FRESH, Seen(notified=True), "serving"),
+        (NOTIFY, FRESH, Seen(notified=True, ports=1), "starting"),
+        (NOTIFY, FRESH, ACCEPTS._replace(notified=True), "serving"),
         (Rules(Source.TIME, 101), FRESH, ACCEPTS, "starting"),
         (Rules(Source.TIME, 100), FRESH, Seen(), "serving"),
         (Rules(Source.TIME, 101), SETTLED, Seen(), "serving"),

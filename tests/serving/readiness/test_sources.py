@@ -167,3 +167,22 @@ def test_a_port_that_nobody_has_asked_about_is_not_reported_as_late(launch):
     code = f"from tests.support.http_server import *; one = bound({free_ports()}); time.sleep(2.5)"
     running = launch("--supervise", "--ready-timeout", 0.1, sys.executable, "-c", code, cwd=ROOT)
     assert (running.finish(), "warning" in running.text) == (0, False)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("count", "ports"),
+    [
+        (2, None),
+        pytest.param(1, None, marks=pytest.mark.thorough),
+        pytest.param(2, "--listen", marks=pytest.mark.thorough),
+        pytest.param(2, "--base-port", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_server_that_reports_before_it_has_loaded_must_accept_too(service, count, ports):
+    running = service("-n", count, "--notify", server="gunicorn", ports=ports).wait_until_serving()
+    before = running.pids()
+    running.model.write_text("late crash")
+    assert running.reload().returncode == 125
+    assert before[-1] in running.pids()
+    assert ports == "--base-port" or running.versions() == {"one"}
