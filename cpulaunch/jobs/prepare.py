@@ -221,7 +221,8 @@ def _own_variables(
     if settings.serving.lent_address:
         assign |= {"LISTEN_FDS": "1", "UVICORN_FD": str(LISTEN_FD)}
     if settings.serving.listen:
-        remove += [name for name in ("LISTEN_FDS", "LISTEN_FDNAMES") if name in inherited]
+        # LISTEN_PIDFDID identifies the launcher, so sd_listen_fds would give a worker no socket.
+        remove += [name for name in ("LISTEN_FDS", "LISTEN_FDNAMES", "LISTEN_PIDFDID") if name in inherited]
     if settings.serving.base_port is not None:
         assign["PORT"] = str(_port(worker.rank, settings))
     return Changes(assign, tuple(remove))

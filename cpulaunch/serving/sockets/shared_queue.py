@@ -90,7 +90,10 @@ class SharedQueue(Port):
 def open_shared_queue(listen: Address) -> SharedQueue:
     if listen.is_passed_in:
         os.set_inheritable(LISTEN_FD, False)
-        return SharedQueue(socket.socket(fileno=LISTEN_FD))
+        listening = socket.socket(fileno=LISTEN_FD)
+        with contextlib.suppress(OSError):  # It is not a TCP socket.
+            listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # uvicorn relies on the listener for it
+        return SharedQueue(listening)
     listening = socket.socket(socket.AF_UNIX)
     try:
         _remove_if_stale(listen.path)
