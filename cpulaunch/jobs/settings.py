@@ -102,6 +102,7 @@ class Logging(NamedTuple):
 
     prefix: bool = False
     log_dir: str | None = None
+    direct_output: bool = False
     log_file_prefix: str = "worker"
     log_format: str = "text"
     quiet: bool = False

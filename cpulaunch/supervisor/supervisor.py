@@ -63,7 +63,7 @@ class Supervisor:
         self._loop = Loop()
         self._signals = libc.signalfd(signals.HANDLED - {signal.SIGIO})  # That one tells of new connections.
         self._loop.watch(self._signals, self._on_signals)
-        self._output = Output(self._loop, prepared.settings.logging)
+        self._output = Output(self._loop, prepared.settings.logging, len(prepared.started))
         self.console = self._output.console
         try:
             libc.adopt_orphans()
@@ -89,7 +89,7 @@ class Supervisor:
             self._current, self._workers, self._service, self._output, self._status, self._templates, room, self._mirror
         )
         self._confinement = Confinement(self._current, self.console)
-        self._notifier = Notifier(prepared.inherited, self.console)
+        self._notifier = Notifier(prepared.inherited, self._loop, self.console)
         self._recycling = Recycling(policy.max_memory, self._descendants, self.console) if policy.max_memory else None
 
     def _open(self, prepared: Prepared) -> None:
@@ -120,10 +120,10 @@ class Supervisor:
             self._service.front.close()
             sweep.end_leftovers(self._state, self._descendants, self._workers.signalled, self._loop, self._output)
             self._reap()  # A template or a balancer that ended a moment ago would be left as a zombie.
-            sweep.deliver_output(self._state, self._loop, self._output)
+            sweep.deliver_output(lambda: self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
-        return Outcome(self._state.status, self._began, tuple(self._errors), self._loading.fits)
+        return Outcome(self._state.status or self._output.status, self._began, tuple(self._errors), self._loading.fits)
 
     def _supervise(self) -> None:
         next_check = time.monotonic() + CHECK_INTERVAL

@@ -84,6 +84,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--concurrency", types.Whole("k", 1, 4096), "With requests, how many a worker gets at once. Default: 1."),
         ("--prefix", None, "Tag each line of output with the rank."),
         ("--log-dir", types.PATH, "Also write each worker's output to a file here."),
+        ("--direct-output", None, "Let workers write straight to stdout and stderr."),
         ("--log-format", LOG_FORMATS, "The form of the launcher's own lines. Default: text."),
         ("--metrics", types.ADDRESS, "Serve /metrics and /ready here."),
         ("--worker-metrics", types.URL_PATH, "Add what each worker answers on this path to --metrics."),

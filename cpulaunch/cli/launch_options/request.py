@@ -22,6 +22,8 @@ REPEATED = {"env", "preload_module", "mirror"}
 _EXCLUSIVE = (
     ("quiet", "verbose"),
     ("module", "no_python"),
+    ("direct_output", "prefix"),
+    ("direct_output", "log_dir"),
     ("plain", "backend"),
     ("plain", "threads"),
     ("plain", "confine"),

@@ -5,6 +5,7 @@ import os
 import select
 import stat
 import time
+from collections.abc import Callable
 
 from cpulaunch.linux.loop import EVENT_WRITE, Loop, is_ready
 
@@ -12,31 +13,40 @@ HIGH_WATER = 1 << 20
 
 
 class Sink:
-    """A queue in front of one destination. Whoever feeds it pauses while it is `full`."""
+    """A queue in front of one destination. Whoever feeds it pauses while it is `full`.
 
-    def __init__(self, loop: Loop, descriptor: int) -> None:
+    `on_flush` is called after each attempt to write, which may have made room or met an error.
+    """
+
+    def __init__(self, loop: Loop, descriptor: int, on_flush: Callable[[], None]) -> None:
         self._loop = loop
+        self._on_flush = on_flush
         self._descriptor = descriptor
         self._unfinished_line_of: object = None
         self.pending = bytearray()
         self.error: OSError | None = None
         self.last_progress = 0.0
         mode = os.fstat(descriptor).st_mode
-        # A writable pipe takes PIPE_BUF bytes without blocking, unless another writer gets there first.
-        self._chunk = HIGH_WATER if stat.S_ISREG(mode) else select.PIPE_BUF
+        self.is_device = stat.S_ISCHR(mode)  # such as a terminal, or /dev/null
+        self._is_file = stat.S_ISREG(mode)
+        self._may_block = not self._is_file
         if stat.S_ISFIFO(mode) or os.isatty(descriptor):
             # O_NONBLOCK on the caller's descriptor would reach the workers and the shell too; a new one is ours.
             with contextlib.suppress(OSError):
                 self._descriptor = os.open(f"/proc/self/fd/{descriptor}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
-                self._chunk = 1 << 16
+                self._may_block = False
 
     @property
     def full(self) -> bool:
         return len(self.pending) >= HIGH_WATER
 
+    @property
+    def reader_left(self) -> bool:
+        return isinstance(self.error, ConnectionError)
+
     def write(self, data: bytes, source: object, prefix: bytes = b"") -> None:
         """Queue `data`, with `prefix` at the start of each line."""
-        if isinstance(self.error, BrokenPipeError) or not data:
+        if self.reader_left or not data:
             return
         if prefix:
             if self._unfinished_line_of is not source:
@@ -51,10 +61,19 @@ class Sink:
         if len(self.pending) < 2 * HIGH_WATER:
             self.write(line if self._unfinished_line_of is None else b"\n" + line, self)
 
+    def _next_size(self) -> int:
+        """Return how much to write at once, so that no other writer to the destination can cut a short line in two.
+
+        A pipe keeps PIPE_BUF bytes together, and when it is writable, takes that many without blocking.
+        """
+        if self._is_file or len(self.pending) <= select.PIPE_BUF:
+            return len(self.pending)
+        return self.pending.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF
+
     def _flush(self) -> None:
         try:
-            while self.pending and is_ready(self._descriptor, EVENT_WRITE):
-                del self.pending[: os.write(self._descriptor, self.pending[: self._chunk])]
+            while self.pending and (not self._may_block or is_ready(self._descriptor, EVENT_WRITE)):
+                del self.pending[: os.write(self._descriptor, self.pending[: self._next_size()])]
                 self.last_progress = time.monotonic()
         except BlockingIOError:
             pass
@@ -62,6 +81,7 @@ class Sink:
             self.error = error
             self.pending.clear()
         if self.pending:
-            self._loop.watch(self._descriptor, self._flush, EVENT_WRITE)
+            self._loop.watch(self._descriptor, self._flush, EVENT_WRITE, wakes=False)
         else:
             self._loop.forget(self._descriptor)
+        self._on_flush()

@@ -3,6 +3,8 @@
 import os
 import signal
 import time
+from collections.abc import Callable
+from math import inf
 
 from cpulaunch.core.supervision import POLL, State
 from cpulaunch.linux import signals
@@ -12,7 +14,6 @@ from cpulaunch.supervisor.processes.descendants import Descendants
 
 _LEFTOVER_GRACE = 2.0
 _STALLED_READER = 2.0
-_FLUSH_INTERVAL = 0.25
 
 
 def end_leftovers(state: State, descendants: Descendants, signalled: set[int], loop: Loop, output: Output) -> None:
@@ -35,16 +36,17 @@ def end_leftovers(state: State, descendants: Descendants, signalled: set[int], l
         output.console.warn(f"process {pid} survives the launch, because it cannot be killed from here")
 
 
-def deliver_output(state: State, loop: Loop, output: Output) -> None:
+def deliver_output(current_state: Callable[[], State], loop: Loop, output: Output) -> None:
     """Write out what is still queued. A pager may take its time, but a stalled reader does not block a stop."""
     output.finish()
     began = time.monotonic()
-    # After a failure the reader gets longer, because the end of the output says what went wrong.
-    patience = _STALLED_READER if state.stop_requested else _STALLED_READER + state.policy.short_grace
     while output.backlog:
+        state = current_state()  # A stop may be requested while the reader is waited for.
         if state.stop_deadline is not None:
-            last_progress = max(began, min(output.last_progress, state.stop_deadline))
-            if time.monotonic() >= last_progress + patience:
-                output.console.error(f"dropped {output.backlog:,} bytes of output that nobody read")
+            # After a failure the reader gets longer, because the end of the output says what went wrong.
+            patience = _STALLED_READER if state.stop_requested else _STALLED_READER + state.policy.short_grace
+            last_progress = min(output.last_progress, state.stop_deadline if state.stop_requested else inf)
+            if time.monotonic() >= max(began, last_progress) + patience:
+                output.give_up()
                 return
-        loop.wait(_FLUSH_INTERVAL)
+        loop.wait(POLL)

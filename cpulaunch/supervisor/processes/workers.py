@@ -89,6 +89,7 @@ class Workers:
                 f"{counted(count, 'worker')} need {needed} open files with these options, and the limit is {hard}",
                 f"raise `ulimit -n`, or start at most {max(0, hard - _SPARE_DESCRIPTORS) // each}",
             )
+        self._output.most_pipes = (hard - needed) // 2  # The other half is for ports that the workers bind.
         if soft != hard != resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
@@ -122,7 +123,7 @@ class Workers:
             yield Start(
                 descriptors=descriptors,
                 variables={},
-                withheld=systemd.withheld_from_workers(job.inherited),
+                withheld=systemd.WITHHELD_FROM_WORKERS,
                 own_session=False,
                 file_limit=self._file_limit,
                 log_format=self._current.prepared.settings.logging.log_format,
