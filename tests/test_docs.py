@@ -179,3 +179,8 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (path, anchor)
+
+
+def test_the_celery_command_forks_no_pool():
+    """A task in a forked pool hangs once torch has run with several threads."""
+    assert "--pool solo" in re.search(r"^\| Celery \|.*", page("serving.md"), re.M)[0]
