@@ -1,5 +1,6 @@
 """Read how much memory a process may use, and how much of that is taken."""
 
+import os
 from collections.abc import Iterable, Iterator
 
 from cpulaunch.core.model import Memory
@@ -16,6 +17,49 @@ _NO_LIMIT = 1 << 60  # v1 writes "max" as a number above this
 def tightest(root: Sysroot, cgroups: Cgroups) -> Memory | None:
     """Return the limit that has the least room left, which may be the machine's own."""
     return with_least_room([*of_cgroups(root, cgroups), of_machine(root)])
+
+
+def certain(root: Sysroot, cgroups: Cgroups) -> Memory | None:
+    """Return the limit at which the kernel would have to kill: swap is room, and only what cannot be dropped is use.
+
+    `MemAvailable` leaves out what drivers give back when asked, so the machine's use is that of programs and tmpfs.
+    """
+    sizes = _sizes(root, MEMINFO)
+    swap = sizes.get("SwapFree", 0)
+    allowed = min([swap, *(_swap_left(root, folder) for folder in cgroups.folders("memory") if swap)])
+    limits = [_with_swap(limit, allowed) for limit in of_cgroups(root, cgroups)]
+    if sizes.get("MemTotal"):
+        used = sum(sizes.get(name, 0) for name in ("AnonPages", "Shmem", "PageTables", "Hugetlb"))
+        limits.append(_with_swap(Memory(sizes["MemTotal"], used, 0, MEMINFO), swap))
+    return with_least_room(limits)
+
+
+def _with_swap(memory: Memory, swap: int) -> Memory:
+    return memory._replace(limit=memory.limit + swap, source=f"{memory.source}, with swap") if swap else memory
+
+
+def _swap_left(root: Sysroot, folder: str) -> int:
+    def left(limit: str, used: str) -> int:
+        most = root.parse(f"{folder}/memory.{limit}", _bytes)
+        return _NO_LIMIT if most is None else most - (root.parse(f"{folder}/memory.{used}", _bytes) or 0)
+
+    on_v1 = left("memsw.limit_in_bytes", "memsw.usage_in_bytes")  # These count memory and swap together.
+    if on_v1 < _NO_LIMIT // 2:
+        return max(0, on_v1 - left("limit_in_bytes", "usage_in_bytes"))
+    return max(0, left("swap.max", "swap.current"))
+
+
+def is_of_cgroup(memory: Memory) -> bool:
+    return not memory.source.startswith(MEMINFO)
+
+
+def in_dev_shm() -> int:
+    """Return the bytes that the files in /dev/shm take."""
+    try:
+        found = os.statvfs("/dev/shm")
+    except OSError:
+        return 0
+    return (found.f_blocks - found.f_bfree) * found.f_frsize
 
 
 def with_least_room(limits: Iterable[Memory | None]) -> Memory | None:
@@ -39,7 +83,15 @@ def of_machine(root: Sysroot) -> Memory | None:
     if not sizes.get("MemTotal") or "MemAvailable" not in sizes:
         return None
     mapped = max(0, sizes.get("Mapped", 0) - sizes.get("Shmem", 0))
-    return Memory(sizes["MemTotal"], max(0, sizes["MemTotal"] - sizes["MemAvailable"]), mapped, MEMINFO)
+    available = sizes["MemAvailable"] + _in_zfs_cache(root)
+    return Memory(sizes["MemTotal"], max(0, sizes["MemTotal"] - available), mapped, MEMINFO)
+
+
+def _in_zfs_cache(root: Sysroot) -> int:
+    """Return what ZFS's cache would give back, which `MemAvailable` leaves out."""
+    rows = [line.split() for line in (root.text("/proc/spl/kstat/zfs/arcstats") or "").splitlines()]
+    cache = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdecimal() and len(row[2]) < 20}
+    return max(0, cache.get("size", 0) - cache.get("c_min", 0))
 
 
 def of_cgroups(root: Sysroot, cgroups: Cgroups) -> Iterator[Memory]:
@@ -62,7 +114,9 @@ def _used_and_mapped(root: Sysroot, cgroups: Cgroups, folder: str) -> tuple[int,
         """Add up these counters. In v1, use their `total_` forms, which include the cgroups below."""
         return sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in names)
 
-    reclaimable = total("active_file", "inactive_file", "slab_reclaimable")
+    # v1 does not say how much of the kernel's memory is caches, and only those grow large.
+    kernel = root.parse(f"{folder}/memory.kmem.usage_in_bytes", _bytes) or total("slab_reclaimable")
+    reclaimable = total("active_file", "inactive_file") + kernel
     return max(0, (charged or 0) - reclaimable), max(0, total("file_mapped", "mapped_file") - total("shmem"))
 
 

@@ -3,7 +3,9 @@
 import json
 import re
 import signal
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -113,21 +115,72 @@ def test_auto_gives_every_core_to_the_workers_that_fit(limited):
     assert running.text.count("--ninstances auto") == 1
 
 
+def test_kernel_caches_are_not_use():
+    group = Cgroup(memory="350M")
+    # Each name that is looked up in vain leaves an entry in the kernel's cache. Long ones take the most.
+    fill = "import os\nfor n in range(40000): os.access(f'/sys/{n:0250}', 0)"
+    subprocess.run([*group.enter, sys.executable, "-S", "-c", fill], check=True)
+    charged = int((group.folders["memory"] / ("memory.current" if group.v2 else "memory.usage_in_bytes")).read_text())
+    assert run_json("topology", "--json", before=group.enter)["memory"]["used"] < 20 << 20 < charged
+
+
 class TestOnV2:
     __test__ = (TOP / "cgroup.controllers").exists()  # The guest is slow, and these do not depend on the version.
 
+    @pytest.mark.thorough
     def test_workers_that_wait_for_each_other_still_start(self, limited, tmp_path_factory):
-        running = limited(130, "45 45", "-n", 2, env={"MEETING": str(tmp_path_factory.mktemp("meeting"))})
+        running = limited(130, "48 48", "-n", 2, env={"MEETING": str(tmp_path_factory.mktemp("meeting"))})
         running.expect("all 2 workers serve")
         assert ("take turns" in running.text, running.text.count('"began"')) == (True, 2)
 
-    def test_a_peak_that_needs_all_the_room_postpones_the_others_with_no_flag(self, limited):
-        running = limited(130, "90 1", "-n", 2, port="its own")
+    def test_batch_workers_that_fit_are_never_paused(self, limited):
+        running = limited(130, "20 15", "-n", 4, port=None, env={"ITEMS": "3"})
+        assert (running.finish(), "take turns" in running.text) == (0, False)
+        assert running.text.rindex('"ready"') < running.text.index('"done"')
+
+    @pytest.mark.thorough
+    def test_servers_that_stay_clear_of_the_limit_are_not_paused(self, limited):
+        running = limited(130, "32 32", "-n", 2)
         running.expect("all 2 workers serve")
-        assert "to make room" in running.text
+        assert "take turns" not in running.text
+
+    @pytest.mark.thorough
+    def test_paused_workers_that_hold_the_room_end_the_launch_with_the_remedy(self, limited):
+        running = limited(130, "90 1", "-n", 2)
+        assert (running.finish(), running.text.count('"began"')) == (125, 2)
+        assert "--start in-turn" in running.text
+        limited(130, "90 1", "-n", 2, "--start", "in-turn").expect("all 2 workers serve")
+
+    @pytest.mark.parametrize("port", [None, pytest.param("--listen", marks=pytest.mark.thorough)])
+    def test_auto_counts_files_in_dev_shm(self, limited, port):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            running = limited(140, "36 36", "-n", "auto", port=port, cpus="0-3", env={"SHM": folder})
+            count = int(running.expect(r"auto: (\d) workers?, bounded by memory")[0])
+            running.expect(f'"ready".*"count": {count}', count)
+            running.close()
+
+    @pytest.mark.thorough
+    def test_a_scale_counts_files_in_dev_shm(self, limited):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            running = limited(90, "40 40", env={"SHM": folder})
+            running.expect("the worker serves")
+            with pytest.raises(CpulaunchError, match=r"a worker takes 4\d MiB"):
+                ask(running, scale=2)
+
+    @pytest.mark.thorough
+    def test_auto_starts_a_batch_job_again_only_at_the_limit(self, limited):
+        fitting = limited(130, "20 15", "-n", "auto", port=None, cpus="0-3", env={"ITEMS": "3"})
+        assert (fitting.finish(), fitting.text.count('"began"'), fitting.text.count('"done"')) == (0, 4, 4)
+        large = limited(130, "40 35", "-n", "auto", port=None, cpus="0-3", env={"ITEMS": "3"})
+        assert (large.finish(), [one["count"] for one in large.events("done", 2)]) == (0, [2, 2])
+
+    @pytest.mark.thorough
+    def test_auto_finds_the_count_of_servers_that_bind_their_own_port(self, limited):
+        running = limited(260, "55 55", "-n", "auto", port="its own", cpus="0-3")
+        running.expect("(?s)auto: 3 workers, bounded by memory.*all 3 workers serve")
 
     def test_a_stop_reaches_workers_that_are_paused(self, limited):
-        running = limited(100, "70 1", "-n", 2, "--grace", 1000, port=None)
+        running = limited(130, "65 1", "-n", 2, "--grace", 1000, "--notify", port=None)
         running.expect("take turns")
         running.signal(signal.SIGTERM)
         assert running.finish() == 128 + signal.SIGTERM
@@ -135,7 +188,7 @@ class TestOnV2:
     def test_a_kill_by_the_kernel_ends_a_start_once(self, tmp_path):
         group = Cgroup(memory="60M")
         (tmp_path / "model").write_text("300 300")
-        result = run("--start", "together", "--restart", "always", *HEAVY, tmp_path / "model", before=group.enter)
+        result = run("--notify", "--restart", "always", *HEAVY, tmp_path / "model", before=group.enter)
         assert (result.returncode, "not even one worker fits" in result.stderr, group.oom_kills) == (125, True, 1)
 
     def test_a_later_kill_by_the_kernel_is_named(self, launch, tmp_path):

@@ -1,7 +1,8 @@
 """A worker whose model takes memory. The file in its first argument gives the MiB at the peak and once loaded.
 
 It then serves on the socket of --listen, or the port in its second argument, and `/grow/MIB` takes more. With MEETING
-set, it first waits until every worker has left a file in that folder. It imports little, for the guest's sake.
+set, it first waits until every worker has left a file in that folder. With SHM set, the model goes to a file in
+that folder. With ITEMS set, it is a batch job that allocates its peak for each item. It imports little, for the guest.
 """
 
 import _socket
@@ -22,7 +23,11 @@ def as_json(**more):
 
 def grow(mebibytes):
     for _ in range(mebibytes):
-        model.append(b"x" * (1 << 20))
+        if folder := os.environ.get("SHM"):
+            with open(f"{folder}/{FACTS['pid']}", "ab") as weights:
+                weights.write(b"x" * (1 << 20))
+        else:
+            model.append(b"x" * (1 << 20))
         time.sleep(float(os.environ.get("SECONDS_A_MIB", "0.002")))
 
 
@@ -41,6 +46,12 @@ if meeting := os.environ.get("MEETING"):
         time.sleep(0.1)
 del model[SETTLED:]
 os.write(1, as_json(event="ready"))
+if items := int(os.environ.get("ITEMS", "0")):
+    for _ in range(items):
+        grow(PEAK - SETTLED)
+        del model[SETTLED:]
+    os.write(1, as_json(event="done"))
+    sys.exit()
 if len(sys.argv) > 2:
     from http.server import HTTPServer
 

@@ -1,4 +1,4 @@
-"""Watch memory while workers load, and pause, postpone or end them before the kernel would kill one."""
+"""Watch memory while workers load: have them take turns near the limit, and settle the count of `auto`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,11 @@ from cpulaunch.console import Console
 from cpulaunch.core.model import Memory, counted, mebibytes
 from cpulaunch.core.supervision import UP, Phase, SlotId, State
 from cpulaunch.errors import CpulaunchError
+from cpulaunch.host.memory import tightest
+from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.planning import auto_count, fitting
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.memory import admission
-from cpulaunch.supervisor.memory.admission import Loader
 from cpulaunch.supervisor.memory.room import Room
 from cpulaunch.supervisor.processes.workers import Workers
 from cpulaunch.supervisor.replanning import CurrentPlan
@@ -20,8 +21,7 @@ from cpulaunch.supervisor.rules.events import Event, Exit, Paused, Report, Start
 
 _FASTEST_GROWTH = 8 << 30  # bytes a second, of one worker on huge pages
 _SHORTEST_INTERVAL, _USUAL_INTERVAL = 0.002, 0.1
-_REST = 20  # times as long as a look takes, if there is room to wait so long
-_LONGEST_UNKNOWN_LOAD = 60.0
+_PATIENCE = 10.0  # seconds without growth after which a pause ends, since the running worker may wait for the paused
 
 
 class Loading:
@@ -33,17 +33,20 @@ class Loading:
         self._service = service
         self._room = room
         self._console = console
-        policy = current.prepared.settings.policy
+        settings, policy = current.prepared.settings, current.prepared.settings.policy
         self._lets_workers_fail = policy.keep_going and policy.restart == "no"
         self._start = policy.start or ("together" if self._lets_workers_fail else None)
+        self._serves_at_once = not (settings.waits_for_loading or policy.ready_after)
+        self._can_tell = False  # when a worker has loaded
         self._is_count_open = current.prepared.asked.auto
-        self._postponed: set[SlotId] = set()
-        self._ever_postponed: set[SlotId] = set()
         self._paused: set[SlotId] = set()
         self._admitted: set[SlotId] = set()
-        self._is_short = False
+        self._is_short = self._has_given_way = False
         self._looked_at = self._due = time.monotonic()
-        self.fits: int | None = None  # once the launch has failed for memory
+        self.fits: int | None = None  # once a worker of the first start has lacked memory
+        if self._start == "in-turn" and len(current.jobs) > 1 and not service.shows_who_serves:
+            wait = "each worker starts once the one before it accepts a connection or ends"
+            console.say(f"{wait}; for workers with no port, add --notify or --ready-after SECONDS", "taking-turns")
 
     def next_look(self, state: State) -> float:
         restarts = (state.slots[key].deadline for key in state.ids(Phase.WAITING))
@@ -59,166 +62,148 @@ class Loading:
         return any(slot.starts_again or (key in behind and not slot.late) for key, slot in state.slots.items())
 
     def look(self, state: State) -> Iterator[Event | Report]:
-        now = time.monotonic()
+        now, room = time.monotonic(), self._room
         waiting = {key for key in state.ids(Phase.WAITING) if now >= state.slots[key].deadline}
-        if state.stopping:
-            self._due = inf
-        elif now >= self._due or waiting - self._admitted or state.serving & self._room.loading.keys():
-            yield from self._look(state, waiting, now)
+        # A worker that serves as it starts shows nothing of its size, which `auto` needs.
+        loaded = state.serving if not (self._serves_at_once and self._is_count_open) else frozenset()
+        if state.stopping or any(slot.starts_again for slot in state.slots.values()):
+            self._admitted, self._due = set(), inf
+        elif (
+            now >= self._due or waiting - self._admitted or (loaded & room.loading.keys() if room.loading else waiting)
+        ):
+            if self._paused:
+                yield Paused(now - self._looked_at, frozenset(self._paused))
+            self._looked_at = now
+            yield from self._look(state, waiting, loaded)
 
-    def _look(self, state: State, waiting: set[SlotId], now: float) -> Iterator[Event | Report]:
-        room, passed, self._looked_at = self._room, now - self._looked_at, now
-        began = time.thread_time()
-        if self._paused:
-            yield Paused(passed, frozenset(self._paused))
-        room.look(state, self._paused, now)
-        for key in [key for key in room.loading if self._has_loaded(key, state)]:
+    def _look(self, state: State, waiting: set[SlotId], loaded: frozenset[SlotId]) -> Iterator[Event | Report]:
+        room, began = self._room, time.thread_time()
+        memory = room.look(state, self._paused, self._looked_at)
+        for key in loaded & room.loading.keys():
             room.has_loaded(key)
-        loaders = {key: growth.loader for key, growth in room.loading.items()}
-        self._postponed -= loaders.keys()
-        loaders |= {key: Loader(is_postponed=key in self._postponed) for key in waiting}
-        memory = room.memory()
-        if memory is None or any(slot.starts_again for slot in state.slots.values()):
-            self._admitted, self._due = waiting if memory is None else set(), inf
-            return
-        if events := list(self._misfit(state, loaders, memory)):
-            self._admitted, self._due = set(), now
+            self._has_given_way = False
+        self._can_tell |= self._service.shows_who_serves and not self._serves_at_once
+        sizes = dict.fromkeys(waiting, 0) | {key: max(0, growth.size) for key, growth in room.loading.items()}
+        if memory and (events := list(self._misfit(state, sizes, memory))):
+            self._admitted, self._due = set(), 0.0
             yield from events
             return
-        self._admit(loaders, memory)
-        if not self._may_run_again(state):
-            self._admitted -= self._postponed
-        self._due = time.monotonic() + self._interval(memory, time.thread_time() - began) if loaders else inf
+        is_still = self._looked_at >= room.grew_at + _PATIENCE
+        self._has_given_way |= is_still and bool(room.loading) and bool(sizes.keys() - self._admitted)
+        self._admit(state, sizes, memory)
+        interval = max(_USUAL_INTERVAL, (time.thread_time() - began) * 100)  # The looks take 1% of a core at most.
+        if memory and (self._can_tell or self._is_count_open or state.change) and not is_still:
+            at_once = min(len(self._admitted), len(self._current.prepared.machine.allowed))
+            interval = max(_SHORTEST_INTERVAL, min(interval, memory.free / _FASTEST_GROWTH / max(1, at_once)))
+        self._due = time.monotonic() + interval if sizes else inf
 
-    def _interval(self, memory: Memory, cost: float) -> float:
-        """Return how long to wait for the next look: less time than the workers need to fill the limit."""
-        at_once = min(len(self._admitted), len(self._current.prepared.machine.allowed))
-        safe = memory.free / _FASTEST_GROWTH / max(1, at_once)
-        return max(_SHORTEST_INTERVAL, min(safe, max(_USUAL_INTERVAL, _REST * cost)))
-
-    def _has_loaded(self, key: SlotId, state: State) -> bool:
-        growth = self._room.loading[key]
-        if self._service.shows_who_serves and self._current.prepared.settings.waits_for_loading:
-            return state.slots[key].serves or growth.has_run >= state.policy.time_to_serve
-        longest = max(_LONGEST_UNKNOWN_LOAD, state.policy.ready_after or 0)
-        is_seen_to_serve = state.slots[key].serves and self._current.prepared.settings.waits_for_loading
-        return is_seen_to_serve or growth.loader.still_for >= admission.PATIENCE or growth.has_run >= longest
-
-    def _admit(self, loaders: dict[SlotId, Loader], memory: Memory) -> None:
-        started = self._room.loading.keys()
-        if self._start is None:
-            self._admitted = admission.admitted(loaders, memory.free, self._room.peak)
-        else:
-            self._admitted = set(loaders) if self._start == "together" else set(started or sorted(loaders)[:1])
-        self._paused = started - self._admitted
+    def _admit(self, state: State, sizes: dict[SlotId, int], memory: Memory | None) -> None:
+        self._admitted = set(sizes)
+        if self._start == "in-turn":
+            self._admitted = set(self._room.loading or sorted(sizes)[:1])
+            if sizes.keys() - self._admitted and not self._can_tell:
+                self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
+        elif memory and not (self._start or self._has_given_way):
+            chosen = admission.admitted(sizes, memory.free, self._room.peak)
+            if chosen != self._admitted or self._is_count_open:
+                self._service.probe_held_ports()
+            if chosen != self._admitted and self._can_tell:
+                if not self._is_short:
+                    self._console.say(f"memory is short, so the workers take turns to load: {memory}", "taking-turns")
+                self._admitted, self._is_short = chosen, True
+        self._paused = self._room.loading.keys() - self._admitted
         self._workers.pause_only(self._paused)
-        holds_back = bool(loaders.keys() - self._admitted)
-        if holds_back or self._is_count_open:
-            self._service.probe_held_ports()
-        if holds_back and self._start is None and not self._is_short:
-            self._is_short = True
-            self._console.say(f"memory is short, so the workers take turns to load: {memory}", "taking-turns")
 
-    def _misfit(self, state: State, loaders: dict[SlotId, Loader], memory: Memory) -> Iterator[Event | Report]:
-        room = self._room
-        growing = {key: one.loader for key, one in room.loading.items() if one.has_grown and key not in self._paused}
-        is_first_start = not state.change and any(not state.slots[key].late for key in loaders)
-        if self._is_count_open and (state.change or room.size):
+    def _is_first_start(self, state: State) -> bool:
+        """Return whether a worker of the first start has yet to load, and is still within `--ready-timeout`."""
+        slots = (state.slots[key] for key in self._room.loading.keys() & state.ids(*UP))
+        began = max((slot.spawned for slot in slots if not slot.late), default=-inf)
+        return not state.change and self._looked_at < began + state.policy.time_to_serve
+
+    def _misfit(self, state: State, sizes: dict[SlotId, int], memory: Memory) -> Iterator[Event | Report]:
+        """Act on a count of `auto` that is now known, or on workers that are growing into the limit."""
+        room, is_first_start, margin = self._room, self._is_first_start(state), fitting.margin(memory)
+        if self._is_count_open and (room.size or (room.loading and not is_first_start)):
             yield from self._settle_count(state, memory)
-        elif is_first_start and self._start == "together":
             return
-        elif admission.is_running_out(list(growing.values()), memory.free, fitting.margin(memory), room.peak):
-            yield from self._ran_out(state, memory) if is_first_start else self._end_latecomers(growing, memory)
-        elif self._postponed and not (room.loading or self._may_run_again(state)):
-            more = fitting.how_many(memory.free, room.size) if room.size else len(loaders)
-            size = room.size or "one has ended before its size was known"
-            yield from self._too_many(state, len(state.wanted) - len(loaders) + more, size, memory)
-
-    def _size_to_fit(self) -> fitting.Size:
-        """Return the size to plan for. Under --preload only the first worker has the peak of packing the weights."""
-        size = self._room.size
-        assert size
-        return size._replace(peak=size.settled) if self._current.prepared.forks else size
+        if self._is_count_open:
+            margin += room.left_behind()  # A lower count would need that much room again.
+        elif self._paused and not room.size:
+            margin //= 2  # One worker grows alone, and it may be about to stop.
+        if memory.free >= margin or room.grew_at < self._looked_at:
+            return
+        is_lacking = admission.shortfall(sizes, memory.free, room.peak) > 0
+        is_hopeless = is_lacking and self._can_tell and self._start != "together"
+        if is_first_start and (is_hopeless or (self._is_count_open and len(state.wanted) > 1)):
+            yield from self._ran_out(state, memory)
+            return
+        for key in room.loading.keys() - self._paused:  # End a latecomer before the kernel kills one that serves.
+            if state.serving and state.slots[key].late and (is_lacking or sizes[key] > room.peak + memory.free):
+                room.has_run_out = True
+                cause = f"was ended as it ran out of memory at {mebibytes(sizes[key])}: {fitting.limit_of(memory)}"
+                yield from self._workers.kill_for(key, cause, is_for_memory=True)
 
     def _settle_count(self, state: State, memory: Memory) -> Iterator[Event]:
-        if not state.change:
-            fits = fitting.with_headroom(
-                memory.free + sum(self._room.sizes(state).values()), memory, self._size_to_fit()
-            )
-            if fits < len(state.wanted):
-                yield from self._recount(state, fits, self._room.size, memory)
-        self.say_count()
+        """Fix the count of `auto`, now that a worker has shown its size or the first start is over."""
+        room, count = self._room, len(state.wanted)
+        if room.size and not state.change:
+            # Under --preload only the first worker has the peak of packing the weights.
+            size = room.size._replace(peak=room.size.settled) if self._current.prepared.forks else room.size
+            memory = tightest(Sysroot(), self._current.cgroups()) or memory
+            whole = memory.free + room.taken
+            fits = min(fitting.with_headroom(whole - room.left_behind(), memory, size), len(self._current.first.jobs))
+            if fits > count or fitting.with_headroom(whole, memory, size) < count:
+                yield from self._recount(state, fits, room.size, memory)
+        self._close_count()
 
-    def say_count(self) -> None:
-        """Announce the count of `auto` once, when memory can no longer lower it."""
-        if self._is_count_open:
-            self._is_count_open, prepared = False, self._current.first
+    def _close_count(self) -> None:
+        """Close the count of `auto`, and announce it unless memory has changed it."""
+        prepared = self._current.first
+        if self._is_count_open and self._current.prepared.asked.ninstances == prepared.asked.ninstances:
             self._console.say(auto_count.bound(prepared.machine, prepared.request, len(prepared.jobs)), "counted")
+        self._is_count_open = False
 
     def _recount(self, state: State, count: int, size: object, memory: Memory) -> Iterator[Event]:
         """Start all workers again as `count`, since each has been told the earlier count and threads."""
-        self._workers.pause_only(self._room.loading.keys())  # Planning takes a moment.
-        self._is_count_open = False
         bound = f"bounded by memory: {size}, and {fitting.limit_of(memory)}"
+        self._workers.pause_only(self._room.loading.keys())  # Planning takes a moment.
         self._console.say(f"--ninstances auto: {counted(count, 'worker')}, {bound}", "counted")
         self._current.adopt(self._current.widened(count), {})
         for job in self._current.jobs.values():
             self._console.say(self._current.prepared.summary(job), "started", job.rank)
-        yield StartOver(
-            frozenset(state.slots), frozenset(self._current.jobs), frozenset(self._room.loading) - state.serving
-        )
-        self._paused = set()
+        yield StartOver(frozenset(self._current.jobs), frozenset(self._room.loading) - state.serving)
+        self._paused, self._has_given_way = set(), False
 
-    def _ran_out(self, state: State, memory: Memory, killed: Sequence[SlotId] = ()) -> Iterator[Event | Report]:
-        """Make room for the worker that has loaded the most, or conclude that the count does not fit."""
-        room = self._room
-        furthest = max(room.loading, key=lambda key: room.loading[key].loader.peak)
-        others = frozenset(room.loading.keys() - {furthest})
-        if others - self._ever_postponed and self._start is None:
-            self._console.say(f"ending {counted(len(others), 'worker')} for now, to make room: {memory}", "postponed")
-            self._postponed |= others
-            self._ever_postponed |= others
-            self._paused -= others
-            yield StartOver(others.union(killed), state.wanted, others)
+    def _ran_out(self, state: State, memory: Memory) -> Iterator[Event | Report]:
+        """Answer a first start that has reached the limit: lower the count of `auto`, or else end the launch."""
+        room, count = self._room, len(state.wanted)
+        self._workers.pause_only(room.loading.keys())
+        whole = max(1, memory.free + room.taken)
+        if self._current.prepared.asked.auto and count > 1:
+            half = count * (whole - room.left_behind()) // whole // 2
+            yield from self._recount(state, max(1, half), f"{count} ran out of it, so they start again", memory)
             return
-        loaded = len(state.ids(*UP) - room.loading.keys())
-        reached = max(room.peak, room.loading[furthest].loader.peak)
-        size = room.size if loaded and room.size else f"a worker takes over {mebibytes(reached)} while it loads"
-        if others and self._start is None:  # The furthest has stayed at its peak, as when it waits for these.
-            loaded += 1
-        yield from self._too_many(state, len(state.wanted) if others and self._start else loaded, size, memory)
-
-    def _may_run_again(self, state: State) -> bool:
-        """Return whether a second start is harmless, as for a server. A batch job might do some work twice."""
-        return self._service.shows_who_serves or self._current.prepared.asked.auto or state.policy.restart != "no"
-
-    def _too_many(self, state: State, fits: int, size: object, memory: Memory) -> Iterator[Event | Report]:
-        self._workers.pause_only(self._room.loading.keys())
-        count = len(state.wanted)
-        if fits and self._current.prepared.asked.auto:
-            yield from self._recount(state, fits, size, memory)
-            return
+        reached = max(growth.peak for growth in room.loading.values())
+        size = room.size or f"a worker takes over {mebibytes(reached)} while it loads"
+        # With no size known, several that load together may yet fit in turn. One that loads alone does not fit.
+        most = count if len(room.loading) > 1 else len(state.ids(*UP)) - 1
+        fits = min(most, fitting.how_many(whole, room.size)) if room.size else most
         self.fits, self._is_count_open = min(fits, count - 1), False
-        cause, remedy = fitting.shortage(count, fits, size, memory, self._room.could_preload)
+        cause, remedy = fitting.shortage(count, fits, size, memory, room.could_preload)
         yield Report(f"{cause}; {remedy}", "does-not-fit", error=True)
-        yield StopRequested(SIGTERM, status=CpulaunchError.exit_code, killed=frozenset(self._room.loading))
-
-    def _end_latecomers(self, growing: dict[SlotId, Loader], memory: Memory) -> Iterator[Event]:
-        """Kill the new workers of a restart or a change, before the kernel kills one that serves."""
-        for key, loader in growing.items():
-            self._room.has_run_out = True
-            cause = f"was ended as it ran out of memory at {mebibytes(loader.size)}: {fitting.limit_of(memory)}"
-            yield from self._workers.kill_for(key, cause, is_for_memory=True)
+        yield StopRequested(SIGTERM, status=CpulaunchError.exit_code, killed=frozenset(room.loading))
 
     def exited(self, state: State, exits: Sequence[Exit]) -> Iterator[Event | Report]:
         """Answer a kill by the kernel in the first start, which a restart would only repeat."""
-        killed = [one.slot for one in exits if one.is_for_memory]
-        is_first_start = any(not state.slots[key].late for key in self._room.loading.keys() & state.ids(*UP))
-        memory = self._room.memory() if killed else None
-        if memory and is_first_start and not (state.stopping or state.change or self._lets_workers_fail):
-            yield from self._ran_out(state, memory, killed)
+        count, memory = len(state.wanted), self._room.last_seen
+        is_out = any(one.is_for_memory for one in exits) and self._is_first_start(state) and not self._lets_workers_fail
+        if memory and is_out and (self._can_tell or (self._is_count_open and count > 1)):
+            yield from self._ran_out(state, memory)
+        elif memory and is_out and count > 1 and self.fits is None:
+            self.fits, remedy = count - 1, "ask for fewer, or if they shrink once loaded, add --start in-turn"
+            yield Report(f"{count} workers ran out: {fitting.limit_of(memory)}; {remedy}", "does-not-fit", error=True)
         elif any(state.slots[one.slot].phase in UP for one in exits):
-            self.say_count()
+            self._close_count()
         self._admitted -= {one.slot for one in exits}
         self._paused -= {one.slot for one in exits}
         self._due = 0.0

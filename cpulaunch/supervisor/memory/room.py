@@ -1,22 +1,35 @@
 """What is known of the launch's memory: the limit, each worker's size, and whether a change has room."""
 
+import time
 from collections.abc import Set as AbstractSet
 
 from cpulaunch.core.model import Memory, mebibytes
-from cpulaunch.core.supervision import UP, SlotId, State
+from cpulaunch.core.supervision import LEAVING, UP, SlotId, State
 from cpulaunch.errors import CpulaunchError
-from cpulaunch.host import memory, sizes
+from cpulaunch.host import sizes
+from cpulaunch.host.memory import certain, in_dev_shm, is_of_cgroup
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import python_command
 from cpulaunch.linux import oom_score
 from cpulaunch.planning import fitting
 from cpulaunch.planning.fitting import Size
-from cpulaunch.supervisor.memory.growth import Growth
 from cpulaunch.supervisor.processes.descendants import Descendants
 from cpulaunch.supervisor.processes.workers import Workers
 from cpulaunch.supervisor.replanning import CurrentPlan
 
-_PRECISION = 0.98
+
+class Growth:
+    """Adds up what a worker has taken while it loads, and remembers the most."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.size = self.peak = self._most_files = 0
+
+    def add(self, taken: int, seen: sizes.Resident) -> None:
+        self.size += taken
+        self._most_files = max(self._most_files, seen.files)
+        freed = seen.highest - self._most_files - seen.unreclaimable  # This catches a peak between two looks.
+        self.peak = max(self.peak, self.size + max(0, freed))
 
 
 class Room:
@@ -26,13 +39,18 @@ class Room:
         self._current = current
         self._workers = workers
         self._descendants = descendants
-        self._loaded: dict[SlotId, int] = {}  # with the pid, since a slot outlives its worker
+        self._held: dict[int, int] = {}  # what each worker's processes held at the last look, by its pid
+        self._in_shm = self._high = 0
         self.loading: dict[SlotId, Growth] = {}
+        self.last_seen: Memory | None = None
+        self.taken = 0  # by all the workers, since the last time that none ran
+        self.grew_at = 0.0  # when they last reached a new high, or one of them began or finished loading
         self.size: Size | None = None
         self.has_run_out = False  # a new worker has, so it is larger than `size`
 
-    def memory(self) -> Memory | None:
-        return memory.tightest(Sysroot(), self._current.cgroups())
+    def left_behind(self) -> int:
+        """Return what the workers have added to /dev/shm, which stays there if they are ended."""
+        return max(0, min(in_dev_shm() - self._in_shm, self.taken))
 
     @property
     def peak(self) -> int:
@@ -44,30 +62,42 @@ class Room:
         is_barred = settings.program.preload or settings.plain or settings.environment.no_python_hook
         return not is_barred and python_command.read(job.command, job.environ) is not None
 
-    def look(self, state: State, paused: AbstractSet[SlotId], now: float) -> None:
-        """Measure the workers that have yet to load."""
+    def look(self, state: State, paused: AbstractSet[SlotId], now: float) -> Memory | None:
+        """Read the limit, and divide the rise in its use among the workers that load."""
         pids = {key: pid for key in state.ids(*UP) if (pid := self._workers.pid_of(key))}
-        self._loaded = {key: pid for key, pid in self._loaded.items() if pids.get(key) == pid}
-        self.loading = {key: growth for key, growth in self.loading.items() if pids.get(key) == growth.pid}
-        for key in pids.keys() - self._loaded.keys() - self.loading.keys():
-            self.loading[key] = Growth(pids[key], self._current.prepared.forks, now)
-        if self.loading:
-            self._descendants.refresh_if_stale()
+        new = {key: Growth(pid) for key, pid in pids.items() if pid not in self._held}
+        self.loading = {key: growth for key, growth in self.loading.items() if pids.get(key) == growth.pid} | new
+        self._descendants.refresh_if_stale()
+        seen = {key: sizes.resident(self._descendants.pids_of(key)) for key in pids}
+        before, self.last_seen = self.last_seen, certain(Sysroot(), self._current.cgroups())
+        rises = {key: seen[key].unreclaimable - self._held.get(pid, 0) for key, pid in pids.items()}
+        rises |= dict.fromkeys(new if self._current.prepared.forks else (), 0)  # Those pages are the template's.
+        running = self.loading.keys() - paused
+        # What no process shows, such as files in tmpfs, is seen only in a cgroup from which no worker is leaving.
+        if before and self.last_seen and before.source == self.last_seen.source and is_of_cgroup(before):
+            rest = self.last_seen.used - before.used - sum(rises.values())
+            if not (state.ids(*LEAVING) or self._held.keys() - pids.values()):
+                rises |= {key: rises[key] + rest // len(running) for key in running}
+        self._held = {pid: seen[key].unreclaimable for key, pid in pids.items()}
+        self.taken += sum(rises.values())
+        if not pids:
+            self.taken, self._in_shm = 0, in_dev_shm()
         for key, growth in self.loading.items():
-            growth.look(self._descendants.pids_of(key), now, is_paused=key in paused)
+            growth.add(rises[key], seen[key])
             if state.slots[key].on_trial:
                 oom_score.put_first(self._descendants.pids_of(key))
+        loading = sum(growth.size for growth in self.loading.values()) >> 20  # Less than a MiB is noise.
+        if new or loading > self._high or not self._high:
+            self._high, self.grew_at = max(1, loading), now
+        return self.last_seen
 
     def has_loaded(self, key: SlotId) -> None:
-        growth = self.loading.pop(key)
-        self._descendants.refresh()
-        growth.look(self._descendants.pids_of(key), 0.0, is_paused=True, exactly=True)
-        oom_score.restore(self._descendants.pids_of(key))
-        self._loaded[key], self.size, self.has_run_out = growth.pid, growth.size, False
-
-    def sizes(self, state: State) -> dict[SlotId, int]:
-        self._descendants.refresh_if_stale()
-        return {key: sizes.own(self._descendants.pids_of(key), self._current.prepared.forks) for key in state.ids(*UP)}
+        growth, pids = self.loading.pop(key), self._descendants.pids_of(key)
+        oom_score.restore(pids)
+        charged = growth.size if self.last_seen and is_of_cgroup(self.last_seen) else 0
+        settled = max(charged, sizes.own(pids, self._current.prepared.forks))
+        self.size = Size(settled, settled + growth.peak - growth.size)
+        self.has_run_out, self._high, self.grew_at = False, 0, time.monotonic()
 
     def check_change(
         self, state: State, count: int, stale: AbstractSet[SlotId], templates: int, may_overlap: bool
@@ -76,7 +106,9 @@ class Room:
 
         `templates` is what new templates of --preload will take.
         """
-        memory, now = self.memory(), self.sizes(state)
+        self._descendants.refresh_if_stale()
+        now = {key: sizes.own(self._descendants.pids_of(key), self._current.prepared.forks) for key in state.ids(*UP)}
+        memory = certain(Sysroot(), self._current.cgroups())
         if memory is None or not now:
             return None
         settled = max(self.size.settled if self.size else 0, min(now.values()))  # Requests make a new one grow too.
@@ -91,7 +123,8 @@ class Room:
         if not stale or (free >= peak and not (self.has_run_out and may_stop_first)):
             return None
         need = "the last new worker ran out" if free >= peak else f"a new one takes {mebibytes(peak + templates)}"
-        if free + fitting.margin(memory) + min(now.get(key, 0) for key in stale) < peak * _PRECISION:
+        # Stopping a worker frees its size. The margin is given back twice, since the peak is no more exact than that.
+        if free + 2 * fitting.margin(memory) + max(settled, min(now.get(key, 0) for key in stale)) < peak:
             message = f"nothing is changed, since stopping a worker would not make room: {need}, and {memory}"
             raise CpulaunchError(message, "raise the limit, or scale down first")
         if may_overlap and not may_stop_first:

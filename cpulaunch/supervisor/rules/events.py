@@ -33,9 +33,8 @@ class StopRequested(NamedTuple):
 
 
 class StartOver(NamedTuple):
-    """In the first start, end these workers. Those of the `wanted` ranks start again, and `killed` get no grace."""
+    """In the first start, end every worker. Those of the `wanted` ranks start again, and `killed` get no grace."""
 
-    slots: frozenset[SlotId]
     wanted: frozenset[int]
     killed: frozenset[SlotId]
 

@@ -236,8 +236,7 @@ def _stop_all(turn: Turn, signal: int, informed: frozenset[SlotId], grace: float
 
 def _start_over(turn: Turn, event: StartOver) -> None:
     turn.state = turn.state._replace(wanted=event.wanted, has_served=False)
-    for key in sorted(event.slots):
-        slot = turn.slots[key]
+    for key, slot in sorted(turn.slots.items()):
         if key in event.killed:
             turn.kill(key)
         elif slot.phase in UP:
@@ -248,6 +247,9 @@ def _start_over(turn: Turn, event: StartOver) -> None:
             turn.slots[key] = Slot(slot.rank, deadline=turn.now)
         else:
             del turn.slots[key]
+    for rank in sorted(event.wanted - {slot.rank for slot in turn.slots.values()}):
+        turn.slots[turn.state.next_id] = Slot(rank, deadline=turn.now)
+        turn.state = turn.state._replace(next_id=turn.state.next_id + 1)
 
 
 def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:

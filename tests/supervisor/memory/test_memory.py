@@ -11,7 +11,6 @@ from cpulaunch.core.model import Request
 from cpulaunch.planning import auto_count, fitting
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.supervisor.memory import admission
-from cpulaunch.supervisor.memory.admission import Loader
 from cpulaunch.supervisor.rules.events import Exit, Exited, Send, Spawn, StartOver
 from tests.supervisor.rules.history import History
 from tests.support.load import get
@@ -21,36 +20,27 @@ from tests.support.running import ROOT, WORKER, assert_refused, free_ports, repo
 HEAVY = sys.executable, ROOT / "tests" / "support" / "heavy.py"
 
 
-def at(size, still_for=0.0):
-    return Loader(size, size, still_for)
-
-
 ADMISSIONS = {
-    "room to spare": ([at(50), at(60)], 200, 0, {0, 1}),
-    "they hold more than is left": ([at(50), at(60), at(40)], 140, 0, {1}),
-    "as many as have room for the peak": ([at(50), at(50), at(50)], 110, 100, {0, 1}),
-    "one goes on even without": ([at(50), at(50)], 10, 100, {0}),
-    "one has outgrown the known peak": ([at(150), at(50)], 100, 100, {0}),
-    "one at rest may wait for the others": ([at(100, 2), at(50), at(50)], 110, 0, {0, 1, 2}),
-    "one at rest on its peak may yet shrink": ([at(200, 2), at(50)], 80, 0, {0}),
-    "but is not waited for for ever": ([at(200, 10), at(50)], 80, 0, {0, 1}),
-    "and longer by one that has run out before": ([at(200, 10), Loader(is_postponed=True)], 80, 0, {0}),
-    "but not for ever": ([at(200, 60), Loader(is_postponed=True)], 80, 0, {0, 1}),
-    "which does not start beside the first": ([at(10), Loader(is_postponed=True)], 900, 0, {0}),
+    "room to spare": ([50, 60], 200, 0, {0, 1}),
+    "they hold more than is left": ([84, 84, 84, 84], 150, 0, {0, 1, 2, 3}),
+    "the limit is near": ([50, 60, 40], 60, 0, {1}),
+    "as many as have room for the peak": ([50, 50, 50], 110, 100, {0, 1}),
+    "all have room for it, near the limit too": ([95, 95, 95], 15, 100, {0, 1, 2}),
+    "one goes on even without": ([50, 50], 10, 100, {0}),
+    "one has outgrown the known peak": ([150, 50], 60, 100, {0}),
 }
 
 
-@pytest.mark.parametrize(("loaders", "free", "peak", "admitted"), ADMISSIONS.values(), ids=ADMISSIONS)
-def test_who_goes_on_loading(loaders, free, peak, admitted):
-    assert admission.admitted(dict(enumerate(loaders)), free, peak) == admitted
+@pytest.mark.parametrize(("sizes", "free", "peak", "admitted"), ADMISSIONS.values(), ids=ADMISSIONS)
+def test_who_goes_on_loading(sizes, free, peak, admitted):
+    assert admission.admitted(dict(enumerate(sizes)), free, peak) == admitted
 
 
 @pytest.mark.parametrize(
-    ("size", "free", "peak", "is_out"),
-    [(95, 20, 0, False), (95, 9, 0, True), (95, 9, 100, False), (50, 39, 100, True), (50, 40, 100, False)],
+    ("sizes", "peak", "missing"), [([95], 0, 0), ([95, 94], 0, 0), ([95, 50], 0, 40), ([95], 100, 0), ([50], 100, 45)]
 )
-def test_near_the_limit_only_a_known_peak_may_be_reached(size, free, peak, is_out):
-    assert admission.is_running_out([at(size)], free, 10, peak) is is_out
+def test_room_is_missing_only_for_a_size_that_has_been_seen(sizes, peak, missing):
+    assert admission.shortfall(dict(enumerate(sizes)), 5, peak) == missing
 
 
 @pytest.mark.parametrize(("room", "count"), [(199, 0), (200, 1), (299, 1), (300, 2), (1000, 9)])
@@ -81,11 +71,19 @@ def test_a_lower_count_starts_every_worker_again_and_is_no_failure():
     history = History(3, start=False)
     history.tick()
     history.serve(0)
-    over = StartOver(frozenset({0, 1, 2}), wanted=frozenset({0, 1}), killed=frozenset({1, 2}))
+    over = StartOver(wanted=frozenset({0, 1}), killed=frozenset({1, 2}))
     assert history.feed(over) == [Send(0, SIGTERM), Send(1, SIGKILL), Send(2, SIGKILL)]
     for key, status in (0, 143), (1, 137), (2, 137):
         history.exit(key, status)
     assert (history.tick(), history.said, history.outcome) == ([Spawn(0), Spawn(1)], [], None)
+
+
+def test_a_higher_count_starts_the_added_ranks_too():
+    history = History(1, start=False)
+    history.tick()
+    history.feed(StartOver(wanted=frozenset({0, 1}), killed=frozenset({0})))
+    history.exit(0, 137)
+    assert history.tick() == [Spawn(0), Spawn(1)]
 
 
 def test_a_new_worker_that_runs_out_of_memory_is_not_restarted():
@@ -115,6 +113,30 @@ def test_in_turn_starts_a_worker_once_the_last_one_serves(launch, tmp_path):
     running.expect("all 3 workers serve")
     events = [json.loads(line) for line in running.text.splitlines() if line.startswith("{")]
     assert [(one["rank"], one["event"]) for one in events] == [(n, e) for n in range(3) for e in ("began", "ready")]
+
+
+DOWNLOADER = """
+import http.server, os, sys, time
+if not os.path.exists("model"):
+    with open("model", "w", buffering=1) as model:
+        print("first", file=model)
+        time.sleep(15)
+        print("second", file=model)
+print("read", *open("model").read().split(), flush=True)
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.BaseHTTPRequestHandler).serve_forever()
+"""
+
+
+@pytest.mark.slow
+def test_in_turn_waits_for_a_long_download(launch, tmp_path):
+    running = launch("-n", 2, "--start", "in-turn", sys.executable, "-c", DOWNLOADER, free_ports(), cwd=tmp_path)
+    assert running.expect("^read (.*)\n", 2) == ["first second"] * 2
+
+
+def test_in_turn_runs_workers_with_no_port_one_after_another_and_names_the_flags():
+    result = run("-n", 2, "--start", "in-turn", "sh", "-c", "echo began; sleep 0.2; echo done")
+    assert result.stdout.split() == ["began", "done"] * 2
+    assert "add --notify or --ready-after" in result.stderr
 
 
 def test_shared_pages_count_once_in_the_metric_and_in_max_memory(launch, tmp_path):
