@@ -21,6 +21,7 @@ from cpulaunch.supervisor.rules.events import Event, Exit, Paused, Report, Start
 
 _FASTEST_GROWTH = 8 << 30  # bytes a second, of one worker on huge pages
 _SHORTEST_INTERVAL, _USUAL_INTERVAL = 0.002, 0.1
+_REST = 100  # times as long as a look takes, if there is room to wait so long
 _PATIENCE = 10.0  # seconds without growth after which a pause ends, since the running worker may wait for the paused
 
 
@@ -66,11 +67,10 @@ class Loading:
         waiting = {key for key in state.ids(Phase.WAITING) if now >= state.slots[key].deadline}
         # A worker that serves as it starts shows nothing of its size, which `auto` needs.
         loaded = state.serving if not (self._serves_at_once and self._is_count_open) else frozenset()
+        has_news = waiting - self._admitted or (loaded & room.loading.keys() if room.loading else waiting)
         if state.stopping or any(slot.starts_again for slot in state.slots.values()):
             self._admitted, self._due = set(), inf
-        elif (
-            now >= self._due or waiting - self._admitted or (loaded & room.loading.keys() if room.loading else waiting)
-        ):
+        elif now >= self._due or has_news:
             if self._paused:
                 yield Paused(now - self._looked_at, frozenset(self._paused))
             self._looked_at = now
@@ -91,17 +91,18 @@ class Loading:
         is_still = self._looked_at >= room.grew_at + _PATIENCE
         self._has_given_way |= is_still and bool(room.loading) and bool(sizes.keys() - self._admitted)
         self._admit(state, sizes, memory)
-        interval = max(_USUAL_INTERVAL, (time.thread_time() - began) * 100)  # The looks take 1% of a core at most.
-        if memory and (self._can_tell or self._is_count_open or state.change) and not is_still:
+        may_act = self._can_tell or self._is_count_open or state.change
+        interval = max(_USUAL_INTERVAL, _REST * (time.thread_time() - began))
+        if memory and may_act and not is_still:  # Look again before the workers could fill the limit.
             at_once = min(len(self._admitted), len(self._current.prepared.machine.allowed))
             interval = max(_SHORTEST_INTERVAL, min(interval, memory.free / _FASTEST_GROWTH / max(1, at_once)))
-        self._due = time.monotonic() + interval if sizes else inf
+        self._due = time.monotonic() + interval if sizes and (may_act or not is_still) else inf
 
     def _admit(self, state: State, sizes: dict[SlotId, int], memory: Memory | None) -> None:
         self._admitted = set(sizes)
         if self._start == "in-turn":
             self._admitted = set(self._room.loading or sorted(sizes)[:1])
-            if sizes.keys() - self._admitted and not self._can_tell:
+            if len(sizes) > 1 and not (self._can_tell or self._room.loading):
                 self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
         elif memory and not (self._start or self._has_given_way):
             chosen = admission.admitted(sizes, memory.free, self._room.peak)
@@ -118,7 +119,7 @@ class Loading:
         """Return whether a worker of the first start has yet to load, and is still within `--ready-timeout`."""
         slots = (state.slots[key] for key in self._room.loading.keys() & state.ids(*UP))
         began = max((slot.spawned for slot in slots if not slot.late), default=-inf)
-        return not state.change and self._looked_at < began + state.policy.time_to_serve
+        return not state.change and time.monotonic() < began + state.policy.time_to_serve
 
     def _misfit(self, state: State, sizes: dict[SlotId, int], memory: Memory) -> Iterator[Event | Report]:
         """Act on a count of `auto` that is now known, or on workers that are growing into the limit."""
@@ -157,7 +158,7 @@ class Loading:
         self._close_count()
 
     def _close_count(self) -> None:
-        """Close the count of `auto`, and announce it unless memory has changed it."""
+        """Close the count of `auto`, and announce it unless `_recount` has."""
         prepared = self._current.first
         if self._is_count_open and self._current.prepared.asked.ninstances == prepared.asked.ninstances:
             self._console.say(auto_count.bound(prepared.machine, prepared.request, len(prepared.jobs)), "counted")
@@ -181,7 +182,7 @@ class Loading:
         whole = max(1, memory.free + room.taken)
         if self._current.prepared.asked.auto and count > 1:
             half = count * (whole - room.left_behind()) // whole // 2
-            yield from self._recount(state, max(1, half), f"{count} ran out of it, so they start again", memory)
+            yield from self._recount(state, max(1, half), f"{count} came near the limit, so fewer start again", memory)
             return
         reached = max(growth.peak for growth in room.loading.values())
         size = room.size or f"a worker takes over {mebibytes(reached)} while it loads"

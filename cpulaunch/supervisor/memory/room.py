@@ -28,8 +28,8 @@ class Growth:
     def add(self, taken: int, seen: sizes.Resident) -> None:
         self.size += taken
         self._most_files = max(self._most_files, seen.files)
-        freed = seen.highest - self._most_files - seen.unreclaimable  # This catches a peak between two looks.
-        self.peak = max(self.peak, self.size + max(0, freed))
+        highest = seen.highest - self._most_files  # This catches a peak between two looks, but counts shared pages.
+        self.peak = max(self.peak, self.size, min(highest, highest - seen.unreclaimable + self.size))
 
 
 class Room:
