@@ -106,6 +106,8 @@ class Loading:
                 self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
         elif memory and not (self._start or self._has_given_way):
             chosen = admission.admitted(sizes, memory.free, self._room.peak)
+            if self._paused and not self._room.size:  # The one that went on alone keeps its turn, even if it shrinks.
+                chosen = self._room.loading.keys() - self._paused or chosen
             if chosen != self._admitted or self._is_count_open:
                 self._service.probe_held_ports()
             if chosen != self._admitted and self._can_tell:
