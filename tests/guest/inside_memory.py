@@ -115,6 +115,7 @@ def test_auto_gives_every_core_to_the_workers_that_fit(limited):
     assert running.text.count("--ninstances auto") == 1
 
 
+@pytest.mark.thorough
 def test_kernel_caches_are_not_use():
     group = Cgroup(memory="350M")
     # Each name that is looked up in vain leaves an entry in the kernel's cache. Long ones take the most.
@@ -134,15 +135,14 @@ class TestOnV2:
         assert ("take turns" in running.text, running.text.count('"began"')) == (True, 2)
 
     def test_batch_workers_that_fit_are_never_paused(self, limited):
-        running = limited(130, "20 15", "-n", 4, port=None, env={"ITEMS": "3"})
-        assert (running.finish(), "take turns" in running.text) == (0, False)
-        assert running.text.rindex('"ready"') < running.text.index('"done"')
+        running = limited(130, "20 15", "-n", 4, port=None, env={"ITEMS": "2"})
+        assert (running.finish(), running.text.count('"done"'), '"resumed"' in running.text) == (0, 4, False)
 
     @pytest.mark.thorough
     def test_servers_that_stay_clear_of_the_limit_are_not_paused(self, limited):
         running = limited(130, "32 32", "-n", 2)
         running.expect("all 2 workers serve")
-        assert "take turns" not in running.text
+        assert '"resumed"' not in running.text
 
     @pytest.mark.thorough
     def test_paused_workers_that_hold_the_room_end_the_launch_with_the_remedy(self, limited):

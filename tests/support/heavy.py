@@ -5,6 +5,7 @@ set, it first waits until every worker has left a file in that folder. With SHM 
 that folder. With ITEMS set, it is a batch job that allocates its peak for each item. It imports little, for the guest.
 """
 
+import _signal
 import _socket
 import os
 import sys
@@ -38,6 +39,7 @@ def answer(connection):
         grow(int(request[1].partition(b"/grow/")[2] or 0))
 
 
+_signal.signal(_signal.SIGCONT, lambda *_: os.write(1, as_json(event="resumed")))
 os.write(1, as_json(event="began"))
 grow(PEAK)
 if meeting := os.environ.get("MEETING"):
