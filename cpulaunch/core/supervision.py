@@ -57,8 +57,13 @@ class Policy(NamedTuple):
         return SHORT_GRACE if self.grace is None else self.grace
 
     @property
+    def stop_wait(self) -> float:
+        """How long a stop waits for what may never end: a queue, a stream, or a connection that is kept alive."""
+        return self.short_grace * DRAIN_PART
+
+    @property
     def requested_grace(self) -> float:
-        """The same in a stop that a signal has asked for. Docker, Kubernetes and systemd send a KILL of their own."""
+        """The time to KILL in a stop that a signal has asked for. Docker and systemd send a KILL of their own."""
         return max(SHORT_GRACE, self.drain_timeout) if self.grace is None else self.grace
 
     @property

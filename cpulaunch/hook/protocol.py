@@ -20,6 +20,7 @@ VARIABLE = "CPULAUNCH_WORKER_HOOK"
 # `cpulaunch redirect` sets this to its own interpreter. No launch exists yet, so it is not among the settings.
 REDIRECT_PYTHON = "CPULAUNCH_REDIRECT_PYTHON"
 LISTEN_FD = 3
+WHOLE_LAUNCH = "all"  # stands for a secret in `leaving_address`
 CLIENT_HEADER = "cpulaunch-client"  # HAProxy puts the client's address and port here
 
 
@@ -60,6 +61,7 @@ class Settings(Record):
     node: "int | None" = None  # under --preload, the worker's own among several
     launcher: str = ""  # the abstract socket that takes Bind, Connect and Closed
     secret: str = ""  # names this worker there, whatever wrapper or change of user lies between
+    stop_wait: float = 0.0  # for how long streams may go on in a stop of the whole launch
     listen_port: int = 0
     listen_path: str = ""
     has_named_address: bool = False  # by --listen or --base-port, so no other is shared, except for metrics

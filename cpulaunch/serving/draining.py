@@ -26,21 +26,22 @@ class Drain(NamedTuple):
 
 def is_done(drain: Drain, held: Held) -> bool:
     """Return whether the worker should get its signal now."""
-    if drain.is_stop and held.handles_term and drain.lasted >= drain.pause:
-        return True  # The rest of the time is for its own shutdown.
-    if drain.queue_empty_for < SETTLE and drain.lasted < drain.limit:
+    is_overdue = drain.lasted >= drain.limit
+    if drain.queue_empty_for < SETTLE and not is_overdue:
         return False
-    return not any(_is_awaited(one, drain, held.handles_term) for one in held.connections)
+    if drain.is_stop and held.handles_term and (is_overdue or drain.queue_empty_for >= drain.pause):
+        return True  # The rest of the time is for its own shutdown.
+    return not any(_is_awaited(one, drain, held.handles_term or is_overdue) for one in held.connections)
 
 
-def _is_awaited(connection: Connection, drain: Drain, handles_term: bool) -> bool:
+def _is_awaited(connection: Connection, drain: Drain, only_if_unanswered: bool) -> bool:
     """Return whether a connection may have a request under way. Late ones do not count, or the drain might not end."""
     if not connection.has_sent:
         age = connection.last_sent
         return age > drain.queue_empty_for - SETTLE and (connection.has_received or age < drain.pause)
-    if handles_term:
+    if only_if_unanswered:
         return False
     cut_off = drain.queue_empty_for - drain.pause  # A keep-alive client has one pause to ask again.
     if connection.last_received < connection.last_sent:
-        return connection.last_sent > cut_off and connection.last_received < drain.limit
+        return connection.last_sent > cut_off
     return connection.last_received > cut_off and connection.last_sent < drain.pause

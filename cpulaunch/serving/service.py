@@ -136,6 +136,7 @@ class Service:
             hook = protocol.settings_in(job.environ).replace(
                 listen_port=listen.port if listen else 0,
                 listen_path=os.path.abspath(listen.path) if listen and listen.path.partition("\0")[0] else "",
+                stop_wait=self._settings.policy.stop_wait,
                 has_named_address=serving.names_a_port,
             )
             if self.haproxy and PROTOCOLS[serving.protocol].hook_restores_client:
@@ -204,9 +205,8 @@ class Service:
 
     def follow(self, state: State) -> None:
         """Steer new connections to the workers that serve, and close the sockets that no worker will need."""
-        if self._handoff and state.drains:
-            for key in state.ids(*LEAVING):
-                self._handoff.mark_as_leaving(key)
+        if self._handoff:
+            self._handoff.mark_as_leaving(state.ids(*LEAVING) if state.drains else (), state.stopping)
         if not (self._addresses.ports or self.front.endpoint):
             return
         self.front.steer(state, self.verdicts(state))

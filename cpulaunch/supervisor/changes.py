@@ -89,7 +89,7 @@ class Changes:
                 line = (
                     f"waiting for {'' if state.stopping else 'the old '}worker {slot.rank} to finish, for up to {limit}"
                 )
-                self._say(self._active, line, "waiting")
+                self._say(self._active, line + ("; Ctrl-C again kills it" if state.interrupted else ""), "waiting")
         for order in (self._active, *self._waiting):
             if order and order.client:
                 order.client.send_progress()

@@ -139,3 +139,34 @@ def test_a_worker_that_answers_others_is_not_hung(service):
             client.sendall(b"GET /sleep/0.5 HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert [client.recv(12)[9:] for client in clients] == [b"200"] * 10
     assert running.pids() == before
+
+
+GRPC_ON_THE_MAIN_THREAD = """
+import queue, sys, time, grpc
+from concurrent.futures import ThreadPoolExecutor
+work = queue.Queue()
+def ask(path, _):
+    work.put(answer := queue.Queue())
+    print("began", flush=True)
+    yield answer.get() if path == b"/" else time.sleep(600)
+methods = {"Ask": grpc.unary_stream_rpc_method_handler(ask)}
+server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("Model", methods)])
+server.add_insecure_port("127.0.0.1:" + sys.argv[1])
+server.start()
+print("listening", flush=True)
+while True:
+    answer = work.get()
+    time.sleep(0.5)
+    answer.put(b"...")
+"""
+
+
+def test_a_grpc_call_that_needs_the_main_thread_is_answered_and_an_endless_one_holds_up_no_stop(launch):
+    port = free_ports()
+    running = launch("--supervise", "--grace", 4, sys.executable, "-c", GRPC_ON_THE_MAIN_THREAD, port)
+    running.expect("listening")
+    with contextlib.closing(traffic.GrpcClient(port)) as client, ThreadPoolExecutor() as pool:
+        calls = [pool.submit(client.ask, path) for path in ("/", "/endless")]
+        running.expect("began", 2)
+        running.signal(signal.SIGTERM)
+        assert (running.finish(), [bool(call.exception()) for call in calls]) == (143, [False, True])

@@ -12,23 +12,31 @@ import threading
 import weakref
 from typing import Any, Callable
 
-from .. import worker
+from .. import protocol, worker
+from .keep_alive import is_marked
 
 _NO_LIMIT = 86400.0  # The launcher keeps the deadline.
 
 _servers: weakref.WeakSet[Any] = weakref.WeakSet()
+_got_term = threading.Event()
+
+
+def _grace() -> float:
+    """Return how long calls may go on. An endless stream must not hold up a stop of the whole launch."""
+    return worker.settings.stop_wait if is_marked(protocol.WHOLE_LAUNCH) else _NO_LIMIT
 
 
 def _die_of_term() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _handle_term(finish: Callable[[], object]) -> None:
-    """Call `finish` at a TERM, unless the program has a handler. One that it sets later replaces this."""
+def _handle_term(begin_to_finish: Callable[[], object]) -> None:
+    """Call that function at the first TERM, unless the program has a handler. One that it sets later replaces this."""
 
     def handler(*_: object) -> None:
-        finish()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _got_term.set()
+        begin_to_finish()
 
     def forget_in_child() -> None:
         if signal.getsignal(signal.SIGTERM) is handler:
@@ -41,20 +49,27 @@ def _handle_term(finish: Callable[[], object]) -> None:
 
 
 def _patch_threaded(module: Any) -> None:
-    original = module._Server.start
+    original_start, original_wait = module._Server.start, module._Server.wait_for_termination
 
     def finish() -> None:
-        for stopped in [server.stop(_NO_LIMIT) for server in _servers]:
+        for stopped in [server.stop(_grace()) for server in _servers]:
             stopped.wait()
         _die_of_term()
 
-    @functools.wraps(original)
+    @functools.wraps(original_start)
     def start(self: Any) -> None:
-        original(self)
+        original_start(self)
         _servers.add(self)
-        _handle_term(finish)
+        _handle_term(lambda: threading.Thread(target=finish).start())  # The calls may need the main thread.
 
-    module._Server.start = start
+    @functools.wraps(original_wait)
+    def wait_for_termination(self: Any, *args: Any, **kwargs: Any) -> Any:
+        timed_out = original_wait(self, *args, **kwargs)
+        if _got_term.is_set() and not timed_out:
+            threading.Event().wait()  # What follows in the program does not run after a TERM, and would be cut short.
+        return timed_out
+
+    module._Server.start, module._Server.wait_for_termination = start, wait_for_termination
 
 
 def _patch_asyncio(module: Any) -> None:
@@ -64,7 +79,7 @@ def _patch_asyncio(module: Any) -> None:
 
     async def finish(server: Any) -> None:
         try:
-            await server.stop(_NO_LIMIT)
+            await server.stop(_grace())
         finally:
             _die_of_term()
 

@@ -15,14 +15,14 @@ from .. import protocol, worker
 _NEXT_REQUEST_TIMEOUT = 1.0
 
 
-def _is_leaving() -> bool:
-    """Return whether the launcher has begun to retire this worker. It takes a few microseconds."""
+def is_marked(secret: str) -> bool:
+    """Return whether the launcher has begun to retire the worker with that secret. It takes a few microseconds."""
     try:
         trial = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
     except OSError:
         return False
     try:
-        return trial.connect_ex(protocol.leaving_address(worker.settings.launcher, worker.settings.secret)) == 0
+        return trial.connect_ex(protocol.leaving_address(worker.settings.launcher, secret)) == 0
     finally:
         trial.close()
 
@@ -65,7 +65,7 @@ def _patch_aiohttp(module: Any) -> None:
 
     @functools.wraps(original)
     async def cleanup(self: Any) -> None:
-        if self.server and _is_leaving():
+        if self.server and is_marked(worker.settings.secret):
             module.StreamResponse.prepare = prepare_last_answer
             await _wait_while(lambda: not all(getattr(one, "_upgraded", False) for one in self.server.connections))
         await original(self)
@@ -81,7 +81,7 @@ def _patch_http_server(module: Any) -> None:
     def end_headers(self: Any) -> None:
         lines = getattr(self, "_headers_buffer", [])
         is_final = lines and not lines[0].startswith(b"HTTP/1.1 1")
-        if is_final and not getattr(self, "close_connection", True) and _is_leaving():
+        if is_final and not getattr(self, "close_connection", True) and is_marked(worker.settings.secret):
             lines[:] = [line for line in lines if not line.lower().startswith(b"connection:")]
             self.send_header("Connection", "close")
         original(self)

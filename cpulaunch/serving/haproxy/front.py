@@ -6,12 +6,11 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import Address
-from cpulaunch.core.supervision import DRAIN_PART, SETTLE, UP, Phase, SlotId, State, Traffic
+from cpulaunch.core.supervision import SETTLE, UP, Phase, SlotId, State, Traffic
 from cpulaunch.jobs.job import Prepared
-from cpulaunch.jobs.protocols import PROTOCOLS
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
-from cpulaunch.serving import client_affinity
+from cpulaunch.serving import client_affinity, draining
 from cpulaunch.serving.haproxy import private_ports
 from cpulaunch.serving.haproxy.controller import Haproxy
 from cpulaunch.serving.readiness import judge
@@ -122,18 +121,13 @@ class HaproxyFront:
         return frozenset(done)
 
     def _overdue(self, state: State, traffic: Traffic, now: float) -> set[SlotId]:
-        """In a stop with an empty queue, return the workers whose open requests may end only at their signal.
-
-        Those are the streams of a server that handles TERM, and connections whose bytes HAProxy does not parse.
-        """
-        limit = state.policy.short_grace * DRAIN_PART
+        """In a stop with an empty queue, return the workers whose streams have been waited for long enough."""
+        limit = state.policy.stop_wait
         late = {key for key in state.ids(Phase.DRAINING) if now >= state.slots[key].since + limit}
-        if not PROTOCOLS[self._serving.protocol].is_parsed:
-            return late
-        held = self._addresses.connections_of(
-            () if traffic.queued else late, {one.port for one in self._chosen.values()}
-        )
-        return {key for key in held if held[key].handles_term}
+        ports = {address.port for address in self._chosen.values()}
+        held = self._addresses.connections_of(() if traffic.queued else late, ports)
+        drain = draining.Drain(lasted=limit, queue_empty_for=0.0, limit=limit, is_stop=True)
+        return {key for key in held if draining.is_done(drain, held[key])}
 
     def unanswered(self, key: SlotId) -> int:
         return self._haproxy.traffic.active.get(key, 0)

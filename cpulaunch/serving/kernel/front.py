@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from cpulaunch.console import Console
 from cpulaunch.core.model import counted
-from cpulaunch.core.supervision import DRAIN_PART, UP, Phase, SlotId, State
+from cpulaunch.core.supervision import UP, Phase, SlotId, State
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
@@ -97,7 +97,7 @@ class KernelFront:
             if is_queued or one.waiting() > launchers_own:
                 one.busy_at = now
         emptied = max([slot.since, *(one.busy_at for one in sockets)])
-        limit = state.policy.short_grace * DRAIN_PART if state.stopping else slot.deadline - slot.since
+        limit = state.policy.stop_wait if state.stopping else slot.deadline - slot.since
         return draining.Drain(now - slot.since, now - emptied, limit, state.stopping)
 
     def unanswered(self, key: SlotId) -> int:
@@ -109,7 +109,9 @@ class KernelFront:
             lent = port.sockets[key]
             if lent.has_served and (lost := lent.waiting() - lent.own_waiting) > 0:
                 message = f"a worker has ended, and so {counted(lost, 'connection')} that waited for it failed"
-                self._console.warn(f"{message}; --restart keeps them for a successor, and --grace 60 drains for longer")
+                self._console.warn(
+                    f"{message}; --restart keeps them for a successor, and --grace 60 waits longer for them"
+                )
             port.discard(key)
         self._steer_by_load()
 

@@ -54,13 +54,14 @@ def is_in_use(connection: Connection) -> bool:
     return connection.has_sent and min(connection.last_received, connection.last_sent) < _IN_USE_FOR
 
 
-def load(unanswered: int, queued: int, in_use: int, overtaken: float = 0.0) -> float:
+def load(unanswered: int, queued: int, in_use: int, overtaken: float = 0.0, longest_queue: int = 0) -> float:
     """Weigh a worker's connections. Keep-alive ones may cost nothing, so any number weighs less than one request.
 
     One that is queued weighs a little more than one that was accepted, which may be finished and not yet closed.
-    A request counts as up to three once each other worker has `overtaken` it, by finishing several in its time.
+    A request that each other worker has `overtaken` several times comes to weigh more than their queues. It never
+    outweighs many accepted connections, since a worker that takes several at once may be holding a long poll.
     """
-    long_request = 2 * (overtaken - 1) / (overtaken + 1) if overtaken > 1 else 0.0
+    long_request = (2 + 2 * longest_queue) * max(0.0, overtaken - 1) / (overtaken + 1)
     return unanswered + _QUEUED_EXTRA * queued + in_use / (in_use + 1) + long_request
 
 

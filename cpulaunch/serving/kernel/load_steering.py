@@ -115,8 +115,10 @@ class LoadSteering:
         )
         changes = {key: workloads[key].count(now) for key in workloads if key == arrived or not is_recent}
         risen, finished = sum(max(0, one) for one in changes.values()), -sum(min(0, one) for one in changes.values())
+        longest_queue = max(one.queued for one in workloads.values())
         for key in [key for key, change in changes.items() if change >= 0 and workloads[key].unanswered > change]:
             workloads[key].overtaken += finished / (len(workloads) - 1)
+            workloads[key].longest_queue = longest_queue
         self._counted_at = self._counted_at if is_recent else now
         if arrived is None:
             return

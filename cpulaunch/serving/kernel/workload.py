@@ -16,14 +16,14 @@ class Workload:
         self._pids: list[int] = []
         self._sockets: set[int] = set()
         self._idle_descriptors = self._in_use = 0
-        self.unanswered = self._queued = 0
+        self.unanswered = self.queued = self.longest_queue = 0
         self.idle_at = 0.0
         self.overtaken = 0.0  # how many requests each other worker has finished since this one did, or was idle
         self.is_hidden = False  # as the descriptors of another user's process are
 
     @property
     def load(self) -> float:
-        return least_busy.load(self.unanswered, self._queued, self._in_use, self.overtaken)
+        return least_busy.load(self.unanswered, self.queued, self._in_use, self.overtaken, self.longest_queue)
 
     def list_sockets(self, pids: Sequence[int]) -> None:
         """Begin a survey. Only the processes that hold a listening socket can accept connections."""
@@ -50,10 +50,10 @@ class Workload:
         """Count anew, and return by how many requests the load has risen, or if negative, fallen."""
         before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
         # Last, or one that is accepted meanwhile would count twice.
-        self._queued = sum(one.queued for one in self._listening)
+        self.queued = sum(one.queued for one in self._listening)
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))
         self._idle_descriptors = min(self._idle_descriptors, descriptors)
-        self.unanswered = self._queued + descriptors - self._idle_descriptors
+        self.unanswered = self.queued + descriptors - self._idle_descriptors
         if self.unanswered < before or not before:
             self.overtaken = 0.0
         self.idle_at = self.idle_at if self.load else now

@@ -6,7 +6,7 @@ hook/protocol.py has the messages, and hook/ports.py is the other end.
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from cpulaunch.core.supervision import SlotId
 from cpulaunch.hook import protocol
@@ -30,7 +30,7 @@ class Handoff:
         self._lend = lend
         self._release = release
         self._secrets: dict[SlotId, str] = {}
-        self._leaving: dict[SlotId, socket.socket] = {}
+        self._leaving: dict[str, socket.socket] = {}  # by the secret
         self._unread: list[socket.socket] = []
         self._name = f"cpulaunch-sockets/{os.urandom(8).hex()}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -43,17 +43,17 @@ class Handoff:
         self._secrets[key] = os.urandom(16).hex()
         return hook.replace(launcher=self._name, secret=self._secrets[key], first_python=0)
 
-    def mark_as_leaving(self, key: SlotId) -> None:
-        """Let a worker's hook see that the worker is being retired."""
-        if key in self._secrets and key not in self._leaving:
+    def mark_as_leaving(self, keys: Iterable[SlotId], is_stop: bool) -> None:
+        """Let these workers' hooks see that they are being retired, and whether the whole launch is."""
+        secrets = {self._secrets[key] for key in keys if key in self._secrets}
+        for secret in (secrets | {protocol.WHOLE_LAUNCH} if is_stop else secrets) - self._leaving.keys():
             with contextlib.suppress(OSError):  # Its keep-alive clients are then cut off, which a change reports.
-                self._leaving[key] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-                self._leaving[key].bind(protocol.leaving_address(self._name, self._secrets[key]))
+                self._leaving[secret] = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+                self._leaving[secret].bind(protocol.leaving_address(self._name, secret))
 
     def forget(self, key: SlotId) -> None:
-        self._secrets.pop(key, None)
-        if key in self._leaving:
-            self._leaving.pop(key).close()
+        if marker := self._leaving.pop(self._secrets.pop(key, ""), None):
+            marker.close()
 
     def _accept(self) -> None:
         try:

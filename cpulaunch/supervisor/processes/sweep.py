@@ -42,11 +42,9 @@ def deliver_output(current_state: Callable[[], State], loop: Loop, output: Outpu
     began = time.monotonic()
     while output.backlog:
         state = current_state()  # A stop may be requested while the reader is waited for.
-        if state.stop_deadline is not None:
-            # After a failure the reader gets longer, because the end of the output says what went wrong.
-            patience = _STALLED_READER if state.stop_requested else _STALLED_READER + state.policy.short_grace
-            last_progress = min(output.last_progress, state.stop_deadline if state.stop_requested else inf)
-            if time.monotonic() >= max(began, last_progress) + patience:
+        if state.stop_requested:
+            last_progress = min(output.last_progress, state.stop_deadline or inf)
+            if time.monotonic() >= max(began, last_progress) + _STALLED_READER:
                 output.give_up()
                 return
         loop.wait(POLL)

@@ -87,9 +87,10 @@ def test_who_is_preferred_at_100_and_until_when(loads, arrivals, preferred, next
     assert (decision and decision[:2]) == (preferred and ([preferred], pytest.approx(next_look)))
 
 
-def test_a_request_that_others_keep_overtaking_weighs_as_up_to_three():
+def test_a_request_that_others_keep_overtaking_outweighs_any_queue():
     weights = [least_busy.load(1, 0, 0, overtaken) for overtaken in (0, 1, 3, 1e6)]
     assert weights == pytest.approx([1, 1, 2, 3], abs=0.001)
+    assert least_busy.load(1, 0, 0, 20, longest_queue=9) > least_busy.load(10, 9, 0)
 
 
 def test_each_port_has_a_choice_of_its_own():

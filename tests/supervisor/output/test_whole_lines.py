@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from math import inf
 
@@ -180,3 +181,11 @@ def test_a_device_and_direct_output_get_no_pipe(tmp_path, options, target):
     with (tmp_path / target).open("w") as file:
         check = "test", "/dev/stdout", "-ef", file.name
         assert run("-n", 2, *options, *check, capture_output=False, stdout=file).returncode == 0
+
+
+@pytest.mark.slow
+def test_a_slow_reader_gets_the_last_lines_of_a_worker_that_failed():
+    command = [CPULAUNCH, "-q", "--supervise", "--grace", "0", "sh", "-c", "seq 30000; exit 3"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as launch:
+        time.sleep(4)
+        assert (launch.stdout.read().split()[-1], launch.wait()) == (b"30000", 3)
