@@ -16,7 +16,7 @@ from cpulaunch.launch import launch
 # What `-h` shows.
 _COMMON_OPTIONS = (
     *("--ninstances", "--ncores-per-instance", "--core-list", "--threads", "--env", "--dry-run"),
-    *("--listen", "--base-port", "--restart", "--health", "--prefix", "--quiet"),
+    *("--listen", "--base-port", "--restart", "--health", "--request", "--prefix", "--quiet"),
 )
 _SHORT_EPILOG = """\
 Example:  cpulaunch --ninstances 4 -- python serve.py

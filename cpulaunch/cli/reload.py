@@ -1,15 +1,33 @@
 """`cpulaunch reload`."""
 
-from cpulaunch.cli import running
-from cpulaunch.cli.base import Command, Values
+from cpulaunch.cli import running, types
+from cpulaunch.cli.base import Command, Option, Values
+from cpulaunch.errors import ParseError
 
 
 def run(values: Values) -> int:
     """Replace every worker of a running launch in turn, as for a new model, and wait until the new ones serve.
 
-    If one does not, the old workers go on and the status is 125.
+    If one does not, the old workers go on and the status is 125. Ctrl-C gives the reload up, and so does a newer one.
     """
-    return running.change(values["pid"], {"ask": "reload"})
+    # A launch of a version that knows no variables then refuses, and does not reload without them.
+    ask = "reload-with-env" if values["env"] else "reload"
+    return running.change(values["pid"], {"ask": ask, "env": dict(values["env"])})
 
 
-command = Command("reload", run, [running.pid_option()])
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:  # The text is not shown, since it may be a secret.
+        raise ParseError("that sets no variable", "write it as NAME=VALUE")
+    return name, value
+
+
+_ENV_HELP = "Give the new workers this variable, for good if the reload succeeds. Repeatable."
+command = Command(
+    "reload",
+    run,
+    [
+        running.pid_option(),
+        Option("--env", type=types.Parsed("name=value", _assignment), multiple=True, help=_ENV_HELP),
+    ],
+)

@@ -1,6 +1,7 @@
 """What `scale`, `reload` and `status` have in common: finding a running launch, and showing its workers."""
 
 import os
+import signal
 import time
 
 from cpulaunch.cli import types
@@ -9,7 +10,7 @@ from cpulaunch.cli.drawing import maps
 from cpulaunch.console import Console
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Note
-from cpulaunch.errors import UsageError
+from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.supervisor import control
 
 # Wait this long for a launch to appear, since a script may start one and scale it on the next line.
@@ -50,8 +51,26 @@ def _owner(pid: int) -> int | None:
 
 
 def change(pid: int | None, request: control.Message) -> int:
-    """Ask for a change, wait until it is over, and show the workers."""
-    status = control.ask(find_launch(pid), request, progress=Console().say)
+    """Ask for a change, wait until it is over, and show the workers. Ctrl-C gives it up, and a second stops waiting."""
+    launch, token, console, is_interrupted = find_launch(pid), os.urandom(8).hex(), Console(), False
+
+    def give_up(*_: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        control.ask(launch, {"ask": "give-up", "token": token})
+        console.say("giving the change up; Ctrl-C again stops waiting for that")
+
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, give_up)
+    try:
+        status = control.ask(launch, request | {"token": token}, progress=console.say)
+    except CpulaunchError as error:
+        if is_interrupted:
+            error.exit_code = 128 + signal.SIGINT
+        raise
+    if is_interrupted:
+        console.say("it was too late to give the change up, since all its new workers served already")
     rows = [
         (str(worker["rank"]), str(worker["pid"] or "ended"), str(CpuSet(worker["cpus"])), str(worker["threads"]))
         for worker in status["workers"]

@@ -89,6 +89,7 @@ class Slot(NamedTuple):
     stale: bool = False  # the present change is to replace it
     on_trial: bool = False  # a change that has not succeeded started it, so its failure does not end the launch
     replaces: SlotId | None = None  # the predecessor that runs on until this one serves
+    must_serve: bool = False  # it has served, or takes the place of one that has, so its work is never finished
     starts_again: bool = False  # it is leaving for want of memory, and its first start is to be repeated
 
 
@@ -118,6 +119,7 @@ class State(NamedTuple):
     failed: tuple[tuple[int, int], ...] = ()  # the rank and status of each failure that --keep-going has passed over
     drains: bool = False  # workers have a port, so the requests that are under way delay their signal
     has_served: bool = False  # all of them have, at once
+    must_serve: bool = False  # the launch has --health or --request, so every worker is a server
 
     @property
     def stopping(self) -> bool:

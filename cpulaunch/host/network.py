@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cpulaunch.host import processes
 
 _LISTENING = "0A"
+_ESTABLISHED = b"01"
 
 
 class Listening(NamedTuple):
@@ -45,6 +46,19 @@ def connections_to(name: Any) -> set[int]:
         return {int(row[9]) for row in rows if len(row) > 9 and row[1].endswith(b":%04X" % name[1])}
     rows = [row.split(None, 7) for row in processes.read(os.getpid(), "net/unix").split(b"\n")[1:]]
     return {int(row[6]) for row in rows if row[7:] == [os.fsencode(name).replace(b"\0", b"@")]}
+
+
+def other_end(connection: socket.socket) -> int | None:
+    """Return the inode of the server's end of a local TCP connection: 0 until it is accepted, None once it is gone."""
+    try:
+        server, client = (b":%04X" % name[1] for name in (connection.getpeername(), connection.getsockname()))
+    except OSError:
+        return None
+    for table in "tcp", "tcp6":
+        for row in map(bytes.split, processes.read(os.getpid(), f"net/{table}").split(b"\n")):
+            if len(row) > 9 and row[1].endswith(server) and row[2].endswith(client) and row[3] == _ESTABLISHED:
+                return int(row[9])
+    return None
 
 
 def _host(digits: str) -> str:

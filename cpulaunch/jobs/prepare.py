@@ -94,6 +94,15 @@ def prepare_again(before: Prepared, machine: Machine, request: Request) -> Prepa
     return before._replace(machine=machine, request=request, plan=plan, jobs=jobs, notes=notes)
 
 
+def with_reload_variables(before: Prepared, added: tuple[tuple[str, str], ...]) -> Prepared:
+    """Write the same plan's jobs anew, with these variables in place of those that earlier reloads have added."""
+    wanted = before.settings.environment
+    own = wanted.env[: len(wanted.env) - len(wanted.reload_env)]
+    settings = before.settings._replace(environment=wanted._replace(env=own + added, reload_env=added))
+    jobs = _jobs(before.machine, before.plan, before.request, settings, before.inherited, before.backend)
+    return before._replace(settings=settings, jobs=tuple(map(preload.forked, jobs)) if before.forks else jobs)
+
+
 def _mirror_notes(machine: Machine, settings: Settings, jobs: Sequence[Job]) -> tuple[Note, ...]:
     """Return the notes of `--mirror`. Refuse a wrong path on one node too, so that it shows before deployment."""
     if not (paths := settings.environment.mirror) or settings.sysroot:

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from cpulaunch.core.http_request import HttpRequest
 from cpulaunch.core.model import Address
 from cpulaunch.core.supervision import Policy
 from cpulaunch.jobs import protocols
@@ -21,6 +22,7 @@ class Source(Enum):
     HEALTH = auto()
     NOTIFY = auto()
     TIME = auto()
+    REQUEST = auto()  # `--request` alone. Beside another source it is a second condition.
     PORT = auto()
 
 
@@ -49,6 +51,7 @@ class Environment(NamedTuple):
     """The workers' variables, and the libraries that those load."""
 
     env: tuple[tuple[str, str], ...] = ()
+    reload_env: tuple[tuple[str, str], ...] = ()  # the end of `env`, which reloads have added
     keep_env: bool = False
     no_python_hook: bool = False
     hide_other_cpus: bool = False
@@ -66,6 +69,7 @@ class Serving(NamedTuple):
     listen: Address | None = None
     health: str | None = None
     health_timeout: float = 30.0
+    request: HttpRequest | None = None
     notify: bool = False
     metrics: Address | None = None
     balance: str = "connections"
@@ -136,19 +140,22 @@ class Settings(NamedTuple):
             return Source.HEALTH
         if self.serving.notify:
             return Source.NOTIFY
+        if self.serving.request and self.policy.ready_after is None:
+            return Source.REQUEST
         return Source.TIME if self.policy.ready_after is not None or not self.policy.ready_timeout else Source.PORT
 
     @property
     def waits_for_loading(self) -> bool:
         """Whether a worker serves only once it shows that it has loaded, rather than by the clock."""
-        return self.readiness_source is not Source.TIME
+        return self.readiness_source is not Source.TIME or self.serving.request is not None
 
     @property
     def descriptors_per_worker(self) -> int:
         """How many files the launcher keeps open for each worker."""
         serving, logging = self.serving, self.logging
         for_output = 2 * logging.captures_output + (logging.log_dir is not None)
-        return for_output + 2 * bool(serving.listen) + bool(serving.health or serving.worker_metrics) + serving.notify
+        for_checks = bool(serving.health or serving.worker_metrics) + bool(serving.request) + serving.notify
+        return for_output + 2 * bool(serving.listen) + for_checks
 
     @property
     def needs_supervisor(self) -> bool:

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 
 from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Claim
+from cpulaunch.core.secrets import without_option_values
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.host import network, processes
 
@@ -73,7 +74,7 @@ def of_others(online: CpuSet) -> tuple[Claim, ...]:
 
 
 def _command_of(pid: int) -> str:
-    words = processes.arguments(pid)
+    words = list(without_option_values(processes.arguments(pid)))
     if "--" in words[:-1] and any("cpulaunch" in word for word in words[:3]):
         words = words[words.index("--") + 1 :]
     shown = " ".join([os.path.basename(word) for word in words[:2]] + words[2:])

@@ -23,10 +23,28 @@ def not_accepting(rank: int) -> Note:
     return Note("not-accepting", message, "--health and --restart replace a worker that hangs", warning=True)
 
 
+def what_was_seen(settings: Settings) -> Note:
+    """Say what the new workers of a change have shown, and how to have them show more."""
+    serving, source = settings.serving, settings.readiness_source
+    if serving.request:
+        return Note("seen", f"each new worker answered {serving.request} with a 2xx")
+    seen = {
+        Source.HEALTH: f"passed --health {serving.health}",
+        Source.NOTIFY: "sent READY=1",
+        Source.TIME: f"ran for {settings.policy.ready_after or 0:g} s, and nothing else was checked",
+        Source.PORT: "accepted a connection, which does not show that its model works",
+    }[source]
+    is_http = source is Source.PORT or (source is Source.HEALTH and serving.protocol != "grpc")
+    hint = "launch with --request 'METHOD PATH' to have each answer a real request first" if is_http else ""
+    return Note("seen", f"each new worker {seen}", hint)
+
+
 def what_is_missing(seen: Observation, key: SlotId, settings: Settings, addresses: Addresses) -> str:
     """Complete "the worker does not serve:", for any source but `--health`, whose last answer says it."""
     if settings.readiness_source is Source.NOTIFY and not seen.notified:
         return "it has not sent READY=1 to its NOTIFY_SOCKET"
+    if settings.readiness_source is Source.TIME:
+        return "--ready-after has not passed"
     if 0 < seen.accepting < seen.earlier_ports:
         return f"it accepts connections on {seen.accepting} of the {seen.earlier_ports} ports that its predecessor had"
     listen, own = settings.serving.lent_address, addresses.own_ports([key]).get(key)

@@ -5,7 +5,7 @@ import socket
 import struct
 from collections.abc import Callable
 
-from cpulaunch.linux.loop import EVENT_WRITE, Loop
+from cpulaunch.linux.loop import EVENT_READ, EVENT_WRITE, Loop
 
 HOST = "localhost"
 _CREDENTIALS = struct.Struct("iII")
@@ -30,7 +30,7 @@ class Exchange:
     ) -> None:
         self._loop = loop
         self._connection = connection
-        self._request = request
+        self._unsent = memoryview(request)
         self._heard = heard
         self._limit = limit
         self.answer = bytearray()
@@ -38,24 +38,29 @@ class Exchange:
         connection.setblocking(False)
         if connection.family == socket.AF_UNIX:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        loop.watch(connection.fileno(), self._send, EVENT_WRITE)
+        loop.watch(connection.fileno(), self._send, EVENT_READ | EVENT_WRITE)
 
     @property
     def is_over(self) -> bool:
         return self._connection.fileno() < 0
 
     def _send(self) -> None:
+        """Send as much as fits, and read meanwhile, since a server may answer before it has a large body."""
         try:
-            self._connection.sendall(self._request)
+            self._unsent = self._unsent[self._connection.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            pass
         except OSError:
-            self.close()
-            self._heard(self)
-        else:
+            self._unsent = memoryview(b"")
+        if not self._unsent:
             self._loop.watch(self._connection.fileno(), self._receive)
+        self._receive()
 
     def _receive(self) -> None:
         try:
             data, extras, _, _ = self._connection.recvmsg(1 << 16, socket.CMSG_SPACE(_CREDENTIALS.size))
+        except BlockingIOError:
+            return
         except OSError:
             data, extras = b"", []
         if data and extras:

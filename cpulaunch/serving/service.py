@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 
 from cpulaunch.console import Console
@@ -120,17 +120,19 @@ class Service:
         return serving == state.serving and not self._observer.awaits_a_probe(now)
 
     def why_not_serving(self, key: SlotId, state: State) -> str:
+        seen = self._observer.observation(key, state.slots[key])
+        if judge.judge(self._rules, state.slots[key], seen, time.monotonic()).awaits_answer:
+            return str(self._observer.request_of(key))
         if health := self._observer.health_of(key):
             return str(health)
-        seen = self._observer.observation(key, state.slots[key])
         return advice.what_is_missing(seen, key, self._settings, self._addresses)
 
-    def admit(self, key: SlotId, job: Job) -> tuple[Job, socket.socket | None, dict[str, str]]:
+    def admit(self, key: SlotId, job: Job, secrets: Sequence[str]) -> tuple[Job, socket.socket | None, dict[str, str]]:
         """Return the job with its port, the socket of `--listen` and the variables for a worker that is to start."""
         serving = self._settings.serving
         if self.haproxy and serving.has_private_ports:
             job = job.on_port(self.haproxy.private_port(key))
-        variables, listen = self._observer.admit(key, job.port), serving.lent_address
+        variables, listen = self._observer.admit(key, job.port, secrets), serving.lent_address
         lent = self.front.socket_for(key) if listen else None
         if self._handoff:
             hook = protocol.settings_in(job.environ).replace(
@@ -217,10 +219,19 @@ class Service:
     def look(self, state: State, now: float) -> dict[SlotId, Verdict]:
         if self._rules.source is Source.NOTIFY:
             self._observer.is_asked |= self._settings.serving.names_a_port or bool(self._addresses.for_clients)
+        if state.policy.restart != "no":
+            self.probe_held_ports()  # Whether a worker has served decides whether its exit is a failure.
         self._observer.look(state, now)
         if now >= self._next_search and not (self._addresses.anyone_accepted or state.has_served):
             self._look_for_a_native_bind(state, now)
-        return self.verdicts(state)
+        verdicts = self.verdicts(state)
+        for key, verdict in verdicts.items():
+            if request := self._observer.request_of(key):
+                if verdict.awaits_answer:
+                    request.begin()
+                elif state.slots[key].phase in LEAVING:
+                    request.close()  # The drain is not to wait for it.
+        return verdicts
 
     def _look_for_a_native_bind(self, state: State, now: float) -> None:
         """Notice a server that binds the port beside the launcher, through SO_REUSEPORT in native code."""
@@ -233,7 +244,8 @@ class Service:
     def next_look(self, state: State, now: float) -> float:
         due = [self._observer.next_look(state, now)]
         if self._rules.source is Source.TIME:
-            due += [state.slots[key].spawned + self._rules.ready_after for key in state.ids(Phase.STARTING)]
+            times = [state.slots[key].spawned + self._rules.ready_after for key in state.ids(Phase.STARTING)]
+            due += [moment for moment in times if moment > now or not self._rules.needs_answer]
         if any(map(self.front.unanswered, state.ids(Phase.STOPPING))):
             due.append(now + POLL)
         return min(due)

@@ -1,31 +1,32 @@
 """Carry out `scale`, `reload` and the launcher's own replacements, one after another, and answer for each."""
 
-import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from math import inf
 from typing import NamedTuple
 
-from cpulaunch.core.model import Note, counted
-from cpulaunch.core.supervision import LEAVING, UP, Change, SlotId, State
+from cpulaunch.core.model import counted
+from cpulaunch.core.secrets import without_secrets
+from cpulaunch.core.supervision import UP, Change, SlotId, State
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Prepared
 from cpulaunch.serving import advice
 from cpulaunch.serving.service import Service
+from cpulaunch.supervisor import change_reports
 from cpulaunch.supervisor.control import Client
 from cpulaunch.supervisor.memory.room import Room
 from cpulaunch.supervisor.mirror.mirror import Mirror
 from cpulaunch.supervisor.output.output import Output
 from cpulaunch.supervisor.processes.templates import Templates
 from cpulaunch.supervisor.processes.workers import Workers
+from cpulaunch.supervisor.releases import Releases, Variables
 from cpulaunch.supervisor.replanning import CurrentPlan
-from cpulaunch.supervisor.rules.events import ChangeEnded, ChangeRequested, ChangeStopped
+from cpulaunch.supervisor.rules.events import ChangeEnded, ChangeGivenUp, ChangeRequested, ChangeStopped
 from cpulaunch.supervisor.status import Status
-from cpulaunch.supervisor.working_folder import WorkingFolder
 
 _MAX_WAITING = 16
-_SLOW_TO_LEAVE = 6.0
+_INTERRUPTED, _REPLACED = "it was given up with Ctrl-C", "a newer reload took its place"
 _TURN_PATIENCE = 2.0  # The loop stands still meanwhile, and the client soon takes silence for a suspended launch.
 
 
@@ -36,6 +37,8 @@ class ChangeOrder(NamedTuple):
     client: Client | None = None
     workers: int = 0
     slot: SlotId | None = None
+    variables: Variables = ()
+    token: str = ""  # by which its command can give it up
 
 
 class Changes:
@@ -51,6 +54,7 @@ class Changes:
         templates: Templates,
         room: Room,
         mirror: Mirror | None,
+        releases: Releases,
     ) -> None:
         self._mirror = mirror
         self._room = room
@@ -60,11 +64,13 @@ class Changes:
         self._service = service
         self._output = output
         self._status = status
-        self._folder = WorkingFolder()
+        self._releases = releases
         self._waiting: deque[ChangeOrder] = deque()
         self._active: ChangeOrder | None = None
         self._earlier_plan: Prepared | None = None
-        self._named_as_slow: set[SlotId] = set()
+        self._progress = change_reports.Progress(service)
+        self._given_up: deque[str] = deque(maxlen=_MAX_WAITING)  # tokens, since one may overtake its order
+        self._reason_to_give_up: str | None = None
         self.evidence: list[str] = []  # what else is known of the worker that stopped the active change
 
     @property
@@ -72,24 +78,54 @@ class Changes:
         return self._active is None and not self._waiting
 
     def add(self, order: ChangeOrder) -> None:
+        """Queue a change. A reload takes the place of any unfinished change but a `scale`."""
+        if order.client and order.client.has_left():
+            return  # It had no answer from a launch that was suspended, and has told its user so.
+        if order.client and order.token in self._given_up:
+            order.client.refuse(_not_begun(order, _INTERRUPTED))
+            return
+        if order.kind == "reload":
+            self._give_up(lambda other: other.kind != "scale", _REPLACED)
         if len(self._waiting) >= _MAX_WAITING and order.client:
             order.client.refuse(CpulaunchError(f"{_MAX_WAITING} changes are waiting already", "let those finish first"))
         elif order.client or order not in self._waiting:
             self._waiting.append(order)
+            if order.client:
+                order.client.send_progress(
+                    f"waiting for the earlier {self._active.kind} to end" if self._active else ""
+                )
+
+    def interrupt(self, token: str) -> None:
+        """Give up the change of a command that has had Ctrl-C."""
+        self._given_up.append(token)
+        self._give_up(lambda order: order.token == token, _INTERRUPTED)
+
+    def _give_up(self, is_meant: Callable[[ChangeOrder], bool], reason: str) -> None:
+        for order in list(filter(is_meant, self._waiting)):
+            self._waiting.remove(order)
+            if order.client:
+                order.client.refuse(_not_begun(order, reason))
+        if self._active and is_meant(self._active):
+            self._reason_to_give_up = reason
+
+    def worker_started(self, key: SlotId, state: State) -> None:
+        """Note a worker's release, and tell the waiting command which worker its change is at."""
+        self._releases.started(key, state)
+        slot, change = state.slots[key], self._releases.change
+        if self._active and change and slot.on_trial and state.change and not state.change.failure:
+            change["rank"] = slot.rank
+            self._tell(self._progress.started(key, slot.rank))
+
+    def _tell(self, line: str) -> None:
+        if self._active and self._active.client:
+            self._active.client.send_progress(line)
 
     def keep_clients_waiting(self, state: State) -> None:
-        """Show each waiting command that the launch is alive, and name a worker that is slow to leave."""
-        for key in state.ids(*LEAVING) - self._named_as_slow:
-            slot = state.slots[key]
-            if time.monotonic() >= slot.since + _SLOW_TO_LEAVE and slot.deadline < inf:
-                self._named_as_slow.add(key)
-                limit = (
-                    f"{state.grace:g} s" if state.stopping else f"--drain-timeout ({state.policy.drain_timeout:g} s)"
-                )
-                line = (
-                    f"waiting for {'' if state.stopping else 'the old '}worker {slot.rank} to finish, for up to {limit}"
-                )
-                self._say(self._active, line + ("; Ctrl-C again kills it" if state.interrupted else ""), "waiting")
+        """Show each waiting command that the launch is alive, and name a worker that is slow to serve or to leave."""
+        for line in self._progress.slow_to_leave(state):
+            self._say(self._active, line, "waiting")
+        for line in self._progress.slow_to_serve(state):
+            self._tell(line)
         for order in (self._active, *self._waiting):
             if order and order.client:
                 order.client.send_progress()
@@ -99,14 +135,15 @@ class Changes:
         if order and order.client:
             order.client.send_progress(line)
 
-    def next_event(self, state: State) -> ChangeRequested | None:
-        """Begin the next change that is still wanted and can be made."""
+    def next_event(self, state: State) -> ChangeRequested | ChangeGivenUp | None:
+        """Give up the change that is no longer wanted, or begin the next one that can be made."""
+        reason, self._reason_to_give_up = self._reason_to_give_up, None
+        if reason and self._active:
+            return ChangeGivenUp(reason)
         while self._waiting and (self._active is None or state.stopping):
             if not (state.stopping or state.finished or self._service.is_settled(state)):
                 return None
             order = self._waiting.popleft()
-            if order.client and order.client.has_left():
-                continue
             try:
                 self._require_possible(state)
                 if not self._has_copies(order):
@@ -114,12 +151,16 @@ class Changes:
                     return None
                 event = self._begin(order, state)
             except CpulaunchError as error:
+                self._releases.change_failed(order.kind, None, self._without_secrets(error.message, order))
                 if order.client:
                     order.client.refuse(error)
                 elif not state.stopping:
                     self._output.console.warn(str(error), "change-failed")
                 continue
-            self._active, self.evidence, self._named_as_slow = order, [], set()
+            self._active, self.evidence = order, []
+            staying = {state.slots[key].rank for key in state.ids(*UP) - event.stale}
+            self._progress = change_reports.Progress(self._service, len(event.change.wanted - staying))
+            self._releases.change_began(order.kind)
             if order.client:
                 order.client.send_progress()
             return event
@@ -139,7 +180,7 @@ class Changes:
         say = partial(self._say, order, event="copying")
         if order.kind == "scale":
             return self._mirror.is_renewed_for(order, partial(self._current.scaled, order.workers), "", say)
-        return self._mirror.is_renewed_for(order, lambda: self._current.prepared, self._folder.path, say)
+        return self._mirror.is_renewed_for(order, lambda: self._current.prepared, self._releases.folder.path, say)
 
     def _begin(self, order: ChangeOrder, state: State) -> ChangeRequested:
         self._earlier_plan = None
@@ -153,8 +194,9 @@ class Changes:
             stale = state.ids(*UP) & {order.slot}
         event = self._fitted(order, state, self._current.prepared, stale)
         if order.kind == "reload":
-            folder = self._folder.enter_anew()
-            line = f"replacing {counted(len(state.wanted), 'worker')} in turn, from {folder!r}"
+            self._releases.begin(order.variables)
+            number, _, folder, _ = self._releases.current
+            line = f"replacing {counted(len(state.wanted), 'worker')} in turn, from {folder!r}, as release {number}"
             self._output.console.say(line, "reloading")
             self._templates.drop_all()
         elif order.kind == "refit":
@@ -192,30 +234,41 @@ class Changes:
                 self.evidence.append(self._service.why_not_serving(action.blamed, state))
             self.evidence += self._output.last_lines(action.blamed)
         if self._active and self._active.kind == "reload":
-            self._folder.go_back()
+            self._releases.go_back()
             self._templates.drop_all()
         if self._earlier_plan and action.rolls_back:
             self._current.go_back(self._earlier_plan, self._workers.jobs)
 
     def ended(self, action: ChangeEnded, state: State) -> None:
         order, self._active, failure = self._active, None, action.failure
+        change, self._releases.change, self._reason_to_give_up = self._releases.change, None, None
+        if order and change and failure:
+            self._releases.change_failed(order.kind, change["release"], failure)
         if order is None or order.client is None:
             return
         if self._mirror and not state.stopping:
             self._mirror.keep_only(self._current.prepared)
         if failure is None:
             self._output.console.say(f"the {order.kind} is done", "changed")
+            notes = [change_reports.cut_short(rank) for rank in sorted(action.cut_short)]
+            notes += [advice.what_was_seen(self._current.prepared.settings)] if self._progress.ranks else []
             document = self._status.document(state)
-            document["notes"] += [_cut_short(rank)._asdict() for rank in sorted(action.cut_short)]
+            document["notes"] += [note._asdict() for note in notes]
             order.client.answer(document)
             return
         serving = len({state.slots[key].rank for key in state.serving})
-        outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving, and the launch's output has more"
-        order.client.refuse(CpulaunchError(f"the {order.kind} failed: {failure}", outcome), self.evidence)
+        outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving"
+        kept = self._releases.current.number
+        if ahead := [key for key in state.ids(*UP) if (one := self._releases.of_worker(key)) and one.number > kept]:
+            outcome += f", {len(ahead)} on a release that failed until the next `cpulaunch reload`"
+        error = CpulaunchError(f"the {order.kind} failed: {failure}", f"{outcome}, and the launch's output has more")
+        order.client.refuse(error, [self._without_secrets(line, order) for line in self.evidence])
+
+    def _without_secrets(self, text: str, order: ChangeOrder) -> str:
+        request = self._current.prepared.settings.serving.request
+        values = [value for _, value in (*self._releases.current.variables, *order.variables)]
+        return without_secrets(text, [*values, *(request.secrets if request else ())])
 
 
-def _cut_short(rank: int) -> Note:
-    message = f"the old worker {rank} was killed, or ended with connections open, so requests may be lost"
-    return Note(
-        "cut-short", message, "raise --drain-timeout, or for keep-alive clients use --balance requests", warning=True
-    )
+def _not_begun(order: ChangeOrder, reason: str) -> CpulaunchError:
+    return CpulaunchError(f"the {order.kind} did not begin: {reason}", "it has changed nothing")

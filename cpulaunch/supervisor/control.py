@@ -23,7 +23,7 @@ from cpulaunch.linux.loop import EVENT_READ, Loop, is_ready
 Message = dict[str, Any]
 
 _MAX_CLIENTS = 8
-_REQUEST_LIMIT = 4096
+_REQUEST_LIMIT = 32_000  # The kernel delivers this much in one piece.
 _REPLY_TIMEOUT = 1.0
 _SILENCE_LIMIT = 5.0
 _PROBE_PATIENCE, _PROBE_INTERVAL = 1.0, 0.05
@@ -103,6 +103,15 @@ class Server:
         self._handle(request if isinstance(request, dict) else {}, Client(connection))
 
 
+def variables_in(request: Message) -> tuple[tuple[str, str], ...] | None:
+    """Return the variables that a request sets, or None if they are malformed."""
+    env = request.get("env", {})
+    if not isinstance(env, dict) or not all(isinstance(value, str) for value in env.values()):
+        return None
+    is_valid = all(name and "=" not in name and "\0" not in name + value for name, value in env.items())
+    return tuple(env.items()) if is_valid else None
+
+
 def launches() -> dict[int, str]:
     """Return the socket name of each launch in this PID and network namespace, by the launcher's pid."""
     table = processes.read(os.getpid(), "net/unix").decode(errors="replace")
@@ -125,6 +134,8 @@ def ask(
     name = launches().get(pid)
     if name is None:
         raise UsageError(f"process {pid} is not a supervised launch", "`cpulaunch ps` lists those that are")
+    if len(json.dumps(request)) > _REQUEST_LIMIT:
+        raise UsageError(f"the variables take over {_REQUEST_LIMIT:,} bytes", "pass the name of a file instead")
     has_begun = False
     try:
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:

@@ -12,7 +12,7 @@ from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import claiming
 from cpulaunch.jobs.job import Job, Prepared
 from cpulaunch.jobs.outer_rank import read_own_part
-from cpulaunch.jobs.prepare import prepare_again
+from cpulaunch.jobs.prepare import prepare_again, with_reload_variables
 from cpulaunch.linux import affinity
 
 ListProcesses = Callable[[], Mapping[int, SlotId]]  # returns the slot of each descendant, by pid
@@ -59,6 +59,11 @@ class CurrentPlan:
         """Plan for fewer workers than the cores allow, which still divide them all."""
         asked = self.prepared.asked._replace(ninstances=count, ncores_per_instance=None, strict=False)
         return self._prepared_for(asked)._replace(asked=asked)
+
+    def set_variables(self, added: tuple[tuple[str, str], ...]) -> None:
+        """Give the workers that start from now on these variables of `reload --env`."""
+        self.prepared = with_reload_variables(self.prepared, added)
+        self.jobs = self.prepared.started
 
     def adopt(self, prepared: Prepared, running: dict[SlotId, Job], *, move_everyone: bool = False) -> None:
         """Switch to a new plan, and move the running workers to their CPUs in it."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from cpulaunch.console import printable
 from cpulaunch.core.supervision import UP, SlotId, State
 from cpulaunch.host import memory, processes, sizes
 from cpulaunch.host.sysroot import Sysroot
@@ -12,6 +13,7 @@ from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.control import Message
 from cpulaunch.supervisor.processes.descendants import Descendants
 from cpulaunch.supervisor.processes.workers import Workers
+from cpulaunch.supervisor.releases import Releases
 from cpulaunch.supervisor.replanning import CurrentPlan
 
 # The name, the kind, the key of a worker's figure, and the help.
@@ -28,7 +30,10 @@ Sample = tuple[str, float]  # the labels and the value
 class Status:
     """Describes the launch from the supervisor's parts, and changes none of them."""
 
-    def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants, service: Service) -> None:
+    def __init__(
+        self, current: CurrentPlan, workers: Workers, descendants: Descendants, service: Service, releases: Releases
+    ) -> None:
+        self._releases = releases
         self._current = current
         self._workers = workers
         self._descendants = descendants
@@ -43,6 +48,9 @@ class Status:
         return {
             "serving": state.all_serve,
             "changing": state.change is not None,
+            "release": self._releases.current.document(),
+            "change": self._releases.change,
+            "last_failure": self._releases.last_failure,
             "backend": prepared.backend.name,
             "port": self._service.port(state),
             "workers": [self._worker(state, key, verdicts[key]) for _, key in sorted(slots.items())],
@@ -53,11 +61,13 @@ class Status:
     def _worker(self, state: State, key: SlotId, verdict: judge.Verdict) -> Message:
         slot, pids = state.slots[key], self._descendants.pids_of(key)
         job = self._current.jobs.get(slot.rank) or self._workers.job_of(key)
+        release = self._releases.of_worker(key) if self._workers.pid_of(key) else None
         return {
             "rank": slot.rank,
             "pid": self._workers.pid_of(key),
             "state": verdict.state,
             "restarts": self.restarts[slot.rank],
+            "release": release and release.document(),
             "processes": pids,
             "cpus": list(job.worker.cpus) if job else [],
             "threads": job.worker.threads if job else 0,
@@ -78,6 +88,7 @@ class Status:
         for name, kind, figure, text in _WORKER_METRICS:
             samples = [(f'{{rank="{worker["rank"]}"}}', worker[figure] or 0) for worker in workers]
             lines += _metric(name, kind, text, samples)
+        lines += _release_metrics(self._releases, workers)
         if self._service.haproxy:
             traffic = self._service.haproxy.traffic()
             lines += _metric("queued_requests", "gauge", "Requests that wait for a worker.", [("", traffic.queued)])
@@ -95,6 +106,29 @@ class Status:
             "throttled_seconds_total", "counter", "Time that the quota paused the cgroup.", [("", seconds)]
         )
         return "\n".join(lines) + "\n"
+
+
+def _release_metrics(releases: Releases, workers: list[Message]) -> Iterator[str]:
+    running = {worker["rank"]: worker["release"] for worker in workers if worker["release"]}
+    numbers = [(_labels(rank=rank), release["number"]) for rank, release in running.items()]
+    yield from _metric("worker_release", "gauge", "The number of the release that the worker runs.", numbers)
+    yield from _metric("release", "gauge", "The release that a restart gets.", [("", releases.current.number)])
+    known = {one["number"]: one for one in (*running.values(), releases.current.document())}
+    times = [(_labels(release=number, folder=one["folder"]), one["started"]) for number, one in sorted(known.items())]
+    yield from _metric("release_start_time_seconds", "gauge", "When the release was begun.", times)
+    under_way = releases.change and releases.change["kind"]
+    kinds = [(_labels(kind=kind), int(kind == under_way)) for kind in ("reload", "scale", "recycle", "refit")]
+    yield from _metric("change_in_progress", "gauge", "1 for the change that is under way.", kinds)
+    yield from _metric("failed_changes_total", "counter", "Changes that failed.", [("", releases.failures)])
+    if last := releases.last_failure:
+        sample = _labels(kind=last["kind"], release=last["release"] or "", reason=last["reason"]), last["time"]
+        yield from _metric("last_failed_change_time_seconds", "gauge", "When the last change failed.", [sample])
+
+
+def _labels(**values: object) -> str:
+    """Write labels, so that no character of a folder or a reason can end one."""
+    texts = {name: printable(str(value)).replace("\\", "\\\\").replace('"', '\\"') for name, value in values.items()}
+    return "{" + ",".join(f'{name}="{text}"' for name, text in texts.items()) + "}"
 
 
 def _slot_of_each_rank(state: State) -> dict[int, SlotId]:

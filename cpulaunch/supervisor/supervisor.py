@@ -29,6 +29,7 @@ from cpulaunch.supervisor.processes import sweep
 from cpulaunch.supervisor.processes.descendants import Descendants
 from cpulaunch.supervisor.processes.templates import Templates
 from cpulaunch.supervisor.processes.workers import Workers
+from cpulaunch.supervisor.releases import Releases
 from cpulaunch.supervisor.replanning import CurrentPlan
 from cpulaunch.supervisor.rules import events, lifecycle
 from cpulaunch.supervisor.rules.events import Action, Event, Exit, Report
@@ -57,7 +58,8 @@ class Supervisor:
         """Open the ports and the logs, so that a refusal comes before any worker starts."""
         policy = prepared.settings.policy
         self._caller = caller
-        self._state = lifecycle.begin(policy, frozenset(prepared.started))
+        serving = prepared.settings.serving
+        self._state = lifecycle.begin(policy, frozenset(prepared.started), bool(serving.health or serving.request))
         self._events: deque[Event] = deque()
         self._errors: deque[Report] = deque(maxlen=16)
         self._loop = Loop()
@@ -73,6 +75,7 @@ class Supervisor:
         self._descendants = Descendants()
         self._current = CurrentPlan(prepared, self._descendants.refresh, self.console)
         self._templates = Templates(self._current, self._loop, self.console, caller)
+        self._releases = Releases(self._current)
         self._held: frozenset[int] = frozenset()
         self._workers = Workers(self._descendants, self._output, self._current, self._templates)
         try:
@@ -86,7 +89,15 @@ class Supervisor:
         self._awaits_copies = prepared.mirrors
         self._began = time.monotonic()
         self._changes = Changes(
-            self._current, self._workers, self._service, self._output, self._status, self._templates, room, self._mirror
+            self._current,
+            self._workers,
+            self._service,
+            self._output,
+            self._status,
+            self._templates,
+            room,
+            self._mirror,
+            self._releases,
         )
         self._confinement = Confinement(self._current, self.console)
         self._notifier = Notifier(prepared.inherited, self._loop, self.console)
@@ -95,7 +106,7 @@ class Supervisor:
     def _open(self, prepared: Prepared) -> None:
         self._workers.raise_file_limit(prepared.settings, len(prepared.started))
         self._service = Service(prepared, self._loop, self.console, self._descendants, lambda: self._state)
-        self._status = Status(self._current, self._workers, self._descendants, self._service)
+        self._status = Status(self._current, self._workers, self._descendants, self._service, self._releases)
         self._metrics = None
         if address := prepared.settings.serving.metrics:
             self._metrics = MetricsServer(
@@ -137,7 +148,8 @@ class Supervisor:
             self._workers.pass_on_stops(self._state.stop_deadline)
             self._look_at_workers()
             is_starting = self._awaits_copies or self._loading.is_rearranging(self._state)
-            if (self._state.stopping or not is_starting) and (change := self._changes.next_event(self._state)):
+            may_change = self._state.stopping or self._state.change or not is_starting
+            while may_change and (change := self._changes.next_event(self._state)):
                 self._dispatch(change)
             self._tick()
         self._templates.drop_all()
@@ -237,6 +249,9 @@ class Supervisor:
             timeout = self._current.prepared.settings.serving.health_timeout
             evidence = f"{self._service.why_not_serving(key, self._state)} for {timeout:g} s"
             self._events.extend(self._workers.kill_for(key, f"was killed as hung ({evidence}; see --health-timeout)"))
+        for key in [key for key, verdict in verdicts.items() if verdict.is_refusing]:
+            cause = f"was killed for failing --request ({self._service.why_not_serving(key, self._state)})"
+            self._events.extend(self._workers.kill_for(key, cause))
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving))
@@ -252,14 +267,16 @@ class Supervisor:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
         # A worker that a scale is about to retire has a job only in the earlier plan.
         job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
+        secrets = [value for _, value in self._releases.current.variables]
         try:
-            job, listener, variables = self._service.admit(key, job)
+            job, listener, variables = self._service.admit(key, job, secrets)
             self._workers.start(key, job, listener, variables)
         except OSError as error:
             cause = f"could not start: {error.strerror} (check the limits on processes, memory and open files)"
             self._service.ended(key, 0, self._state)
             self._events.append(events.Exited((Exit(key, CpulaunchError.exit_code, cause),)))
             return
+        self._changes.worker_started(key, self._state)
         if slot.restarts:
             self._status.restarts[slot.rank] += 1
         if slot.late:
@@ -269,10 +286,14 @@ class Supervisor:
 
     def _on_request(self, request: control.Message, client: control.Client) -> None:
         """Answer a question at once. A change is answered when it is over."""
+        token, variables = str(request.get("token", "")), control.variables_in(request)
         if isinstance(count := request.get("scale"), int):
-            self._changes.add(ChangeOrder("scale", client, workers=count))
-        elif request.get("ask") == "reload":
-            self._changes.add(ChangeOrder("reload", client))
+            self._changes.add(ChangeOrder("scale", client, workers=count, token=token))
+        elif request.get("ask") in ("reload", "reload-with-env") and variables is not None:
+            self._changes.add(ChangeOrder("reload", client, variables=variables, token=token))
+        elif request.get("ask") == "give-up" and token:
+            self._changes.interrupt(token)
+            client.answer({})
         elif request.get("ask") == "status":
             is_settled = not request.get("probe") or self._service.is_settled(self._state)
             client.answer(self._status.document(self._state) | {"settled": is_settled})

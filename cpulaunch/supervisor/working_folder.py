@@ -16,6 +16,13 @@ class WorkingFolder:
             if os.path.isabs(os.environ["PWD"]) and os.path.samefile(os.environ["PWD"], "."):
                 self.path = os.environ["PWD"]
 
+    def real_path(self) -> str:
+        """Return the present folder, with its links resolved."""
+        try:
+            return os.getcwd()
+        except FileNotFoundError:  # It has been deleted.
+            return self.path
+
     def enter_anew(self) -> str:
         """Change to the folder to which the path leads now, and return it."""
         self._earlier = None

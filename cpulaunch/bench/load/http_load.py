@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from math import inf
 from pathlib import Path
@@ -21,25 +21,21 @@ from typing import NamedTuple
 from cpulaunch.bench import statistics
 from cpulaunch.bench.load import capacity
 from cpulaunch.bench.load.capacity import Goal, Offer, Step
+from cpulaunch.core.http_request import HttpRequest
+from cpulaunch.core.secrets import without_secrets
 from cpulaunch.errors import TrialError
 
 _MOST_AT_ONCE = 2000
 _FIRST_TIMEOUT, _TIMEOUT = 120.0, 10.0  # A server may load its model at the first request.
 _BUSY = 0.75  # of one CPU, which is all that Python's threads can use
 _LATE = 0.05
-
-
-class Request(NamedTuple):
-    method: str
-    path: str
-    headers: Mapping[str, bytes]
-    body: bytes | None
+_READ, _SHOWN = 1 << 16, 300  # of an answer that is a failure
 
 
 class Order(NamedTuple):
     """An order tells the built-in client of one trial what to send, where, and what to measure."""
 
-    request: Request
+    request: HttpRequest
     goal: Goal
     seed: int = 0
     addresses: Sequence[tuple[str, int]] = ()
@@ -103,7 +99,8 @@ class Client:
             failure = getattr(error, "strerror", None) or "the answer is cut short, or is not HTTP"
         finally:
             connection.close()
-        return _Exchange(due, sent, time.monotonic(), failure, answer[:300].decode(errors="replace") if failure else "")
+        shown = without_secrets(answer[:_READ].decode(errors="replace"), request.secrets)[:_SHOWN] if failure else ""
+        return _Exchange(due, sent, time.monotonic(), failure, shown)
 
     def offer(self, offer: Offer) -> Step:
         # Arms in one round get the same arrivals, so that luck in those cancels.

@@ -10,7 +10,7 @@ from cpulaunch.bench.trial.checkouts import Checkout, inside, require_own_python
 from cpulaunch.bench.trial.trial import Launch
 from cpulaunch.cli import launch
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
-from cpulaunch.cli.launch_options import compat, options
+from cpulaunch.cli.launch_options import compat, http_request, options
 from cpulaunch.cli.launch_options.request import REPEATED, Given, interpret, read_given
 from cpulaunch.core.model import Note
 from cpulaunch.errors import UsageError
@@ -24,7 +24,7 @@ from cpulaunch.planning import variables
 # A trial reads the workers' output itself, and a restart would hide a failure.
 _NOT_IN_TRIALS = "restart", "max_restarts", "log_dir", "log_path", "log_file_prefix", "prefix", "direct_output"
 _ABOUT_THE_REPORT = "quiet", "verbose"
-_NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
+_NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot", *http_request.NAMES
 # Plain copies keep the count, the ports, and the CPUs that the workers may use.
 _NOT_IN_PLAIN_COPIES = (
     *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
@@ -36,7 +36,9 @@ _COMPUTED = {variables.RANK, variables.COUNT, variables.CPUS, variables.THREADS,
 
 
 def launch_parameters() -> list[Option]:
-    return [*options.launch_options(hidden=True), *compat.compat_options()]
+    """Return the launch options, but for `--request` and its parts, which here say what to measure."""
+    own = [option for option in options.launch_options(hidden=True) if option.name not in http_request.NAMES]
+    return [*own, *compat.compat_options()]
 
 
 def parse_options(words: Sequence[str]) -> Values:

@@ -6,6 +6,7 @@ import click
 
 from cpulaunch.cli import types
 from cpulaunch.cli.base import Option
+from cpulaunch.cli.launch_options import http_request
 from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
@@ -71,6 +72,9 @@ _TABLE: dict[str, list[Row]] = {
             _POSITIVE_SECONDS,
             f"Hung after this long with no 2xx. Default: {Serving().health_timeout:g}.",
         ),
+        ("--request", http_request.REQUEST, "A new worker serves once it answers this with a 2xx."),
+        ("--body", types.PATH, "Send this file with --request."),
+        ("--header", http_request.HEADER, "Send this header with --request. Repeatable."),
         ("--notify", None, "A worker serves once it sends READY=1 to NOTIFY_SOCKET."),
         ("--ready-after", _SECONDS, "A worker serves once it has run this long."),
         ("--max-memory", types.SIZE, "Replace a worker that grows past this: 512M, 2G."),
@@ -101,8 +105,8 @@ _TABLE: dict[str, list[Row]] = {
         ("-v --verbose", None, "Print every command line and variable."),
     ],
 }
-_REPEATABLE = types.ASSIGNMENT, types.MODULE, types.PATHS
-_METAVARS = {"--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
+_REPEATABLE = types.ASSIGNMENT, types.MODULE, types.PATHS, http_request.HEADER
+_METAVARS = {"--body": "FILE", "--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
 
 
 def build(row: Row, **details: Any) -> Option:

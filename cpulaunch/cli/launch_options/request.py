@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from cpulaunch.cli.base import Option, Values, flag_of, invocation
-from cpulaunch.cli.launch_options import compat, spelling
+from cpulaunch.cli.launch_options import compat, http_request, spelling
 from cpulaunch.core.model import Note, Request
 from cpulaunch.core.supervision import Policy
 from cpulaunch.errors import UsageError
@@ -95,6 +95,9 @@ def interpret(given: Given) -> Asked:
     sources = [flag_of(name) for name in ("health", "notify", "ready_after") if name in values]
     if len(sources) > 1:
         notes.append(Note("one-source", f"{sources[0]} decides when a worker serves", f"leave out {sources[-1]}"))
+    values["request"] = http_request.read(values)
+    if values["request"] and values.get("protocol") == "grpc":
+        raise UsageError("--request speaks HTTP/1.1, and --protocol is grpc", "use --health, which speaks gRPC")
     if values.get("ninstances") == "auto":
         if values.get("start") == "together":
             raise UsageError("--ninstances auto conflicts with --start together", "give a number, or leave out --start")

@@ -27,6 +27,7 @@ class KernelFront:
         self._addresses = addresses
         self._console = console
         self._keeps_clients = prepared.settings.serving.balance == "clients"
+        self._needs_answer = prepared.settings.serving.request is not None  # before a restarted worker gets clients
         self._base_port = prepared.settings.serving.base_port
         self._named = open_named(prepared, console.warn) if prepared.settings.serving.listen else []
         self._asked_for: dict[SlotId, list[Endpoint]] = defaultdict(list)
@@ -63,7 +64,8 @@ class KernelFront:
                 chosen = set(by_rank)
             for key in chosen:
                 sockets[key].has_served = True
-            port.steer(chosen or {key for key, one in sockets.items() if one.has_served and not one.abandoned})
+            waiting_rooms = {key for key, one in sockets.items() if one.has_served and not one.abandoned}
+            port.steer(chosen or (waiting_rooms & state.ids(Phase.RUNNING) if self._needs_answer else waiting_rooms))
         self._addresses.close_empty(kept=() if state.stopping else self._named)
         self._steer_by_load()
 

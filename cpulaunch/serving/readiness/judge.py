@@ -11,6 +11,10 @@ STATES = ("waiting", "running", "starting", "serving", "unresponsive", "draining
 # Seconds for which connections wait and the worker accepts none. One long request is enough for the first.
 PASSED_OVER_AFTER, REPORTED_AFTER = 2.0, 5.0
 SLOW_START = 30.0  # A worker that does not serve by then is named, with what is missing.
+# Servers answer --request with these while they load: MLServer and Triton with 400, and a proxy with 502.
+LOADING = frozenset({400, 404, 429, 502, 503, 504})
+CUT_SHORT, NOT_HTTP = 0, 1  # in place of a status
+REFUSING_FOR = 10.0  # A worker that has kept to any other status for this long has failed.
 
 _STATE_OF_PHASE = {
     Phase.WAITING: "waiting",
@@ -26,6 +30,15 @@ class Rules(NamedTuple):
     source: Source
     ready_after: float = 0.0
     health_timeout: float = inf
+    needs_answer: bool = False  # to --request, beside what the source shows
+
+
+class Answer(NamedTuple):
+    """The last status that one port gave to `--request`, and the first and last time that it did so in a row."""
+
+    status: int
+    first: float
+    last: float
 
 
 class Observation(NamedTuple):
@@ -39,6 +52,8 @@ class Observation(NamedTuple):
     healthy_at: float | None = None  # of the last 2xx that came from this worker for certain
     advanced_at: float = -inf  # when it was last seen to answer anyone, or to take connections from a queue
     stuck_since: float = inf  # connections have waited since then, and it has taken none
+    answers: tuple[Answer | None, ...] = ()  # to --request, for each port
+    answered_at: float | None = None  # when it answered --request with a 2xx
 
 
 class Verdict(NamedTuple):
@@ -49,17 +64,22 @@ class Verdict(NamedTuple):
     is_hung: bool = False
     is_not_accepting: bool = False
     can_be_replaced: bool = True  # something would show that a successor serves
+    awaits_answer: bool = False  # all that is missing is its answer to --request
+    is_refusing: bool = False  # it keeps giving that request an error
 
 
 def rules(settings: Settings) -> Rules:
-    return Rules(settings.readiness_source, settings.policy.ready_after or 0.0, settings.serving.health_timeout)
+    serving, ready_after = settings.serving, settings.policy.ready_after or 0.0
+    return Rules(settings.readiness_source, ready_after, serving.health_timeout, serving.request is not None)
 
 
 def judge(rules: Rules, slot: Slot, seen: Observation, now: float) -> Verdict:
     is_known = rules.source is not Source.PORT or seen.ports > 0
     if slot.phase not in UP:
         return Verdict(_STATE_OF_PHASE[slot.phase], can_be_replaced=is_known or slot.phase is not Phase.WAITING)
-    serves = _serves(rules, slot, seen, now)
+    is_loaded = _serves(rules, slot, seen, now)
+    awaits_answer = is_loaded and _lacks_answer(rules, seen)
+    serves = is_loaded and not awaits_answer
     if serves:
         state = "serving"
     elif not is_known:
@@ -75,10 +95,25 @@ def judge(rules: Rules, slot: Slot, seen: Observation, now: float) -> Verdict:
         is_hung=now >= hung_at(rules, seen),
         is_not_accepting=stuck_for >= REPORTED_AFTER,
         can_be_replaced=is_known,
+        awaits_answer=awaits_answer,
+        is_refusing=awaits_answer and _is_refusing(seen.answers),
     )
 
 
+def _lacks_answer(rules: Rules, seen: Observation) -> bool:
+    return rules.needs_answer and seen.answered_at is None
+
+
+def _is_refusing(answers: tuple[Answer | None, ...]) -> bool:
+    """Return whether a worker keeps refusing the request. Of several ports one may be for other work, and say so."""
+    lasting = [one.status for one in answers if one and one.last >= one.first + REFUSING_FOR]
+    refusals = [status for status in lasting if status not in LOADING and status != NOT_HTTP]
+    return 500 in refusals or 0 < len(refusals) == len(answers)
+
+
 def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
+    if rules.source is Source.REQUEST:
+        return True
     if rules.source is Source.HEALTH:
         return seen.healthy
     if rules.source is Source.NOTIFY:
@@ -90,10 +125,14 @@ def _serves(rules: Rules, slot: Slot, seen: Observation, now: float) -> bool:
 
 
 def hung_at(rules: Rules, seen: Observation) -> float:
-    """Return when a worker counts as hung: never before its first 2xx, nor while it answers others."""
-    if seen.healthy_at is None:
+    """Return when a worker counts as hung: never before its first 2xx, nor while it answers others.
+
+    `--request` may make it load its model, so the clock starts only once that has been answered too.
+    """
+    if seen.healthy_at is None or _lacks_answer(rules, seen):
         return inf
-    return max(seen.healthy_at, seen.advanced_at if seen.healthy else -inf) + rules.health_timeout
+    answered_at = -inf if seen.answered_at is None else seen.answered_at
+    return max(seen.healthy_at, answered_at, seen.advanced_at if seen.healthy else -inf) + rules.health_timeout
 
 
 def receivers(accepting: Mapping[SlotId, Verdict]) -> set[SlotId]:

@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux.endpoints import Endpoint
 from cpulaunch.linux.loop import Loop
 from cpulaunch.serving.readiness import notify
+from cpulaunch.serving.readiness.first_request import FirstRequest
 from cpulaunch.serving.readiness.health import Health
 from cpulaunch.serving.readiness.judge import SLOW_START, Observation
 from cpulaunch.serving.sockets import probe
@@ -52,11 +53,16 @@ class _Watched:
         self.own_ports: list[_Port] = []
         self.own_probes: dict[Endpoint, Probe] = defaultdict(Probe)
         self.health: Health | None = None
+        self.request: FirstRequest | None = None
         self.notify: notify.NotifySocket | None = None
         self.queue: tuple[int, set[int]] | None = (
             None  # its length and the worker's sockets, at the last periodic check
         )
         self.advanced_at, self.stuck_since = -inf, inf
+
+    @property
+    def checks(self) -> list[Health | FirstRequest]:
+        return [check for check in (self.health, self.request) if check]
 
 
 class Observer:
@@ -80,12 +86,15 @@ class Observer:
         self._next_search = 0.0
         self.is_asked = False
 
-    def admit(self, key: SlotId, told_port: int | None) -> dict[str, str]:
-        """Begin to watch a slot's next worker, and return its variables."""
+    def admit(self, key: SlotId, told_port: int | None, secrets: Sequence[str] = ()) -> dict[str, str]:
+        """Begin to watch a slot's next worker, and return its variables. Its answers are kept without `secrets`."""
         watched, serving = _Watched(told_port), self._settings.serving
         self._watched[key] = watched
         if serving.health:
             watched.health = Health(self._loop, serving, partial(self._is_in_worker, key))
+        if serving.request:
+            is_in_worker, sockets = partial(self._is_in_worker, key), partial(self._sockets_now, key)
+            watched.request = FirstRequest(self._loop, serving.request, secrets, is_in_worker, sockets)
         if not serving.notify:
             return {}
         watched.notify = notify.NotifySocket(self._loop, partial(self._is_in_worker, key))
@@ -113,8 +122,8 @@ class Observer:
     def forget(self, key: SlotId) -> None:
         if watched := self._watched.pop(key, None):
             for lent in self._addresses.lasting_sockets_of(key):
-                lent.own_waiting = (not lent.probe.accepted) + (watched.health.unanswered if watched.health else 0)
-            for part in filter(None, (watched.health, watched.notify, *watched.own_probes.values())):
+                lent.own_waiting = (not lent.probe.accepted) + sum(check.unanswered for check in watched.checks)
+            for part in filter(None, (*watched.checks, watched.notify, *watched.own_probes.values())):
                 part.close()
 
     def postpone(self, seconds: float) -> None:
@@ -127,6 +136,9 @@ class Observer:
     def health_of(self, key: SlotId) -> Health | None:
         return self._watched[key].health if key in self._watched else None
 
+    def request_of(self, key: SlotId) -> FirstRequest | None:
+        return self._watched[key].request if key in self._watched else None
+
     def accepting(self, key: SlotId) -> list[Endpoint]:
         return [port.endpoint for port in self._ports(key) if port.probe.accepted]
 
@@ -138,6 +150,7 @@ class Observer:
             earlier = min(self._ports_by_rank.values(), default=0)
         is_to_come = bool(earlier or self._settings.serving.names_a_port or self._addresses.shares_a_port)
         is_asked_alone = health and health.endpoint and self._reaches_one_worker(health.endpoint)
+        request = watched.request
         return Observation(
             ports=max(len(ports) if self._addresses.for_clients else accepting, is_to_come),
             accepting=accepting,
@@ -147,6 +160,8 @@ class Observer:
             healthy_at=health.healthy_at if health and is_asked_alone else None,
             advanced_at=watched.advanced_at,
             stuck_since=watched.stuck_since,
+            answers=tuple(request.answers.get(port.endpoint) for port in ports) if request else (),
+            answered_at=request.answered_at if request else None,
         )
 
     def _ports(self, key: SlotId) -> list[_Port]:
@@ -158,7 +173,7 @@ class Observer:
     def look(self, state: State, now: float, *, afresh: bool = False) -> None:
         """Go on with the probes and checks that are due. `afresh` also looks for new ports of workers that serve."""
         up = {key: self._watched[key] for key in state.ids(*UP) & self._watched.keys()}
-        checks = {key: one.health for key, one in up.items() if one.health and now >= one.health.next_check}
+        checks = {key: due for key, one in up.items() if (due := [at for at in one.checks if now >= at.next_check])}
         probed = set(up) if self.is_asked and afresh else set()
         if self.is_asked and now >= self._next_search:
             self._next_search = now + _SEARCH_INTERVAL
@@ -171,11 +186,16 @@ class Observer:
                     port.probe.look(port.waiting(), partial(probe.connect_to_each, port.endpoint, port.sockets), now)
                 elif key in probed and not (port.is_steered or port.probe.accepted):
                     port.probe.look(port.waiting(), port.connect, now)
-        for key, health in checks.items():
+        for key, due in checks.items():
             ports = [
                 port for port in self._ports(key) if port.probe.accepted or not (port.is_steered or port.sockets > 1)
             ]
-            health.ask({port.endpoint: port.connect for port in ports}, now)
+            connectors = {port.endpoint: port.connect for port in ports}
+            for check in due:
+                if isinstance(check, Health):
+                    check.ask(connectors, now)
+                else:
+                    check.ask(connectors, {one for one in connectors if not self._reaches_one_worker(one)}, now)
 
     def _probe_steered_ports(self, now: float) -> None:
         for port in self._addresses.lasting_ports:
@@ -222,7 +242,7 @@ class Observer:
 
     def next_look(self, state: State, now: float) -> float:
         """Return when to look again. A slow starter on no shared port is left to the periodic check."""
-        checks = [one.health.next_check for key in state.ids(*UP) if (one := self._watched.get(key)) and one.health]
+        checks = [one.next_check for key in state.ids(*UP) & self._watched.keys() for one in self._watched[key].checks]
         is_loading = any(now < state.slots[key].spawned + SLOW_START for key in state.ids(*UP) - state.serving)
         is_unsure = any(one.awaits_probe for port in self._addresses.lasting_ports for one in port.sockets.values())
         is_due = is_unsure or (self.is_asked and (is_loading or self.awaits_a_probe(now)))

@@ -50,6 +50,12 @@ class ChangeRequested(NamedTuple):
     stale: frozenset[SlotId]
 
 
+class ChangeGivenUp(NamedTuple):
+    """The change that is under way is no longer wanted."""
+
+    reason: str
+
+
 class PortKnown(NamedTuple):
     """The launcher knows of a port, on which it can see the requests that are under way."""
 
@@ -109,7 +115,19 @@ class ChangeEnded(NamedTuple):
     cut_short: frozenset[int] = frozenset()
 
 
-Event = Exited | StopRequested | StartOver | HungUp | ChangeRequested | PortKnown | Serving | Drained | Paused | Tick
+Event = (
+    Exited
+    | StopRequested
+    | StartOver
+    | HungUp
+    | ChangeRequested
+    | ChangeGivenUp
+    | PortKnown
+    | Serving
+    | Drained
+    | Paused
+    | Tick
+)
 Action = Spawn | Send | Report | ChangeStopped | ChangeEnded
 
 

@@ -5,7 +5,6 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGPIPE, SIGTERM
 
 from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import (
-    DEFAULT_MAX_RESTARTS,
     DRAIN_PART,
     HEALTHY_AFTER,
     LEAVING,
@@ -17,11 +16,11 @@ from cpulaunch.core.supervision import (
     Slot,
     SlotId,
     State,
-    in_a_row,
 )
-from cpulaunch.supervisor.rules import rollout
+from cpulaunch.supervisor.rules import exits, rollout
 from cpulaunch.supervisor.rules.events import (
     Action,
+    ChangeGivenUp,
     ChangeRequested,
     Drained,
     Event,
@@ -39,15 +38,14 @@ from cpulaunch.supervisor.rules.events import (
 )
 from cpulaunch.supervisor.rules.turn import Turn
 
-MAX_BACKOFF = 10.0
 SPAWNS_PER_STEP = 16  # so that a stop is noticed while thousands of workers start
 
 _ALIVE = *UP, *LEAVING
 
 
-def begin(policy: Policy, ranks: frozenset[int]) -> State:
+def begin(policy: Policy, ranks: frozenset[int], must_serve: bool = False) -> State:
     slots = {key: Slot(rank) for key, rank in enumerate(sorted(ranks))}
-    return State(policy, slots, ranks, next_id=len(slots))
+    return State(policy, slots, ranks, next_id=len(slots), must_serve=must_serve)
 
 
 def next_wake(state: State, now: float, held: frozenset[int] = frozenset()) -> float:
@@ -74,6 +72,8 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
         _start_over(turn, event)
     elif isinstance(event, ChangeRequested):
         rollout.begin(turn, event)
+    elif isinstance(event, ChangeGivenUp):
+        rollout.give_up(turn, event.reason)
     elif isinstance(event, HungUp):
         turn.state = turn.state._replace(hung_up=True)
     elif isinstance(event, PortKnown):
@@ -127,45 +127,25 @@ def _exited(turn: Turn, ending: Exit) -> None:
     elif turn.state.hung_up and ending.status == 128 + SIGHUP:
         _fail(turn, ending, "")
         return
+    has_failed = exits.is_failure(turn, slot, ending)
     if ending.is_for_memory and slot.on_trial and slot.phase is Phase.STARTING:
         _give_up(turn, ending, "")  # It would only run out again.
-    elif turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and ending.status):
-        _restart(turn, ending, slot)
-    elif ending.status:
+    elif turn.policy.restart == "always" or (turn.policy.restart == "on-failure" and has_failed):
+        if not exits.restart(turn, ending, slot) and has_failed:
+            ending = ending._replace(status=ending.status or exits.FAILED_WITH_ZERO)
+            turn.slots[key] = turn.slots[key]._replace(last_status=ending.status)
+            _give_up(turn, ending, " and keeps failing (see --max-restarts)")
+    elif has_failed:
         _give_up(turn, ending, "")
+    elif slot.phase is Phase.RUNNING:
+        message = f"worker {slot.rank} has served, and {ending.cause}; --restart on-failure would start it again"
+        turn.actions.append(Report(message, "exited", slot.rank))
 
 
 def _fails_its_trial(turn: Turn, slot: Slot, ending: Exit) -> bool:
     """Return whether an exit fails the change. Under `--restart always`, status 0 after serving does not."""
     is_routine = turn.policy.restart == "always" and slot.serves and not ending.status
     return turn.state.change is not None and slot.on_trial and not is_routine
-
-
-def _restart(turn: Turn, ending: Exit, slot: Slot) -> None:
-    lived = turn.now - slot.spawned
-    slot = slot._replace(restarts=in_a_row(slot.restarts, lived), failures=in_a_row(slot.failures, lived))
-    failures = slot.failures + 1 if ending.status else 0
-    if turn.policy.max_restarts is None:
-        exhausted = failures > DEFAULT_MAX_RESTARTS
-    else:
-        exhausted = slot.restarts >= turn.policy.max_restarts
-    if exhausted:
-        if ending.status:
-            _give_up(turn, ending, " and keeps failing (see --max-restarts)")
-        return
-    first_delay = turn.policy.restart_delay
-    delay = min(first_delay * 2 ** min(slot.restarts, 30), max(MAX_BACKOFF, first_delay))
-    turn.slots[ending.slot] = Slot(
-        slot.rank,
-        deadline=turn.now + delay,
-        restarts=slot.restarts + 1,
-        failures=failures,
-        last_status=ending.status,
-        late=True,
-        on_trial=slot.on_trial,
-    )
-    message = f"worker {slot.rank} {ending.cause}; restarting it in {delay:g} s"
-    turn.actions.append(Report(message, "restarting", slot.rank))
 
 
 def _give_up(turn: Turn, ending: Exit, detail: str) -> None:

@@ -27,7 +27,7 @@ def begin(turn: Turn, event: ChangeRequested) -> None:
 
 
 def _newcomer(turn: Turn, rank: int, replaces: SlotId | None = None) -> Slot:
-    return Slot(rank, deadline=turn.now, late=True, on_trial=True, replaces=replaces)
+    return Slot(rank, deadline=turn.now, late=True, on_trial=True, replaces=replaces, must_serve=True)
 
 
 def refill(turn: Turn, key: SlotId) -> None:
@@ -143,6 +143,28 @@ def stop(turn: Turn, blamed: SlotId | None, failure: str) -> None:
             )  # It may yet serve, and nobody else has its rank.
         elif slot.phase not in LEAVING:
             turn.slots[key] = slot._replace(stale=False)
+
+
+def give_up(turn: Turn, reason: str) -> None:
+    """Stop a change that is no longer wanted, unless all its new workers serve and it only waits for old ones to end.
+
+    Its workers that do not serve yet are killed, since one that hangs would hold up the next change. Where such a
+    worker has no predecessor left, another starts in its place, on the earlier release.
+    """
+    change = turn.state.change
+    if change is None or turn.state.stopping:
+        return
+    unfinished = [key for key, slot in turn.slots.items() if slot.stale or _is_awaited(slot)]
+    if not (unfinished or change.failure or change.wanted != turn.state.wanted):
+        return
+    loading = {key: slot for key, slot in turn.slots.items() if slot.phase is Phase.STARTING and slot.on_trial}
+    for key, slot in loading.items():
+        turn.slots[key] = slot._replace(replaces=None)
+        turn.kill(key)
+    stop(turn, None, reason)
+    for key, slot in loading.items():
+        is_needed = slot.rank in turn.state.wanted and slot.replaces not in turn.slots
+        turn.slots[key] = turn.slots[key]._replace(stale=is_needed)
 
 
 def _end(turn: Turn, failure: str | None) -> None:

@@ -15,6 +15,7 @@ import pytest
 
 from cpulaunch.bench.load import http_load
 from cpulaunch.bench.load.capacity import Goal, Offer
+from cpulaunch.core.http_request import HttpRequest
 from tests.support.running import PATIENCE, ROOT, assert_refused, free_ports, require, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
@@ -41,7 +42,7 @@ def test_the_client_skips_interim_answers(final, failed):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hinting) as server:
         threading.Thread(target=server.handle_request).start()
-        order = http_load.Order(http_load.Request("GET", "/", {}, None), Goal(5, 1, 1), 0, [server.server_address])
+        order = http_load.Order(HttpRequest("GET", "/", {}, None), Goal(5, 1, 1), 0, [server.server_address])
         step = http_load.Client(order).offer(Offer(1000, 1))
     assert (step.failed, step.answer) == (failed, "no" * failed)
 
@@ -59,7 +60,7 @@ def test_requests_come_at_random_wait_for_no_answer_and_count_from_when_they_wer
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
     with ThreadingHTTPServer(("127.0.0.1", 0), Holding) as server:
         threading.Thread(target=server.serve_forever).start()
-        order = http_load.Order(http_load.Request("GET", "/", {}, None), Goal(5, 1, 1), 0, [server.server_address])
+        order = http_load.Order(HttpRequest("GET", "/", {}, None), Goal(5, 1, 1), 0, [server.server_address])
         client = http_load.Client(order)
         step = client.offer(Offer(50, 100))
         gaps = [later - earlier for earlier, later in pairwise(sorted(arrivals))]

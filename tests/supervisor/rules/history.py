@@ -18,8 +18,8 @@ from cpulaunch.supervisor.rules.events import (
 
 
 class History:
-    def __init__(self, count=2, start=True, drains=False, **policy):
-        self.state = lifecycle.begin(Policy(**policy), frozenset(range(count)))
+    def __init__(self, count=2, start=True, drains=False, must_serve=False, **policy):
+        self.state = lifecycle.begin(Policy(**policy), frozenset(range(count)), must_serve)
         self.now = 0.0
         self.said = []
         self.answers = []

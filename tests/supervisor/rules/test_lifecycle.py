@@ -4,7 +4,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from cpulaunch.supervisor.rules import lifecycle
+from cpulaunch.supervisor.rules import exits, lifecycle
 from cpulaunch.supervisor.rules.events import HungUp, Send, Spawn, StopRequested
 from tests.supervisor.rules.history import History
 
@@ -86,11 +86,12 @@ def test_a_long_healthy_run_resets_the_count():
         assert history.tick(0.11) == [Spawn(0)]
 
 
-def test_only_always_restarts_a_clean_exit():
-    always, on_failure = History(1, restart="always"), History(1, restart="on-failure")
+def test_only_always_restarts_a_job_that_has_finished():
+    always, on_failure = History(1, False, restart="always"), History(1, False, restart="on-failure")
+    always.tick(), on_failure.tick()
     for _ in range(20):
         always.exit(0, 0)
-        assert always.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0)]
+        assert always.tick(exits.MAX_BACKOFF + 0.01) == [Spawn(0)]
     on_failure.exit(0, 0)
     assert on_failure.outcome == 0
 
@@ -98,8 +99,9 @@ def test_only_always_restarts_a_clean_exit():
 def test_clean_exits_do_not_count_toward_the_default_limit():
     history = History(1, restart="always")
     for status in [0] * 9 + [1] * 5:
+        history.serve(0)
         history.exit(0, status)
-        assert history.tick(lifecycle.MAX_BACKOFF + 0.01) == [Spawn(0)]
+        assert history.tick(exits.MAX_BACKOFF + 0.01) == [Spawn(0)]
     history.exit(0, 1)
     assert history.outcome == 1
 

@@ -19,9 +19,10 @@ class Launch(RuleBasedStateMachine):
         restart=st.sampled_from(["no", "on-failure", "always"]),
         drains=st.booleans(),
         all_start=st.booleans(),
+        max_restarts=st.sampled_from([2, None]),
     )
-    def begin(self, count, restart, drains, all_start):
-        policy = Policy(restart=restart, max_restarts=2, ready_timeout=5, grace=2, drain_timeout=20)
+    def begin(self, count, restart, drains, all_start, max_restarts):
+        policy = Policy(restart=restart, max_restarts=max_restarts, ready_timeout=5, grace=2, drain_timeout=20)
         self.state = lifecycle.begin(policy, frozenset(range(count)))._replace(drains=drains)
         self.now = 0.0
         self.alive = {}  # by slot: a number that no other process has
@@ -55,6 +56,10 @@ class Launch(RuleBasedStateMachine):
             others = before.ids(Phase.WAITING, *UP) - {ending.slot}
             is_new = before.change and before.slots[ending.slot].on_trial
             assert not (is_new and others), "a new worker ended the launch"
+            if before.policy.restart != "no" and before.policy.max_restarts is None:
+                assert not before.serving - {ending.slot}, "a worker that serves was given up for one that does not"
+        if self.state.finished and before.policy.restart != "no" and not self.state.stop_requested:
+            assert self.state.status or not before.has_served, "a service ended by itself, with status 0"
 
     def check_who_was_retired(self, before, event):
         if self.state.stopping:
@@ -140,6 +145,23 @@ class Launch(RuleBasedStateMachine):
         self.asked = change, {self.alive[key] for key in stale}, self.state.wanted
         self.feed(events.ChangeRequested(change, stale))
         self.feed(events.Tick())
+
+    @precondition(lambda self: self.asked)
+    @rule()
+    def the_change_is_given_up(self):
+        served = {key for key in self.state.serving if self.state.slots[key].rank in self.state.wanted}
+        self.feed(events.ChangeGivenUp("Ctrl-C"))
+        assert served <= self.state.serving
+
+    @precondition(lambda self: self.alive)
+    @rule(number=picks)
+    def a_worker_keeps_failing(self, number):
+        key = self.pick(self.alive, number)
+        for _ in range(7):
+            if key in self.alive:
+                self.end(key, 1)
+                self.now += 11
+                self.feed(events.Tick())
 
     @precondition(lambda self: self.spawned > 5)
     @rule()
