@@ -24,10 +24,12 @@ COPY examples/serve.py /app/
 WORKDIR /app
 USER 65532:65532
 # Any launch option works as CPULAUNCH_<OPTION>, here or with `docker run -e`.
+# A worker gets traffic once it has answered CPULAUNCH_REQUEST, so make that a request which uses your model.
 ENV CPULAUNCH_NINSTANCES=auto \
     CPULAUNCH_LISTEN=0.0.0.0:8000 \
     CPULAUNCH_RESTART=on-failure \
     CPULAUNCH_HEALTH=/ \
+    CPULAUNCH_REQUEST="GET /embed?text=hello" \
     CPULAUNCH_METRICS=0.0.0.0:9100
 EXPOSE 8000 9100
 # Healthy while every worker serves. Give a large model a longer start period.

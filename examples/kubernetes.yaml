@@ -21,6 +21,8 @@ spec:
           env:
             - name: CPULAUNCH_NINSTANCES # as many workers as the CPU and memory limits below allow
               value: auto
+            - name: CPULAUNCH_REQUEST # the pod is ready once every worker has answered this, so a broken model stalls a rollout
+              value: GET /embed?text=hello
             - name: CPULAUNCH_GRACE
               value: "25"
             - name: CPULAUNCH_MAX_MEMORY

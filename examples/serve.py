@@ -4,7 +4,8 @@
     GET  /embed?text=...    the same, with a 256-number embedding of the text
     POST /embed             the same, for the request's body
 
-The model is a real transformer encoder with seeded random weights, so there is nothing to download.
+The model is a real transformer encoder with seeded random weights, so there is nothing to download. MODEL_SEED
+chooses the weights, as a model's path would.
 """
 
 import json
@@ -24,7 +25,7 @@ class Encoder:
     """Embeds bytes with a few layers of self-attention."""
 
     def __init__(self) -> None:
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(int(os.environ.get("MODEL_SEED", "0")))
 
         def weights(rows: int, columns: int) -> np.ndarray:
             return random.standard_normal((rows, columns), np.float32) / rows**0.5

@@ -92,7 +92,8 @@ def placed(workers):
 
 
 def test_the_count_that_memory_allows_a_cpuset_without_sys_nice_and_then_docker_update():
-    options = "--cpuset-cpus=2-5,10-13", "--memory=108m", "--no-healthcheck"
+    # The limit is sized for workers that have answered no request.
+    options = "--cpuset-cpus=2-5,10-13", "--memory=108m", "--no-healthcheck", "--env=CPULAUNCH_REQUEST="
     with container(*options, count=None) as (name, workers):
         assert "auto: 2 workers, bounded by memory" in docker("logs", name)
         cgroup = Path(f"/proc/{workers[0].pid}/cgroup").read_text().strip().partition("::")[2]
@@ -124,7 +125,7 @@ def test_a_quota_a_healthy_container_and_a_reload():
 @pytest.mark.parametrize(("limit", "hidden"), native_checks.cases(in_ci="cpuset"))
 def test_native_programs_on_onnx_runtime(limit, hidden):
     """The image's user is not root, and its library comes from the first stage."""
-    not_a_server = [f"--env=CPULAUNCH_{name}=" for name in ("LISTEN", "RESTART", "HEALTH", "METRICS")]
+    not_a_server = [f"--env=CPULAUNCH_{name}=" for name in ("LISTEN", "RESTART", "HEALTH", "REQUEST", "METRICS")]
     cpus = {"cpuset": "--cpuset-cpus=4-7", "quota": "--cpus=4"}[limit]
     options = "--rm", "--network=none", "--no-healthcheck", "--cap-drop=ALL", "--read-only", cpus, *not_a_server
     mount = f"--volume={os.environ['NATIVE_ONNX']}:/native:ro"

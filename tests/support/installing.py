@@ -21,3 +21,14 @@ def package_folder(name, requirement):
             install = ["install", "--quiet", "--no-deps", "--target", folder, requirement]
             subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     return str(folder)
+
+
+def own_python(name, requirement):
+    """Return the Python of an environment that holds the package, with the dependencies that it chooses."""
+    with own_folder(name) as folder:
+        python, done = folder / "bin" / "python", folder / requirement
+        if not done.exists():
+            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", requirement], check=True)
+            done.touch()
+    return python

@@ -10,7 +10,7 @@ from cpulaunch.cli.launch_options import http_request
 from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
-from cpulaunch.core.supervision import DEFAULT_MAX_RESTARTS, REPLACEMENTS, RESTART_POLICIES, SHORT_GRACE, STARTS, Policy
+from cpulaunch.core.supervision import REPLACEMENTS, RESTART_POLICIES, SHORT_GRACE, STARTS, Policy
 from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, PROTOCOLS, Serving
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
@@ -62,7 +62,7 @@ _TABLE: dict[str, list[Row]] = {
         ("--signal-group", None, "Send a stop to all of a worker's process group at once."),
         ("--keep-going", None, "Let the other workers finish when one fails."),
         ("--restart", RESTART_POLICIES, "When to restart a worker. Default: no."),
-        ("--max-restarts", types.Whole("n", 0, 10**9), f"Restarts in a row. Default: {DEFAULT_MAX_RESTARTS}."),
+        ("--max-restarts", types.Whole("n", 0, 10**9), "End the launch after N restarts in a row."),
         ("--restart-delay", _SECONDS, f"First backoff, then doubled. Default: {_POLICY.restart_delay:g}."),
         ("--ready-timeout", _SECONDS, f"Wait for a new worker to serve. Default: {_POLICY.ready_timeout:g}."),
         ("--replace", REPLACEMENTS, "Start a successor before its predecessor stops, or after."),
