@@ -90,10 +90,8 @@ class Changes:
             order.client.refuse(CpulaunchError(f"{_MAX_WAITING} changes are waiting already", "let those finish first"))
         elif order.client or order not in self._waiting:
             self._waiting.append(order)
-            if order.client:
-                order.client.send_progress(
-                    f"waiting for the earlier {self._active.kind} to end" if self._active else ""
-                )
+            if order.client and self._active:
+                order.client.send_progress(f"waiting for the earlier {self._active.kind} to end")
 
     def interrupt(self, token: str) -> None:
         """Give up the change of a command that has had Ctrl-C."""

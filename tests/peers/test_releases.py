@@ -99,6 +99,7 @@ def test_sentence_transformers_goes_through_good_and_bad_releases_and_loses_no_r
 def test_mlserver_which_opens_its_port_before_it_loads(launch, tmp_path, sign):
     port, infer, body = free_ports(), "/v2/models/model/infer", '{"inputs": []}'
     settings = {"host": "127.0.0.1", "http_port": port, "grpc_port": 0, "parallel_workers": 0, "metrics_endpoint": None}
+    settings["debug"] = False  # A line for each request would fill the pipe of the launch's output.
     (tmp_path / "settings.json").write_text(json.dumps(settings))
     (tmp_path / "model-settings.json").write_text('{"name": "model", "implementation": "model.Model"}')
     (tmp_path / "model.py").write_text(MLSERVER_MODEL)

@@ -115,7 +115,7 @@ main()"""
 
 def test_changes_that_come_together_are_made_one_after_another(service, launch):
     running = service("-n", 2, ports="--listen").wait_until_serving()
-    commands = [launch(*words, "--pid", running.pid) for words in (["reload"], ["scale", 3], ["reload"])]
+    commands = [launch(*words, "--pid", running.pid) for words in (["reload"], ["scale", 3], ["scale", 3])]
     assert [command.finish() for command in commands] == [0, 0, 0]
     assert [worker["state"] for worker in running.workers()] == ["serving"] * 3
 

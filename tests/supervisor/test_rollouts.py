@@ -75,7 +75,10 @@ def test_no_client_reaches_a_worker_that_is_loading_or_cold(start, model):
 
 
 @slow
-@pytest.mark.parametrize("ports", ["no flag", "--base-port", "{port}", "--balance"])
+@pytest.mark.parametrize(
+    "ports",
+    ["no flag", "{port}", *(pytest.param(one, marks=pytest.mark.thorough) for one in ("--base-port", "--balance"))],
+)
 def test_the_request_arrives_whole_on_each_kind_of_port(launch, tmp_path, ports):
     port, body = free_ports(2), tmp_path / "one.json"
     body.write_bytes(b"1" * 8_000_000)
@@ -84,15 +87,26 @@ def test_the_request_arrives_whole_on_each_kind_of_port(launch, tmp_path, ports)
     if ports in ("{port}", "--balance"):
         require("haproxy")
     command = *SERVER, "{port}" if ports in ("--base-port", "{port}") else port
+    if ports == "{port}":  # As in mosec, the port is bound by a child that the hook does not reach.
+        parent = "import subprocess, sys; subprocess.run([sys.executable, '-S', *sys.argv[1:]])"
+        command = command[0], "-c", parent, *command[1:]
     env = {"MODEL": "one", "CPULAUNCH_HEADER": "X-Key: a b\nHost: model", "XDG_RUNTIME_DIR": str(tmp_path)}
     running = launch("-n", 2, *options[ports], "--request", "post /embed", "--body", body, "--", *command, env=env)
-    workers, seen = pids(serving(running)), running.events("request", 2)
-    assert sorted((one["pid"], one["size"]) for one in seen) == [(pid, 8_000_000) for pid in sorted(workers)]
+    workers, seen = report(serving(running))["workers"], running.events("request", 2)
+    assert [[one["size"] for one in seen if one["pid"] in worker["processes"]] for worker in workers] == [[8e6]] * 2
     wanted = {"Content-Type": "application/json", "X-Key": "a b", "Host": "model"}
     assert wanted.items() <= seen[0]["headers"].items()
 
 
 @slow
+def test_auto_takes_a_workers_size_only_once_its_model_has_loaded_on_first_use(start):
+    running = start("--request", "POST /embed", model="lazy", count="auto")
+    running.expect("--ninstances auto: 2 workers")
+    assert '"event": "request"' in running.text.partition("--ninstances auto")[0]
+
+
+@slow
+@pytest.mark.thorough
 def test_on_a_socket_that_workers_share_only_a_workers_own_answer_counts(launch):
     with socket.create_server(("127.0.0.1", 0)) as listening:
         passing = f'exec 3<&{listening.fileno()}; LISTEN_FDS=1 LISTEN_PID=$$ exec "$@"'
