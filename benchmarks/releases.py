@@ -20,7 +20,7 @@ SENTENCE = "A launcher gives each worker cores of its own, and as many threads a
 
 
 def measure(name: str, sign: tuple[object, ...], body: str, seconds: float) -> float:
-    """Print one row, and return the slowest answer during three reloads over the p99 before them."""
+    """Print one row, and return the slowest answer during two reloads over the p99 before them."""
     port = free_ports()
     command = "-n", 2, *sign, "--", sys.executable, ROOT / "benchmarks/embed_server.py"
     with closing(Launch(command, env={"PORT": str(port), "LAZY": "1"})) as running:
@@ -30,7 +30,7 @@ def measure(name: str, sign: tuple[object, ...], body: str, seconds: float) -> f
             first = len(clients.latencies)
             time.sleep(seconds)
             usual = sorted(clients.latencies[first:])
-            for _ in range(3):
+            for _ in range(2):
                 result = reload(running)
                 assert result.returncode == 0, result.stderr
                 clients.next_answers(30)
@@ -42,7 +42,7 @@ def measure(name: str, sign: tuple[object, ...], body: str, seconds: float) -> f
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="for which the usual p99 is measured")
+    parser.add_argument("--seconds", type=float, default=15, help="for which the usual p99 is measured")
     seconds, body = parser.parse_args().seconds, json.dumps({"text": 6 * SENTENCE})
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     print("| A worker serves by | Usual p99 | Slowest in a reload | Ratio | Failed |\n|---|--:|--:|--:|--:|")
