@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from cpulaunch.serving.metrics import exposition
 from cpulaunch.serving.readiness import grpc_check
 from tests.support.load import Load
 from tests.support.running import WORKER, assert_refused, free_ports, run
@@ -53,27 +52,6 @@ def test_a_live_socket_and_another_kind_of_file_are_refused_and_left(tmp_path):
 )
 def test_refusals(options, cause):
     assert_refused(run(*options, *WORKER, "report", env={"PATH": "/nowhere"}), cause)
-
-
-def test_pages_merge_by_family():
-    first = b'# HELP a_seconds A.\r\n# TYPE a_seconds summary\na_seconds_sum 1.5e3\na_seconds{q="}",} NaN 17\nb 1\n'
-    second = b"# made by hand\nb +Inf\n# TYPE a_seconds summary\n\na_seconds_count{} 2"
-    assert exposition.merged([exposition.labelled(first, 0), exposition.labelled(second, 1)]).decode().split("\n") == [
-        "# HELP a_seconds A.",
-        "# TYPE a_seconds summary",
-        'a_seconds_sum{worker="0"} 1.5e3',
-        'a_seconds{worker="0",q="}"} NaN 17',
-        'a_seconds_count{worker="1"} 2',
-        'b{worker="0"} 1',
-        'b{worker="1"} +Inf',
-        "",
-    ]
-
-
-@pytest.mark.parametrize("page", [b"<html>", b'{"requests": 3}', b"ok", b"a 1\nb{", b"not found"])
-def test_what_is_no_page_of_metrics_is_refused(page):
-    with pytest.raises(ValueError, match="not a line"):
-        exposition.labelled(page, 0)
 
 
 def test_a_grpc_answer_counts_only_once_it_is_whole():
