@@ -19,7 +19,7 @@ SERVERS = "uvicorn", "http.server", "aiohttp", "hypercorn", "gunicorn", "waitres
 # Their port is shared too, but it opens before the model has loaded, and so does not show that a worker serves.
 METRICS_SERVERS = ("prometheus_client",)
 _NOT_FOR_CLIENTS = ("gunicorn.ctl",)  # its control socket
-_SKIPPED_CALLERS = "asyncio", "socket"
+_SKIPPED_CALLERS = "asyncio", "socket", __name__.partition(".")[0]  # The hook wraps some calls itself.
 _HTTP_SERVER_CLASSES = "HTTPServer", "BaseHTTPRequestHandler"
 _ANSWER_TIMEOUT = 30.0
 _DESCRIPTOR_SIZE = 4
