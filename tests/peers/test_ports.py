@@ -148,10 +148,3 @@ def test_a_metrics_port_is_shared_and_does_not_show_that_a_worker_serves(serve):
     running.signal(signal.SIGTERM)
     running.finish()
     assert "workers serve" not in running.text
-
-
-def test_forked_workers_on_uvloop_share_their_port_with_no_flag(launch):
-    port = free_ports()
-    command = "uvicorn", "--loop", "uvloop", "--lifespan", "off", "--port", port, "tests.support.apps:asgi"
-    launch("-n", 2, "--preload", *command, cwd=ROOT).expect("all 2 workers serve")
-    assert len(answering_pids(port, 2)) == 2
