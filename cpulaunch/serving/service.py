@@ -120,8 +120,9 @@ class Service:
         return serving == state.serving and not self._observer.awaits_a_probe(now)
 
     def why_not_serving(self, key: SlotId, state: State) -> str:
-        seen = self._observer.observation(key, state.slots[key])
-        if judge.judge(self._rules, state.slots[key], seen, time.monotonic()).awaits_answer:
+        slot = state.slots[key]._replace(phase=Phase.STARTING)  # One that has run out of time is leaving by now.
+        seen = self._observer.observation(key, slot)
+        if judge.judge(self._rules, slot, seen, time.monotonic()).awaits_answer:
             return str(self._observer.request_of(key))
         if health := self._observer.health_of(key):
             return str(health)

@@ -263,8 +263,9 @@ class Changes:
         order.client.refuse(error, [self._without_secrets(line, order) for line in self.evidence])
 
     def _without_secrets(self, text: str, order: ChangeOrder) -> str:
-        request = self._current.prepared.settings.serving.request
-        values = [value for _, value in (*self._releases.current.variables, *order.variables)]
+        settings = self._current.prepared.settings
+        request = settings.serving.request
+        values = [value for _, value in (*settings.environment.env, *order.variables)]
         return without_secrets(text, [*values, *(request.secrets if request else ())])
 
 

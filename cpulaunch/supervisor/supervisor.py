@@ -254,7 +254,7 @@ class Supervisor:
             self._events.extend(self._workers.kill_for(key, cause))
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
-            self._dispatch(events.Serving(serving))
+            self._dispatch(events.Serving(serving, are_servers=self._service.shows_who_serves))
         if self._state.ids(*LEAVING):
             self._dispatch(events.Drained(self._service.front.drain(self._state, now)))
         self._service.announce(self._state)
@@ -267,7 +267,7 @@ class Supervisor:
             self._follow_limits()  # numactl would refuse CPUs that were taken away a moment ago.
         # A worker that a scale is about to retire has a job only in the earlier plan.
         job = self._current.jobs.get(slot.rank) or self._current.earlier_jobs[slot.rank]
-        secrets = [value for _, value in self._releases.current.variables]
+        secrets = [value for _, value in self._current.prepared.settings.environment.env]
         try:
             job, listener, variables = self._service.admit(key, job, secrets)
             self._workers.start(key, job, listener, variables)

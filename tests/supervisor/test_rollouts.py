@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import time
 
 import pytest
@@ -140,6 +141,28 @@ def test_a_worker_that_ends_itself_after_some_requests(launch, restart):
     else:
         with Clients(port, count=1, pause=0.1):
             running.expect(r"worker 0 exited with status 0; restarting it in 0.1 s", 2)
+
+
+@slow
+def test_status_does_not_turn_a_batch_job_with_a_port_of_its_own_into_a_server(launch, tmp_path):
+    job = (
+        "import os, socket, sys\n"
+        "port = socket.create_server(('127.0.0.1', 0))\n"
+        "port.settimeout(0.05)\n"
+        "while not os.path.exists(sys.argv[1]):\n"
+        "    try: port.accept()[0].close()\n"
+        "    except OSError: pass"
+    )
+    options = "--restart", "on-failure", "--max-restarts", 0
+    running = serving(launch(*options, "--", sys.executable, "-c", job, tmp_path / "done"))
+    (tmp_path / "done").touch()
+    assert running.finish() == 0
+
+
+@slow
+def test_a_worker_that_runs_out_of_time_has_its_answer_shown_without_values_of_env(start):
+    running = serving(start(*REQUEST, "--env", "TOKEN=t0ps3cr3t", "--ready-timeout", 5, count=1))
+    assert 'status 500: no "tensor" for None [hidden]' in reload(running, "MODEL=broken").stderr
 
 
 @slow

@@ -64,6 +64,7 @@ class Serving(NamedTuple):
     """These workers serve now, and no others."""
 
     slots: frozenset[SlotId]
+    are_servers: bool = True  # False if all that shows it is a port of their own, which a batch job may have too
 
 
 class Drained(NamedTuple):

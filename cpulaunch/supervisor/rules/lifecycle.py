@@ -79,7 +79,7 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Action]]:
     elif isinstance(event, PortKnown):
         turn.state = turn.state._replace(drains=True)
     elif isinstance(event, Serving):
-        _serving(turn, event.slots)
+        _serving(turn, event)
     elif isinstance(event, Drained):
         _drained(turn, event)
     elif isinstance(event, Paused):
@@ -137,7 +137,7 @@ def _exited(turn: Turn, ending: Exit) -> None:
             _give_up(turn, ending, " and keeps failing (see --max-restarts)")
     elif has_failed:
         _give_up(turn, ending, "")
-    elif slot.phase is Phase.RUNNING:
+    elif slot.phase is Phase.RUNNING and slot.must_serve:
         message = f"worker {slot.rank} has served, and {ending.cause}; --restart on-failure would start it again"
         turn.actions.append(Report(message, "exited", slot.rank))
 
@@ -232,11 +232,12 @@ def _start_over(turn: Turn, event: StartOver) -> None:
         turn.state = turn.state._replace(next_id=turn.state.next_id + 1)
 
 
-def _serving(turn: Turn, keys: frozenset[SlotId]) -> None:
+def _serving(turn: Turn, event: Serving) -> None:
     for key, slot in turn.slots.items():
         if slot.phase is Phase.RUNNING:
-            turn.slots[key] = slot._replace(serves=key in keys)
-        elif slot.phase is Phase.STARTING and key in keys:
+            turn.slots[key] = slot._replace(serves=key in event.slots)
+        elif slot.phase is Phase.STARTING and key in event.slots:
+            turn.slots[key] = slot._replace(must_serve=slot.must_serve or event.are_servers)
             turn.enter(key, Phase.RUNNING)
     turn.state = turn.state._replace(has_served=turn.state.has_served or turn.state.all_serve)
 

@@ -23,8 +23,7 @@ class Turn:
 
     def enter(self, key: SlotId, phase: Phase, deadline: float = inf) -> None:
         serves = phase is Phase.RUNNING
-        slot = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
-        self.slots[key] = slot._replace(must_serve=slot.must_serve or serves)
+        self.slots[key] = self.slots[key]._replace(phase=phase, since=self.now, deadline=deadline, serves=serves)
 
     def retire(self, key: SlotId, drain_limit: float) -> None:
         """Send a worker no more connections, and signal it once it has drained or after `drain_limit`."""
