@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from cpulaunch.core.model import Memory
 from cpulaunch.host.cgroup import Cgroups
@@ -53,13 +54,15 @@ def is_of_cgroup(memory: Memory) -> bool:
     return not memory.source.startswith(MEMINFO)
 
 
-def in_dev_shm() -> int:
-    """Return the bytes that the files in /dev/shm take."""
-    try:
-        found = os.statvfs("/dev/shm")
-    except OSError:
-        return 0
-    return (found.f_blocks - found.f_bfree) * found.f_frsize
+def named_bytes(folder: str = "/dev/shm") -> int:
+    """Return what the files below a folder take. One with no name is left out, since it ends with its process."""
+    total = 0
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                is_folder = entry.is_dir(follow_symlinks=False)
+                total += named_bytes(entry.path) if is_folder else entry.stat(follow_symlinks=False).st_blocks * 512
+    return total
 
 
 def with_least_room(limits: Iterable[Memory | None]) -> Memory | None:

@@ -34,20 +34,28 @@ def with_headroom(room: int, memory: Memory, size: Size) -> int:
     return max(1, how_many(room - memory.mapped - margin(memory), size._replace(settled=int(size.settled * _HEADROOM))))
 
 
+def may_start_again(room: int, left: int, peak: int, memory: Memory) -> bool:
+    """Return whether one worker has room beside the `left` bytes of files that ended workers leave."""
+    return not left or room - left - margin(memory) >= peak
+
+
 def limit_of(memory: Memory) -> str:
     return f"the limit is {mebibytes(memory.limit)} ({memory.source})"
 
 
-def shortage(count: int, fits: int, size: object, memory: Memory, could_preload: bool) -> tuple[str, str]:
+def shortage(
+    count: int, fits: int, size: object, memory: Memory, could_preload: bool, left: int = 0
+) -> tuple[str, str]:
     """Return the cause and the remedy for the message that fewer than `count` workers fit."""
     figures = f"{size}, and {limit_of(memory)}"
+    if left:
+        files = f"the {mebibytes(left)} of their files in /dev/shm leave no room to start even one again"
+        return f"{count} workers do not fit in memory, and {files}: {figures}", "delete those files, and ask for fewer"
     if not fits:
         return f"not even one worker fits in memory: {figures}", "raise the limit"
     if fits >= count:
-        return (
-            f"{count} workers cannot load at once: {figures}",
-            "--start in-turn loads one at a time, and tells how many fit",
-        )
+        remedy = "ask for fewer, or raise the limit; only if they shrink once loaded, add --start in-turn"
+        return f"{count} workers cannot load at once: {figures}", remedy
     preload = ", add --preload to share libraries and weights" if could_preload else ""
     remedy = f"{fits} would fit, so ask for that many{preload}, or raise the limit"
     return f"{count} workers do not fit in memory: {figures}", remedy

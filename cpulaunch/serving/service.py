@@ -93,9 +93,9 @@ class Service:
 
     @property
     def shows_who_serves(self) -> bool:
-        """Whether a worker will be seen to serve once it does."""
-        is_probed = self._addresses.shares_a_port or (self._observer.is_asked and bool(self._addresses.for_clients))
-        return self._rules.source is not Source.PORT or self._settings.serving.names_a_port or is_probed
+        """Whether each worker will be seen to serve once it does. One worker's port says nothing of the others."""
+        is_told = self._rules.source is not Source.PORT or self._settings.serving.names_a_port
+        return is_told or self._addresses.shares_a_port
 
     def probe_held_ports(self) -> None:
         """Probe a port before a second worker binds it. It is an HTTP server's, which an empty connection suits."""

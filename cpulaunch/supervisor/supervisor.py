@@ -172,6 +172,7 @@ class Supervisor:
 
     def _tick(self) -> None:
         self._follow(self._loading.look(self._state))
+        self._service.announce(self._state)  # Only now, since that look may have changed the count of `auto`.
         if self._has_first_copies():
             self._held = self._templates.start_missing(self._state, self._workers.links_for_template)
             self._held |= self._loading.held(self._state)
@@ -257,7 +258,6 @@ class Supervisor:
             self._dispatch(events.Serving(serving, are_servers=self._service.shows_who_serves))
         if self._state.ids(*LEAVING):
             self._dispatch(events.Drained(self._service.front.drain(self._state, now)))
-        self._service.announce(self._state)
         if self._recycling:
             self._recycling.measure_fresh(self._state)
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ def limited(launch, tmp_path):
         number, command = free_ports(), [*HEAVY, tmp_path / "model"]
         if port == "--listen":
             options += port, f"127.0.0.1:{number}"
+        elif port == "for metrics":
+            command, env = [word for word in command if word != "-S"], {"METRICS": str(number), **env}
         elif port == "its own":
             command = [word for word in (*command, number) if word != "-S"]
         # The emulated launcher needs a tenth of a second for a look, so the workers grow slowly too.
@@ -130,7 +133,10 @@ class TestOnV2:
 
     @pytest.mark.thorough
     def test_workers_that_wait_for_each_other_still_start(self, limited, tmp_path_factory):
-        running = limited(130, "48 48", "-n", 2, env={"MEETING": str(tmp_path_factory.mktemp("meeting"))})
+        meeting = tmp_path_factory.mktemp("meeting")
+        running = limited(130, "48 48", "-n", 2, env={"MEETING": str(meeting)})
+        running.expect('"resumed"')
+        assert time.time() - min(file.stat().st_mtime for file in meeting.iterdir()) < 8
         running.expect("all 2 workers serve")
         assert ("take turns" in running.text, running.text.count('"began"')) == (True, 2)
 
@@ -151,13 +157,40 @@ class TestOnV2:
         assert "--start in-turn" in running.text
         limited(130, "90 1", "-n", 2, "--start", "in-turn").expect("all 2 workers serve")
 
-    @pytest.mark.parametrize("port", [None, pytest.param("--listen", marks=pytest.mark.thorough)])
-    def test_auto_counts_files_in_dev_shm(self, limited, port):
+    @pytest.mark.thorough
+    def test_a_port_of_one_worker_pauses_no_batch_job(self, limited):
+        running = limited(200, "35 35", "-n", 4, port="for metrics", env={"ITEMS": "1", "SECONDS_A_MIB": "0.2"})
+        assert (running.finish(), running.text.count('"done"'), '"resumed"' in running.text) == (0, 4, False)
+
+    def test_auto_counts_files_in_dev_shm(self, limited):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            running = limited(140, "36 36", "-n", "auto", port=port, cpus="0-3", env={"SHM": folder})
+            running = limited(140, "36 36", "-n", "auto", cpus="0-3", env={"SHM": folder})
             count = int(running.expect(r"auto: (\d) workers?, bounded by memory")[0])
             running.expect(f'"ready".*"count": {count}', count)
             running.close()
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize(("port", "model", "cpus"), [(None, "36 36", "0-3"), ("--listen", "75 75", "0-1")])
+    def test_auto_never_starts_again_on_top_of_files_that_leave_no_room(self, limited, port, model, cpus):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            running = limited(140, model, "-n", "auto", port=port, cpus=cpus, env={"SHM": folder})
+            assert (running.finish(), "starting again" in running.text) == (125, False)
+            assert "in /dev/shm leave no room" in running.text
+
+    @pytest.mark.thorough
+    @pytest.mark.parametrize("port", [None, "--listen"])
+    def test_auto_keeps_workers_whose_files_fit(self, limited, port):
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+            running = limited(140, "42 42", "-n", "auto", port=port, cpus="0-1", env={"SHM": folder})
+            running.events("ready", 2)
+            running.close()
+            assert running.text.count('"began"') == 2
+
+    @pytest.mark.thorough
+    def test_auto_announces_only_the_count_that_it_settles_on(self, limited):
+        running = limited(140, "90 10", "-n", "auto", cpus="0-1")
+        running.expect("(?s)again with 1 worker.*auto: 2 workers.*all 2 workers serve")
+        assert (running.text.count("--ninstances auto"), "the worker serves" in running.text) == (1, False)
 
     @pytest.mark.thorough
     def test_a_scale_counts_files_in_dev_shm(self, limited):

@@ -2,7 +2,8 @@
 
 It then serves on the socket of --listen, or the port in its second argument, and `/grow/MIB` takes more. With MEETING
 set, it first waits until every worker has left a file in that folder. With SHM set, the model goes to a file in
-that folder. With ITEMS set, it is a batch job that allocates its peak for each item. It imports little, for the guest.
+that folder. With ITEMS set, it is a batch job that allocates its peak for each item. With METRICS set, rank 0 first
+serves on that port. It imports little, for the guest.
 """
 
 import _signal
@@ -41,6 +42,12 @@ def answer(connection):
 
 _signal.signal(_signal.SIGCONT, lambda *_: os.write(1, as_json(event="resumed")))
 os.write(1, as_json(event="began"))
+if os.environ.get("METRICS") and FACTS["rank"] == 0:
+    from http.server import BaseHTTPRequestHandler, HTTPServer
+    from threading import Thread
+
+    page = HTTPServer(("127.0.0.1", int(os.environ["METRICS"])), BaseHTTPRequestHandler)
+    Thread(target=page.serve_forever, daemon=True).start()
 grow(PEAK)
 if meeting := os.environ.get("MEETING"):
     open(f"{meeting}/{FACTS['rank']}", "w").close()

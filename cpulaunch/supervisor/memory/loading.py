@@ -12,6 +12,7 @@ from cpulaunch.errors import CpulaunchError
 from cpulaunch.host.memory import tightest
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.planning import auto_count, fitting
+from cpulaunch.serving.readiness.judge import SLOW_START
 from cpulaunch.serving.service import Service
 from cpulaunch.supervisor.memory import admission
 from cpulaunch.supervisor.memory.room import Room
@@ -22,26 +23,23 @@ from cpulaunch.supervisor.rules.events import Event, Exit, Paused, Report, Start
 _FASTEST_GROWTH = 8 << 30  # bytes a second, of one worker on huge pages
 _SHORTEST_INTERVAL, _USUAL_INTERVAL = 0.002, 0.1
 _REST = 100  # times as long as a look takes, if there is room to wait so long
-_PATIENCE = 10.0  # seconds without growth after which a pause ends, since the running worker may wait for the paused
+_PATIENCE = 2.0  # seconds without growth that end a pause, and as many again for each second of CPU time in them
 
 
 class Loading:
     """Pauses the workers that admission.py holds back, and deals with a count that does not fit."""
 
     def __init__(self, current: CurrentPlan, workers: Workers, service: Service, room: Room, console: Console) -> None:
-        self._current = current
-        self._workers = workers
-        self._service = service
-        self._room = room
-        self._console = console
+        self._current, self._workers, self._service = current, workers, service
+        self._room, self._console = room, console
         settings, policy = current.prepared.settings, current.prepared.settings.policy
         self._lets_workers_fail = policy.keep_going and policy.restart == "no"
         self._start = policy.start or ("together" if self._lets_workers_fail else None)
         self._serves_at_once = not (settings.waits_for_loading or policy.ready_after)
         self._can_tell = False  # when a worker has loaded
         self._is_count_open = current.prepared.asked.auto
-        self._paused: set[SlotId] = set()
-        self._admitted: set[SlotId] = set()
+        self._bound = ""  # what to announce, if memory has lowered that count
+        self._paused, self._admitted = set[SlotId](), set[SlotId]()
         self._is_short = self._has_given_way = False
         self._looked_at = self._due = time.monotonic()
         self.fits: int | None = None  # once a worker of the first start has lacked memory
@@ -88,7 +86,7 @@ class Loading:
             self._admitted, self._due = set(), 0.0
             yield from events
             return
-        is_still = self._looked_at >= room.grew_at + _PATIENCE
+        is_still = self._looked_at >= room.grew_at + min(_PATIENCE * (1 + room.busy), SLOW_START)
         self._has_given_way |= is_still and bool(room.loading) and bool(sizes.keys() - self._admitted)
         self._admit(state, sizes, memory)
         may_act = self._can_tell or self._is_count_open or state.change
@@ -105,14 +103,15 @@ class Loading:
             if len(sizes) > 1 and not (self._can_tell or self._room.loading):
                 self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
         elif memory and not (self._start or self._has_given_way):
-            chosen = admission.admitted(sizes, memory.free, self._room.peak)
+            again = self._room.left_behind() if self._is_count_open and self._can_tell else 0  # A restart needs it.
+            chosen = admission.admitted(sizes, memory.free - again, self._room.peak)
             if self._paused and not self._room.size:  # The one that went on alone keeps its turn, even if it shrinks.
                 chosen = self._room.loading.keys() - self._paused or chosen
-            if chosen != self._admitted or self._is_count_open:
+            if self._is_count_open:
                 self._service.probe_held_ports()
             if chosen != self._admitted and self._can_tell:
                 if not self._is_short:
-                    self._console.say(f"memory is short, so the workers take turns to load: {memory}", "taking-turns")
+                    self._console.say(f"the workers take turns to load: {fitting.limit_of(memory)}", "taking-turns")
                 self._admitted, self._is_short = chosen, True
         self._paused = self._room.loading.keys() - self._admitted
         self._workers.pause_only(self._paused)
@@ -129,15 +128,14 @@ class Loading:
         if self._is_count_open and (room.size or (room.loading and not is_first_start)):
             yield from self._settle_count(state, memory)
             return
-        if self._is_count_open:
-            margin += room.left_behind()  # A lower count would need that much room again.
-        elif self._paused and not room.size:
+        if self._paused and not (room.size or self._is_count_open):
             margin //= 2  # One worker grows alone, and it may be about to stop.
         if memory.free >= margin or room.grew_at < self._looked_at:
             return
         is_lacking = admission.shortfall(sizes, memory.free, room.peak) > 0
         is_hopeless = is_lacking and self._can_tell and self._start != "together"
-        if is_first_start and (is_hopeless or (self._is_count_open and len(state.wanted) > 1)):
+        has_files = self._current.first.asked.auto and room.left_behind()  # No kill by the kernel would free those.
+        if is_first_start and (is_hopeless or has_files or (self._is_count_open and len(state.wanted) > 1)):
             yield from self._ran_out(state, memory)
             return
         for key in room.loading.keys() - self._paused:  # End a latecomer before the kernel kills one that serves.
@@ -146,31 +144,33 @@ class Loading:
                 cause = f"was ended as it ran out of memory at {mebibytes(sizes[key])}: {fitting.limit_of(memory)}"
                 yield from self._workers.kill_for(key, cause, is_for_memory=True)
 
-    def _settle_count(self, state: State, memory: Memory) -> Iterator[Event]:
+    def _settle_count(self, state: State, memory: Memory) -> Iterator[Event | Report]:
         """Fix the count of `auto`, now that a worker has shown its size or the first start is over."""
         room, count = self._room, len(state.wanted)
         if room.size and not state.change:
             # Under --preload only the first worker has the peak of packing the weights.
             size = room.size._replace(peak=room.size.settled) if self._current.prepared.forks else room.size
             memory = tightest(Sysroot(), self._current.cgroups()) or memory
-            whole = memory.free + room.taken
-            fits = min(fitting.with_headroom(whole - room.left_behind(), memory, size), len(self._current.first.jobs))
-            if fits > count or fitting.with_headroom(whole, memory, size) < count:
-                yield from self._recount(state, fits, room.size, memory)
+            whole, left = memory.free + room.taken, room.left_behind()
+            each = size if self._can_tell else size._replace(settled=size.peak)  # With no turns, all peak at once.
+            fits = min(fitting.with_headroom(whole - left, memory, each), len(self._current.first.jobs))
+            if not fitting.may_start_again(whole, left, size.peak, memory):
+                yield from self._ran_out(state, memory) if fitting.how_many(whole, size) < count else ()
+            elif fits > count or fitting.with_headroom(whole, memory, size) < count:
+                yield from self._recount(state, fits, f"{room.size}, and {fitting.limit_of(memory)}")
         self._close_count()
 
     def _close_count(self) -> None:
-        """Close the count of `auto`, and announce it unless `_recount` has."""
-        prepared = self._current.first
-        if self._is_count_open and self._current.prepared.asked.ninstances == prepared.asked.ninstances:
-            self._console.say(auto_count.bound(prepared.machine, prepared.request, len(prepared.jobs)), "counted")
-        self._is_count_open = False
+        if self._is_count_open:
+            first, self._is_count_open = self._current.first, False
+            self._console.say(self._bound or auto_count.bound(first.machine, first.request, len(first.jobs)), "counted")
 
-    def _recount(self, state: State, count: int, size: object, memory: Memory) -> Iterator[Event]:
+    def _recount(self, state: State, count: int, figures: str) -> Iterator[Event]:
         """Start all workers again as `count`, since each has been told the earlier count and threads."""
-        bound = f"bounded by memory: {size}, and {fitting.limit_of(memory)}"
+        bound = f"--ninstances auto: {counted(count, 'worker')}, bounded by memory: {figures}"
+        self._bound = bound if count < len(self._current.first.jobs) else ""
         self._workers.pause_only(self._room.loading.keys())  # Planning takes a moment.
-        self._console.say(f"--ninstances auto: {counted(count, 'worker')}, {bound}", "counted")
+        self._console.say(f"starting again with {counted(count, 'worker')}: {figures}", "starting-again")
         self._current.adopt(self._current.widened(count), {})
         for job in self._current.jobs.values():
             self._console.say(self._current.prepared.summary(job), "started", job.rank)
@@ -181,18 +181,18 @@ class Loading:
         """Answer a first start that has reached the limit: lower the count of `auto`, or else end the launch."""
         room, count = self._room, len(state.wanted)
         self._workers.pause_only(room.loading.keys())
-        whole = max(1, memory.free + room.taken)
-        if self._current.prepared.asked.auto and count > 1:
-            half = count * (whole - room.left_behind()) // whole // 2
-            yield from self._recount(state, max(1, half), f"{count} came near the limit, so fewer start again", memory)
-            return
-        reached = max(growth.peak for growth in room.loading.values())
+        whole, reached = max(1, memory.free + room.taken), max([0, *(one.peak for one in room.loading.values())])
         size = room.size or f"a worker takes over {mebibytes(reached)} while it loads"
+        left = room.left_behind() if (may_halve := self._current.prepared.asked.auto and count > 1) else 0
+        if may_halve and fitting.may_start_again(whole, left, max(reached, room.peak), memory):
+            half = max(1, count * (whole - left) // whole // 2)
+            yield from self._recount(state, half, f"{size}, and {fitting.limit_of(memory)}")
+            return
         # With no size known, several that load together may yet fit in turn. One that loads alone does not fit.
         most = count if len(room.loading) > 1 else len(state.ids(*UP)) - 1
         fits = min(most, fitting.how_many(whole, room.size)) if room.size else most
         self.fits, self._is_count_open = min(fits, count - 1), False
-        cause, remedy = fitting.shortage(count, fits, size, memory, room.could_preload)
+        cause, remedy = fitting.shortage(count, fits, size, memory, room.could_preload, left)
         yield Report(f"{cause}; {remedy}", "does-not-fit", error=True)
         yield StopRequested(SIGTERM, status=CpulaunchError.exit_code, killed=frozenset(room.loading))
 
@@ -203,7 +203,7 @@ class Loading:
         if memory and is_out and (self._can_tell or (self._is_count_open and count > 1)):
             yield from self._ran_out(state, memory)
         elif memory and is_out and count > 1 and self.fits is None:
-            self.fits, remedy = count - 1, "ask for fewer, or if they shrink once loaded, add --start in-turn"
+            self.fits, remedy = count - 1, "ask for fewer; only if they shrink once loaded, add --start in-turn"
             yield Report(f"{count} workers ran out: {fitting.limit_of(memory)}; {remedy}", "does-not-fit", error=True)
         elif any(state.slots[one.slot].phase in UP for one in exits):
             self._close_count()

@@ -6,8 +6,8 @@ from collections.abc import Set as AbstractSet
 from cpulaunch.core.model import Memory, mebibytes
 from cpulaunch.core.supervision import LEAVING, UP, SlotId, State
 from cpulaunch.errors import CpulaunchError
-from cpulaunch.host import sizes
-from cpulaunch.host.memory import certain, in_dev_shm, is_of_cgroup
+from cpulaunch.host import processes, sizes
+from cpulaunch.host.memory import certain, is_of_cgroup, named_bytes
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import python_command
 from cpulaunch.linux import oom_score
@@ -36,21 +36,20 @@ class Room:
     """Measures workers as they load, and estimates a new worker's memory from the last one that loaded."""
 
     def __init__(self, current: CurrentPlan, workers: Workers, descendants: Descendants) -> None:
-        self._current = current
-        self._workers = workers
-        self._descendants = descendants
+        self._current, self._workers, self._descendants = current, workers, descendants
         self._held: dict[int, int] = {}  # what each worker's processes held at the last look, by its pid
         self._in_shm = self._high = 0
         self.loading: dict[SlotId, Growth] = {}
         self.last_seen: Memory | None = None
         self.taken = 0  # by all the workers, since the last time that none ran
         self.grew_at = 0.0  # when they last reached a new high, or one of them began or finished loading
+        self.busy = self._cpu = 0.0  # the CPU seconds of those that load: since then, and until then
         self.size: Size | None = None
         self.has_run_out = False  # a new worker has, so it is larger than `size`
 
     def left_behind(self) -> int:
-        """Return what the workers have added to /dev/shm, which stays there if they are ended."""
-        return max(0, min(in_dev_shm() - self._in_shm, self.taken))
+        """Return the whole MiB that the workers have added to named files in /dev/shm, which outlive them."""
+        return max(0, min(named_bytes() - self._in_shm, self.taken)) >> 20 << 20
 
     @property
     def peak(self) -> int:
@@ -81,14 +80,16 @@ class Room:
         self._held = {pid: seen[key].unreclaimable for key, pid in pids.items()}
         self.taken += sum(rises.values())
         if not pids:
-            self.taken, self._in_shm = 0, in_dev_shm()
+            self.taken, self._in_shm = 0, named_bytes()
         for key, growth in self.loading.items():
             growth.add(rises[key], seen[key])
-            if state.slots[key].on_trial:
+            if state.slots[key].on_trial or (self._current.first.asked.auto and self.left_behind()):
                 oom_score.put_first(self._descendants.pids_of(key))
         loading = sum(growth.size for growth in self.loading.values()) >> 20  # Less than a MiB is noise.
+        cpu = sum(processes.cpu_seconds(pid) for key in self.loading for pid in self._descendants.pids_of(key))
         if new or loading > self._high or not self._high:
-            self._high, self.grew_at = max(1, loading), now
+            self._high, self.grew_at, self._cpu = max(1, loading), now, cpu
+        self.busy = max(0.0, cpu - self._cpu)
         return self.last_seen
 
     def has_loaded(self, key: SlotId) -> None:
@@ -112,8 +113,7 @@ class Room:
         if memory is None or not now:
             return None
         settled = max(self.size.settled if self.size else 0, min(now.values()))  # Requests make a new one grow too.
-        peak = self.peak or settled
-        size = Size(settled, peak)
+        size = Size(settled, peak := self.peak or settled)
         added, free = max(0, count - len(now)), memory.free - templates - fitting.margin(memory)
         if added > (more := fitting.how_many(free, size)) and count > len(state.wanted):
             cause, remedy = fitting.shortage(count, len(now) + more, size, memory, self.could_preload)

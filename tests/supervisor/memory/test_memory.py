@@ -1,13 +1,16 @@
 """Who loads when, and how many fit. tests/guest/inside_memory.py has real limits."""
 
 import json
+import os
 import re
 import sys
+import tempfile
 from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from cpulaunch.core.model import Request
+from cpulaunch.core.model import Memory, Request
+from cpulaunch.host.memory import named_bytes
 from cpulaunch.planning import auto_count, fitting
 from cpulaunch.planning.allocator import allocate
 from cpulaunch.supervisor.memory import admission
@@ -46,6 +49,20 @@ def test_room_is_missing_only_for_a_size_that_has_been_seen(sizes, peak, missing
 @pytest.mark.parametrize(("room", "count"), [(199, 0), (200, 1), (299, 1), (300, 2), (1000, 9)])
 def test_only_the_last_worker_needs_room_for_its_peak(room, count):
     assert fitting.how_many(room, fitting.Size(settled=100, peak=200)) == count
+
+
+def test_only_files_with_a_name_are_left_behind(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "weights").write_bytes(os.urandom(1 << 20))
+    (tmp_path / "link").symlink_to(tmp_path)
+    with tempfile.TemporaryFile(dir=tmp_path) as unlinked:
+        unlinked.write(os.urandom(2 << 20))
+        assert (named_bytes(str(tmp_path)) >> 20, named_bytes(str(tmp_path / "none"))) == (1, 0)
+
+
+@pytest.mark.parametrize(("left", "peak", "may"), [(0, 380, True), (240, 125, True), (280, 205, False)])
+def test_a_new_start_needs_room_beside_the_files_of_the_last(left, peak, may):
+    assert fitting.may_start_again(385 << 20, left << 20, peak << 20, Memory(400 << 20, 0, 0, "")) == may
 
 
 @pytest.mark.parametrize(
