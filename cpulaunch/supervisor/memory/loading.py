@@ -103,8 +103,8 @@ class Loading:
             if len(sizes) > 1 and not (self._can_tell or self._room.loading):
                 self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
         elif memory and not (self._start or self._has_given_way):
-            again = self._room.left_behind() if self._is_count_open and self._can_tell else 0  # A restart needs it.
-            chosen = admission.admitted(sizes, memory.free - again, self._room.peak)
+            files = self._room.left_behind() if self._is_count_open and self._can_tell else 0  # A restart lacks those.
+            chosen = admission.admitted(sizes, memory.free - files * len(sizes), self._room.peak)
             if self._paused and not self._room.size:  # The one that went on alone keeps its turn, even if it shrinks.
                 chosen = self._room.loading.keys() - self._paused or chosen
             if self._is_count_open:
@@ -130,11 +130,11 @@ class Loading:
             return
         if self._paused and not (room.size or self._is_count_open):
             margin //= 2  # One worker grows alone, and it may be about to stop.
-        if memory.free >= margin or room.grew_at < self._looked_at:
+        has_files = self._current.first.asked.auto and room.left_behind()  # No kill by the kernel would free those.
+        if memory.free >= (2 * margin if has_files else margin) or room.grew_at < self._looked_at:
             return
         is_lacking = admission.shortfall(sizes, memory.free, room.peak) > 0
         is_hopeless = is_lacking and self._can_tell and self._start != "together"
-        has_files = self._current.first.asked.auto and room.left_behind()  # No kill by the kernel would free those.
         if is_first_start and (is_hopeless or has_files or (self._is_count_open and len(state.wanted) > 1)):
             yield from self._ran_out(state, memory)
             return
