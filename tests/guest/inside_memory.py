@@ -162,18 +162,18 @@ class TestOnV2:
         running = limited(200, "35 35", "-n", 4, port="for metrics", env={"ITEMS": "1", "SECONDS_A_MIB": "0.2"})
         assert (running.finish(), running.text.count('"done"'), '"resumed"' in running.text) == (0, 4, False)
 
-    def test_auto_counts_files_in_dev_shm(self, limited):
+    @pytest.mark.parametrize("port", [None, pytest.param("--listen", marks=pytest.mark.thorough)])
+    def test_auto_counts_files_in_dev_shm(self, limited, port):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            running = limited(140, "36 36", "-n", "auto", cpus="0-3", env={"SHM": folder})
-            count = int(running.expect(r"auto: (\d) workers?, bounded by memory")[0])
+            running = limited(140, "36 36", "-n", "auto", port=port, cpus="0-3", env={"SHM": folder})
+            count = int(running.expect(r"starting again with (\d) worker")[0])
             running.expect(f'"ready".*"count": {count}', count)
             running.close()
 
     @pytest.mark.thorough
-    @pytest.mark.parametrize(("port", "model", "cpus"), [(None, "36 36", "0-3"), ("--listen", "75 75", "0-1")])
-    def test_auto_never_starts_again_on_top_of_files_that_leave_no_room(self, limited, port, model, cpus):
+    def test_auto_never_starts_again_on_top_of_files_that_leave_no_room(self, limited):
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            running = limited(140, model, "-n", "auto", port=port, cpus=cpus, env={"SHM": folder})
+            running = limited(140, "75 75", "-n", "auto", cpus="0-1", env={"SHM": folder})
             assert (running.finish(), "starting again" in running.text) == (125, False)
             assert "in /dev/shm leave no room" in running.text
 

@@ -41,7 +41,8 @@ class Loading:
         self._bound = ""  # what to announce, if memory has lowered that count
         self._paused, self._admitted = set[SlotId](), set[SlotId]()
         self._is_short = self._has_given_way = False
-        self._looked_at = self._due = time.monotonic()
+        self._looked_at = self._due = self._files_grew_at = time.monotonic()
+        self._files = 0
         self.fits: int | None = None  # once a worker of the first start has lacked memory
         if self._start == "in-turn" and len(current.jobs) > 1 and not service.shows_who_serves:
             wait = "each worker starts once the one before it accepts a connection or ends"
@@ -82,11 +83,15 @@ class Loading:
             self._has_given_way = False
         self._can_tell |= self._service.shows_who_serves and not self._serves_at_once
         sizes = dict.fromkeys(waiting, 0) | {key: max(0, growth.size) for key, growth in room.loading.items()}
-        if memory and (events := list(self._misfit(state, sizes, memory))):
+        is_still = self._looked_at >= room.grew_at + min(_PATIENCE * (1 + room.busy), SLOW_START)
+        if self._paused and not self._can_tell:  # A batch job is paused only while its files grow.
+            if (files := room.left_behind()) != self._files:
+                self._files, self._files_grew_at = files, self._looked_at
+            is_still = self._looked_at >= self._files_grew_at + _PATIENCE
+        if memory and (events := list(self._misfit(state, sizes, memory, is_still))):
             self._admitted, self._due = set(), 0.0
             yield from events
             return
-        is_still = self._looked_at >= room.grew_at + min(_PATIENCE * (1 + room.busy), SLOW_START)
         self._has_given_way |= is_still and bool(room.loading) and bool(sizes.keys() - self._admitted)
         self._admit(state, sizes, memory)
         may_act = self._can_tell or self._is_count_open or state.change
@@ -103,13 +108,13 @@ class Loading:
             if len(sizes) > 1 and not (self._can_tell or self._room.loading):
                 self._service.is_settled(state)  # From now on, any port that a worker opens is probed.
         elif memory and not (self._start or self._has_given_way):
-            files = self._room.left_behind() if self._is_count_open and self._can_tell else 0  # A restart lacks those.
+            files = self._room.left_behind() if self._is_count_open else 0  # A restart lacks that room.
             chosen = admission.admitted(sizes, memory.free - files * len(sizes), self._room.peak)
             if self._paused and not self._room.size:  # The one that went on alone keeps its turn, even if it shrinks.
                 chosen = self._room.loading.keys() - self._paused or chosen
             if self._is_count_open:
                 self._service.probe_held_ports()
-            if chosen != self._admitted and self._can_tell:
+            if chosen != self._admitted and (self._can_tell or 2 * files > self._room.taken > 0):
                 if not self._is_short:
                     self._console.say(f"the workers take turns to load: {fitting.limit_of(memory)}", "taking-turns")
                 self._admitted, self._is_short = chosen, True
@@ -122,7 +127,9 @@ class Loading:
         began = max((slot.spawned for slot in slots if not slot.late), default=-inf)
         return not state.change and time.monotonic() < began + state.policy.time_to_serve
 
-    def _misfit(self, state: State, sizes: dict[SlotId, int], memory: Memory) -> Iterator[Event | Report]:
+    def _misfit(
+        self, state: State, sizes: dict[SlotId, int], memory: Memory, is_still: bool
+    ) -> Iterator[Event | Report]:
         """Act on a count of `auto` that is now known, or on workers that are growing into the limit."""
         room, is_first_start, margin = self._room, self._is_first_start(state), fitting.margin(memory)
         if self._is_count_open and (room.size or (room.loading and not is_first_start)):
@@ -131,9 +138,10 @@ class Loading:
         if self._paused and not (room.size or self._is_count_open):
             margin //= 2  # One worker grows alone, and it may be about to stop.
         has_files = self._current.first.asked.auto and room.left_behind()  # No kill by the kernel would free those.
-        if memory.free >= (2 * margin if has_files else margin) or room.grew_at < self._looked_at:
-            return
         is_lacking = admission.shortfall(sizes, memory.free, room.peak) > 0
+        is_near = memory.free < (2 * margin if has_files else margin) and room.grew_at >= self._looked_at
+        if not (is_near or (has_files and is_lacking and is_still and self._paused)):  # Those would fill the rest.
+            return
         is_hopeless = is_lacking and self._can_tell and self._start != "together"
         if is_first_start and (is_hopeless or has_files or (self._is_count_open and len(state.wanted) > 1)):
             yield from self._ran_out(state, memory)
