@@ -18,8 +18,8 @@ from cpulaunch.host.cgroup import Cgroups
 from cpulaunch.host.machine import read_machine
 from cpulaunch.host.processor import read_processor
 from cpulaunch.jobs import backends
-from cpulaunch.jobs.libraries import hidden_cpus
-from cpulaunch.jobs.settings import BACKENDS
+from cpulaunch.jobs.libraries import hidden_cpus, speedups
+from cpulaunch.jobs.settings import BACKENDS, Settings
 from cpulaunch.linux import fence
 from cpulaunch.planning import variables
 from cpulaunch.planning.allocator import allocate
@@ -64,9 +64,11 @@ def run(values: Values) -> int:
         *memory_findings(machine.memory),
     ]
     findings += filter(None, (hiding_fault, balancing_fault))
+    decisions = speedups.decide(machine, Settings(sysroot=values["sysroot"]), environ)
     report: dict[str, Any] = {
         "schema": SCHEMA,
-        "cpu": read_processor(root)._asdict(),
+        "cpu": read_processor(root)._asdict() | {"vendor": machine.vendor or None},
+        "speedups": speedups.document(decisions),
         "topology": topology.document(machine),
         "limits": [limit._asdict() for limit in machine.limits],
         "backends": {name: {"works": fault is None, "reason": fault} for name, fault in faults.items()},
@@ -78,7 +80,7 @@ def run(values: Values) -> int:
         show_json(report)
     else:
         finding_lines = maps.note_lines(findings) or ["", "no findings"]
-        show("\n".join([*_sections(report, machine), *finding_lines]))
+        show("\n".join([*_sections(report, machine, decisions), *finding_lines]))
     return 0
 
 
@@ -145,10 +147,11 @@ def _absence(library: str) -> str:
     return f"not found (optional: {libraries.LIBRARIES[library].install})"
 
 
-def _sections(report: Mapping[str, Any], machine: Machine) -> Iterator[str]:
+def _sections(report: Mapping[str, Any], machine: Machine, decisions: Mapping[str, speedups.Decision]) -> Iterator[str]:
     cpu = report["cpu"]
     sections: dict[str, list[tuple[str, ...]]] = {
         "CPU": [("brand", cpu["brand"]), ("instructions", " ".join(cpu["instruction_sets"]) or "unknown")],
+        "Speed-ups": list(speedups.rows(decisions)),
         "Limits": list(maps.limit_rows(machine)),
         "Backends": [(name, found["reason"] or "works") for name, found in report["backends"].items()],
         "Libraries": [(name, path or _absence(name)) for name, path in report["libraries"].items()],

@@ -3,7 +3,7 @@
 import os
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import click
@@ -14,7 +14,7 @@ from cpulaunch.bench.results import Arm, without_values
 from cpulaunch.bench.tune import space
 from cpulaunch.bench.tune.search import Search, recommended, tied_for_fastest
 from cpulaunch.cli import types
-from cpulaunch.cli.base import Command, Option, Values, command_argument, show
+from cpulaunch.cli.base import Command, Option, Values, command_argument, flag_of, show
 from cpulaunch.cli.bench_options.arms import ArmMaker, as_words, launch_parameters, parse_options
 from cpulaunch.cli.bench_options.measuring import Session, measuring_options
 from cpulaunch.core.model import Note
@@ -34,7 +34,7 @@ Examples:
 
 
 def run(values: Values) -> int:
-    """Find the fastest workers x threads, allocator and OpenMP runtime for COMMAND.
+    """Find the fastest workers x threads, matrix kernels, allocator and OpenMP runtime for COMMAND.
 
     The last line on stdout is the launch command.
     """
@@ -99,7 +99,7 @@ def run(values: Values) -> int:
 
 
 def _libraries(maker: ArmMaker) -> list[space.Choice]:
-    """List the allocators, OpenMP runtimes and `--preload` to try: those available that the user has not fixed."""
+    """List the speed-ups, allocators, OpenMP runtimes and `--preload` that are available and not fixed by the user."""
 
     def installed(option: str, names: tuple[str, ...]) -> list[str]:
         if getattr(maker.asked.settings.environment, option) != "auto":
@@ -112,11 +112,20 @@ def _libraries(maker: ArmMaker) -> list[space.Choice]:
         return found
 
     allocators = installed("memory_allocator", ("keep", "tcmalloc", "jemalloc"))
-    choices = space.library_choices(allocators, installed("omp_runtime", ("intel",)))
+    choices = [*_other_speedups(maker), *space.library_choices(allocators, installed("omp_runtime", ("intel",)))]
     with suppress(UsageError):  # It conflicts with one of the user's options.
         if not maker.asked.settings.program.preload and maker.prepared(maker.common.plus({"preload": True})).forks:
             choices.append(space.Choice("+preload", ("--preload",)))
     return choices
+
+
+def _other_speedups(maker: ArmMaker) -> Iterator[space.Choice]:
+    """Yield the values of `--matmul` and `--huge-pages` that change the launch, unless the user has given one."""
+    for option, value in ("matmul", "onednn"), ("matmul", "default"), ("huge_pages", "off"):
+        if option not in maker.common.values:
+            with suppress(UsageError):  # It conflicts with one of the user's options.
+                if maker.prepared(maker.common.plus({option: value})).jobs[0].environ != maker.base.jobs[0].environ:
+                    yield space.Choice(f"+{flag_of(option)[2:]}-{value}", (flag_of(option), value))
 
 
 def _quoted(word: str) -> str:

@@ -83,6 +83,9 @@ class Machine(NamedTuple):
     isolated: CpuSet = CpuSet()  # the kernel moves no thread onto or off these
     distances: Mapping[int, Mapping[int, int]] | None = None  # between the nodes that have CPUs
     memory: Memory | None = None  # the limit with the least room
+    vendor: str = ""  # of the CPU, such as AuthenticAMD
+    flags: frozenset[str] = frozenset()  # the CPU's instruction sets, as the kernel names them
+    huge_pages: str = ""  # the kernel's mode for transparent huge pages: always, madvise or never
 
     @property
     def has_several_nodes(self) -> bool:

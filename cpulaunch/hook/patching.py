@@ -22,6 +22,7 @@ CLIENTS = "sockets.clients", "show the addresses of clients through", "--balance
 KEEP_ALIVE = "sockets.keep_alive", "end keep-alive gently in", "--balance requests does it instead"
 GRPC_CALLS = "sockets.grpc_calls", "finish calls at a stop in", "have the program call server.stop at TERM"
 WEIGHTS = "weights.sessions", "share the weights of", "each worker keeps a copy of its own"
+MATMUL = "matmul.activation", "use oneDNN for the matrix products of", "--matmul default does without"
 SEEDS = "preload.seeds", "give each worker its own seed in", "drop --preload"
 CHILDREN = "children", "pass the hook on through", "--no-python-hook does without"
 # Importing one of these may load a library that prefers its own variable to OMP_NUM_THREADS.

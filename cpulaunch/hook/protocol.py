@@ -57,6 +57,7 @@ class Settings(Record):
 
     log: str = "text"  # how it writes a warning: text, json or quiet
     followers: "Mapping[str, str] | None" = None  # the variables that merely repeat OMP_NUM_THREADS, with their values
+    onednn: bool = False  # whether torch's large matrix products go to oneDNN
     cache: str = ""  # the folder of --preload
     node: "int | None" = None  # under --preload, the worker's own among several
     launcher: str = ""  # the abstract socket that takes Bind, Connect and Closed
@@ -141,6 +142,12 @@ class Order(Record):
 def leaving_address(launcher: str, secret: str) -> str:
     """Name the abstract socket that exists while a worker is being retired. Anyone can list such names."""
     return f"\0{launcher}/leaving/{secret[:8]}"
+
+
+def variable_against_onednn(environ: "Mapping[str, str]") -> str:
+    """Name a variable that asks MKL for repeatable results or lowers oneDNN's precision, if one is set."""
+    names = "MKL_CBWR", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"
+    return next((name for name in names if environ.get(name)), "")
 
 
 def decode(text: str) -> Record:

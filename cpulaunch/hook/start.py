@@ -88,6 +88,8 @@ def start() -> None:
         redirect()
     if "CPULAUNCH_WORKER_THREADS" in os.environ:
         _patch_pools()
+    if settings.onednn:
+        patching.arrange(patching.MATMUL, ["torch"])
     if settings.cache:
         patching.arrange(patching.WEIGHTS, ["onnxruntime"])
     if settings.launcher or settings.template_channel:

@@ -49,13 +49,23 @@ def replace_descriptor(own: int, lent: int) -> None:
 
 def warn(message: str) -> None:
     """Write a warning to stderr, as the launcher's `-q` and `--log-format` ask."""
-    line = f"cpulaunch: warning: {message}"
+    _write("warning", message)
+
+
+def note(message: str) -> None:
+    """Write a note to stderr in the first worker only, since all workers would say the same."""
+    if os.environ.get("CPULAUNCH_WORKER_RANK", "0") == "0":
+        _write("note", message)
+
+
+def _write(level: str, message: str) -> None:
+    line = f"cpulaunch: {level}: {message}"
     if settings.log == "json":
         import json
         from datetime import datetime, timezone
 
         time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
         rank = int(os.environ.get("CPULAUNCH_WORKER_RANK", "0"))
-        line = json.dumps({"time": time, "level": "warning", "event": "hook", "rank": rank, "message": message})
+        line = json.dumps({"time": time, "level": level, "event": "hook", "rank": rank, "message": message})
     if sys.stderr and settings.log != "quiet":
         sys.stderr.write(f"{line}\n")

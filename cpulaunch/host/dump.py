@@ -13,7 +13,7 @@ from cpulaunch.errors import LimitError, UsageError
 from cpulaunch.host import memory, topology
 from cpulaunch.host.archive import Archive
 from cpulaunch.host.cgroup import Cgroups
-from cpulaunch.host.machine import STATUS, read_affinity
+from cpulaunch.host.machine import HUGE_PAGES, STATUS, read_affinity
 from cpulaunch.host.numa import NODE_FOLDER
 from cpulaunch.host.sysroot import Sysroot, fields
 
@@ -81,6 +81,7 @@ def make_dump(root: Sysroot) -> bytes:
 def _sysfs_paths(root: Sysroot) -> Iterator[str]:
     yield f"{topology.CPU_FOLDER}/online"
     yield topology.ATOM_CPUS
+    yield HUGE_PAGES
     for cpu in root.numbered(topology.CPU_FOLDER, "cpu"):
         folder = f"{topology.CPU_FOLDER}/cpu{cpu}"
         for name in _CPU_FILES:

@@ -13,6 +13,7 @@ from cpulaunch.host.sysroot import Sysroot, fields
 from cpulaunch.host.topology import Topology
 
 STATUS = "/proc/self/status"
+HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 _Ids = TypeVar("_Ids", bound=IdSet)
 
@@ -59,6 +60,7 @@ def read_machine(root: Sysroot | None = None) -> Machine:
     if nodes:
         memory_nodes, memory_limits = _usable_memory(root, cgroups, nodes)
         limits += memory_limits
+    cpu = fields(root.first_paragraph("/proc/cpuinfo"))
     return Machine(
         online=online,
         allowed=allowed,
@@ -74,6 +76,9 @@ def read_machine(root: Sysroot | None = None) -> Machine:
         isolated=online & (topology.isolated() | cgroups.isolated()),
         distances=numa.read_distances(root, nodes) if nodes else None,
         memory=memory.with_least_room([*cgroup_memory, memory.of_machine(root)]),
+        vendor=cpu.get("vendor_id", ""),
+        flags=frozenset(cpu.get("flags", cpu.get("Features", "")).split()),
+        huge_pages=(root.text(HUGE_PAGES) or "").partition("[")[2].partition("]")[0],
         limits=tuple(limits),
         notes=(*root.notes(), *notes),
     )

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from itertools import takewhile
 from typing import TypeVar
 
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet
@@ -60,6 +61,16 @@ class Sysroot:
         if len(data) > FILE_LIMIT:
             raise LimitError(f"{path} is past the limit of 4 MiB for a system file", "check what is mounted there")
         return os.fsdecode(data.strip(b"\0 \t\r\n"))
+
+    def first_paragraph(self, path: str) -> str:
+        """Return a file's text up to its first empty line. The kernel is not made to write the rest of a long file."""
+        if not self.live:
+            return (self.text(path) or "").partition("\n\n")[0]
+        try:
+            with open(path, errors="replace") as file:
+                return "".join(takewhile(str.strip, file))
+        except OSError:
+            return ""
 
     def lines(self, path: str) -> list[str]:
         """Return a file's lines without the empty ones, or nothing if it is absent or unreadable."""

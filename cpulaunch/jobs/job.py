@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from cpulaunch.core.model import Claim, Machine, Note, Plan, Request, Worker, counted
 from cpulaunch.jobs import balancing, placeholders
 from cpulaunch.jobs.backends import Backend
+from cpulaunch.jobs.libraries import speedups
 from cpulaunch.jobs.python_command import PythonCommand
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.planning.variables import Changes
@@ -93,6 +94,11 @@ class Prepared(NamedTuple):
     def has_outer_launcher(self) -> bool:
         return self.request.outer_ranks > 1 or self.request.ranks != self.asked.ranks
 
+    @property
+    def speedups(self) -> dict[str, speedups.Decision]:
+        """What `--matmul` and `--huge-pages` come to in this launch."""
+        return speedups.decide(self.machine, self.settings, {**self.inherited, **dict(self.settings.environment.env)})
+
     def document(self) -> dict[str, Any]:
         """Return the plan as `--dry-run --json` prints it. `env` holds only what the launcher sets."""
         workers = [
@@ -116,6 +122,7 @@ class Prepared(NamedTuple):
             "notes": [note._asdict() for note in self.notes],
             "workers": workers,
             "memory": self.machine.memory and self.machine.memory._asdict(),
+            "speedups": speedups.document(self.speedups),
         }
         if self.balancer:
             document["balancer"] = {**self.balancer._asdict(), "cpus": list(balancing.cpus(self.plan))}

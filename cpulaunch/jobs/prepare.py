@@ -13,7 +13,7 @@ from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import backends, balancing, claiming, mirroring, placeholders, preload, python_hook
 from cpulaunch.jobs.backends import Backend
 from cpulaunch.jobs.job import Asked, Job, Prepared
-from cpulaunch.jobs.libraries import hidden_cpus, malloc_and_openmp
+from cpulaunch.jobs.libraries import hidden_cpus, malloc_and_openmp, speedups
 from cpulaunch.jobs.outer_rank import read_own_part
 from cpulaunch.jobs.settings import Settings
 from cpulaunch.linux import endpoints
@@ -181,7 +181,7 @@ def _command(worker: Worker, plan: Plan, request: Request, settings: Settings) -
 def _jobs(
     machine: Machine, plan: Plan, request: Request, settings: Settings, inherited: Mapping[str, str], backend: Backend
 ) -> tuple[Job, ...]:
-    common = dict(settings.environment.env) | _common_variables(settings, inherited)
+    common = dict(settings.environment.env) | _common_variables(machine, settings, inherited)
     common |= declared_quota_variables(request)
     count = request.outer_ranks * len(plan.workers)
     jobs = []
@@ -193,7 +193,8 @@ def _jobs(
         assign = changes.assign | given
         environ, command = {**inherited, **given}, _command(worker, plan, request, settings)
         node = None if settings.plain or backend.name == "none" else _one_of_several_nodes(machine, worker)
-        assign |= python_hook.variables(settings, environ, variables.followers(changes), node)
+        onednn = speedups.onednn(machine, settings, environ).is_on
+        assign |= python_hook.variables(settings, environ, variables.followers(changes), node, onednn)
         if settings.environment.mirror and node is not None:
             assign |= mirroring.variables(environ, executables.which(command[0], environ) if command else None, node)
         remove = tuple(name for name in changes.remove if name not in assign)
@@ -237,7 +238,7 @@ def _own_variables(
     return Changes(assign, tuple(remove))
 
 
-def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
+def _common_variables(machine: Machine, settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that are the same for all workers. They build on `--env`, and so come after it."""
     wanted, command = settings.environment, settings.program.command
     environ = {**inherited, **dict(wanted.env)}
@@ -246,6 +247,8 @@ def _common_variables(settings: Settings, inherited: Mapping[str, str]) -> dict[
         return found | hidden_cpus.LIBRARY.removed_from(environ)
     program = executables.which(command[0], environ) if command else None
     found |= malloc_and_openmp.variables(wanted, environ, program)
+    if speedups.huge_pages(machine, settings, environ).is_on:
+        found |= speedups.huge_page_variables(environ | found)
     if wanted.hide_other_cpus:
         found |= hidden_cpus.LIBRARY.variables(environ | found, program)
     if settings.program.preload:

@@ -23,7 +23,7 @@ def cache_folder(environ: Mapping[str, str]) -> str:
 
 
 def variables(
-    settings: Settings, environ: Mapping[str, str], followers: Mapping[str, str], node: int | None
+    settings: Settings, environ: Mapping[str, str], followers: Mapping[str, str], node: int | None, onednn: bool
 ) -> dict[str, str]:
     """Return what to set on top of `environ`. A launch inside a worker keeps that worker's link to its launcher."""
     tunes = not (settings.plain or settings.environment.no_python_hook)
@@ -32,6 +32,7 @@ def variables(
         hook = protocol.settings_in(environ).replace(
             log="quiet" if settings.logging.quiet else settings.logging.log_format,
             followers=followers,
+            onednn=onednn,
             cache=cache_folder(environ) if settings.program.preload else "",
             node=node if settings.program.preload else None,
         )

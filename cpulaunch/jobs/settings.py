@@ -13,6 +13,8 @@ CONFINEMENTS = ("off", "watch", "fence")
 ALLOCATORS = ("auto", "default", "keep", "tcmalloc", "jemalloc")
 BALANCES = ("connections", "requests", "clients")
 PROTOCOLS = tuple(protocols.PROTOCOLS)
+MATMULS = ("auto", "default", "onednn")
+HUGE_PAGES = ("auto", "off")
 OMP_RUNTIMES = ("auto", "default", "intel")
 
 
@@ -59,6 +61,8 @@ class Environment(NamedTuple):
     memory_allocator: str = "auto"
     keep_memory: bool = False  # jemalloc never returns memory to the kernel
     omp_runtime: str = "auto"
+    matmul: str = "auto"
+    huge_pages: str = "auto"
     option_variables: tuple[str, ...] = ()  # the CPULAUNCH_* variables that were read
 
 

@@ -9,7 +9,7 @@ from cpulaunch.bench import statistics
 from cpulaunch.bench.measure import Sample
 from cpulaunch.bench.results import Arm, Results, mean_latency, mean_score
 from cpulaunch.bench.rounds import Trial, run_round
-from cpulaunch.bench.tune.space import Choice
+from cpulaunch.bench.tune.space import Choice, is_tried_first
 from cpulaunch.core.model import Note, counted
 from cpulaunch.errors import TrialError
 
@@ -62,11 +62,11 @@ class Search:
         for _ in range(warmup):
             with suppress(TrialError):  # The search will meet the failure again, and report it.
                 self._timed(self._arm(layouts[0]))
-        ranked = self._race(layouts, self._may_try_layout)
+        ranked = self._race(layouts, lambda choice: self._may_try_layout(choice.name not in self._results.explored))
         best, untried_layouts = ranked[0], self._untried
         variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
-        # Three finalists may then need all their rounds.
-        leader = self._race([best, *variants], lambda _: self._has_time_for(1 + 3 * self._rounds))[0]
+        urgent = {variant for variant, one in zip(variants, libraries, strict=True) if is_tried_first(one)}
+        leader = self._race([best, *variants], lambda choice: self._may_try_variant(choice, choice in urgent))[0]
         finalists = dict.fromkeys([leader, *ranked[:2]])
         arms = [self._arm(choice) for choice in reversed(finalists)]
         self._confirm(self._with_simpler_rival(arms))
@@ -104,7 +104,12 @@ class Search:
             1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
         )
 
-    def _race(self, choices: Sequence[Choice], may_try: Callable[[bool], bool]) -> list[Choice]:
+    def _may_try_variant(self, choice: Choice, is_urgent: bool) -> bool:
+        """Return whether one more trial leaves three finalists their rounds. An urgent first trial may cut those."""
+        cuts_rounds = is_urgent and choice.name not in self._results.explored
+        return self._has_time_for(1 + 3 * (min(self._rounds, _FEWEST_ROUNDS) if cuts_rounds else self._rounds))
+
+    def _race(self, choices: Sequence[Choice], may_try: Callable[[Choice], bool]) -> list[Choice]:
         """Try each choice once, then keep retrying the best quarter. Return the last few, best first."""
         explored = self._results.explored
         racing = list(choices)
@@ -115,7 +120,7 @@ class Search:
                     continue
                 if choice.name not in explored and self._is_too_large(choice):
                     self._results.left_out[choice.name] = f"at most {self._most_workers} of its workers fit in memory"
-                elif may_try(choice.name not in explored):
+                elif may_try(choice):
                     sample = self._explore(choice)
                     if laps == 1 and sample and (twin := self._mirrored(choice, sample)):
                         racing.insert(racing.index(choice) + 1, twin)

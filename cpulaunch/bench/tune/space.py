@@ -119,6 +119,11 @@ def _choice(asked: Request, request: Request, plan: Plan) -> Choice:
     return Choice(name, tuple(options))
 
 
+def is_tried_first(choice: Choice) -> bool:
+    """Tell whether a choice changes only the matrix kernels or malloc, which often matter as much as the layout."""
+    return len(choice.options) == 2 and choice.options[0] in ("--matmul", "--huge-pages", "--memory-allocator")
+
+
 def library_choices(allocators: Sequence[str], runtimes: Sequence[str]) -> list[Choice]:
     """List the combinations of allocator and OpenMP runtime other than the default one."""
     mallocs = [Choice("", ()), *(Choice(f"+{name}", ("--memory-allocator", name)) for name in allocators)]

@@ -29,6 +29,7 @@ _NOT_IN_ARMS = *_NOT_IN_TRIALS, *_ABOUT_THE_REPORT, "dry_run", "json", "sysroot"
 _NOT_IN_PLAIN_COPIES = (
     *("threads", "confine", "hide_other_cpus", "preload", "preload_module", "backend", "multi_task_manager"),
     *("memory_allocator", "omp_runtime", "enable_tcmalloc", "enable_jemalloc", "benchmark", "mirror"),
+    *("matmul", "huge_pages"),
 )
 _FOR_PEERS = "health", "ready_after", "ready_timeout", "grace"
 # Any other variable may build on a value of the user's, as PYTHONPATH does.

@@ -8,6 +8,7 @@ from cpulaunch.cli.drawing import maps
 from cpulaunch.console import printable
 from cpulaunch.jobs import balancing
 from cpulaunch.jobs.job import Asked, Prepared
+from cpulaunch.jobs.libraries import speedups
 from cpulaunch.jobs.prepare import prepare
 from cpulaunch.planning import auto_count, variables
 
@@ -43,6 +44,7 @@ def _lines(prepared: Prepared) -> Iterator[str]:
         yield f"{bound}; a launch takes fewer if memory is short"
     caveat = " (not tried: this is a dump)" if prepared.settings.sysroot else ""
     yield f"backend: {prepared.backend.name}{caveat}"
+    yield from (f"{label}: {text}" for label, text in speedups.rows(prepared.speedups))
     if prepared.settings.logging.verbose:
         for job in prepared.jobs:
             yield f"\nvariables of worker {job.worker.rank}:"

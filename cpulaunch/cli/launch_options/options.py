@@ -11,7 +11,17 @@ from cpulaunch.console import LOG_FORMATS
 from cpulaunch.core.cpuset import ID_LIMIT, CpuSet, NodeSet
 from cpulaunch.core.model import MAX_PORT, MAX_WORKERS, MEMORY_POLICIES, REMAINDERS
 from cpulaunch.core.supervision import REPLACEMENTS, RESTART_POLICIES, SHORT_GRACE, STARTS, Policy
-from cpulaunch.jobs.settings import ALLOCATORS, BACKENDS, BALANCES, CONFINEMENTS, OMP_RUNTIMES, PROTOCOLS, Serving
+from cpulaunch.jobs.settings import (
+    ALLOCATORS,
+    BACKENDS,
+    BALANCES,
+    CONFINEMENTS,
+    HUGE_PAGES,
+    MATMULS,
+    OMP_RUNTIMES,
+    PROTOCOLS,
+    Serving,
+)
 
 # The flags, what they take (None for a switch, a tuple for a choice), and the help.
 Row = tuple[str, Any, str]
@@ -50,8 +60,10 @@ _TABLE: dict[str, list[Row]] = {
         ("--confine", CONFINEMENTS, "Pin stray threads back (watch), or stop them (fence)."),
         ("--hide-other-cpus", None, "Have a worker's programs count only its own CPUs."),
         ("--no-python-hook", None, "Load nothing into a Python worker."),
-        ("--memory-allocator", ALLOCATORS, "keep has glibc keep freed blocks. auto changes nothing."),
+        ("--memory-allocator", ALLOCATORS, "keep has glibc keep freed blocks. default changes nothing."),
         ("--omp-runtime", OMP_RUNTIMES, "intel preloads Intel's OpenMP."),
+        ("--matmul", MATMULS, "What multiplies torch's matrices. auto goes by the CPU."),
+        ("--huge-pages", HUGE_PAGES, "Whether malloc asks for huge pages. Default: auto."),
         ("--plain", None, "Start plain copies that share the CPUs, untuned."),
     ],
     "Supervision": [

@@ -148,7 +148,8 @@ def _settle_address(values: Values, command: tuple[str, ...]) -> list[Note]:
 
 def _without_conflicts(given: Given) -> Given:
     """Drop each variable that conflicts with a flag. Two flags or two variables that conflict are an error."""
-    for first, second in _EXCLUSIVE:
+    needs_hook = [("plain", "matmul"), ("no_python_hook", "matmul")] if given.values.get("matmul") == "onednn" else []
+    for first, second in (*_EXCLUSIVE, *needs_hook):
         if first in given.values and second in given.values:
             weaker = given.variables.keys() & {first, second}
             if len(weaker) != 1:

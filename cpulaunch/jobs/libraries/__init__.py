@@ -1,1 +1,1 @@
-"""Chooses the native libraries that a worker preloads, such as an allocator. Start at `native_library.py`."""
+"""Chooses the native libraries that a worker preloads, and its speed-ups. Start at `native_library.py`."""

@@ -8,7 +8,7 @@ from cpulaunch.jobs.settings import Environment
 
 _JEMALLOC_CONF = "oversize_threshold:1,background_thread:true,metadata_thp:auto"
 _JEMALLOC_KEEP_MEMORY = ",dirty_decay_ms:-1,muzzy_decay_ms:-1"
-_ALLOCATOR_NAMES = "tcmalloc", "jemalloc", "mimalloc"
+ALLOCATOR_NAMES = "tcmalloc", "jemalloc", "mimalloc"
 # glibc's tunables for `keep`, each with its value and the older variable that also sets it.
 _KEEP = {
     "glibc.malloc.mmap_threshold": (32 << 20, "MALLOC_MMAP_THRESHOLD_"),  # glibc accepts no more
@@ -21,14 +21,14 @@ def variables(settings: Environment, environ: Mapping[str, str], program: str | 
     """Return what to set on top of `environ`. Whatever the user has set there stays in force."""
     found: dict[str, str] = {}
     allocator, preloaded = settings.memory_allocator, environ.get("LD_PRELOAD", "")
-    theirs = [name for name in _ALLOCATOR_NAMES if name in preloaded]
+    theirs = [name for name in ALLOCATOR_NAMES if name in preloaded]
     if theirs and allocator not in ("auto", "default", *theirs):
         message = f"--memory-allocator {allocator} conflicts with the allocator in LD_PRELOAD"
         raise UsageError(message, "drop one of the two")
     preload = []
     if allocator == "keep":
         found["GLIBC_TUNABLES"] = _keeping_tunables(environ)
-    if allocator in _ALLOCATOR_NAMES:
+    if allocator in ALLOCATOR_NAMES:
         preload.append(_required(allocator, "--memory-allocator", environ, program))
         # Otherwise oneTBB, as in OpenVINO, loads its parts past the preloaded malloc, and aborts in free.
         found["TBB_ENABLE_SANITIZERS"] = environ.get("TBB_ENABLE_SANITIZERS", "1")
