@@ -3,11 +3,16 @@
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+
+import cpulaunch
+from cpulaunch.planning.variables import THREAD_VARIABLES
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT))
@@ -50,10 +55,25 @@ def minilm() -> None:
         print(f"it took {time.monotonic() - began:.0f} s, and its chart is capacity.svg")
 
 
+def gunicorn(*extra: str) -> None:
+    """Compare the capacity of MiniLM on torch behind FastAPI with that under gunicorn and taskset."""
+    port, cpus = free_ports(), ",".join(str(worker.cpus) for worker in cpulaunch.plan(2).workers)
+    server = (
+        f"gunicorn --log-level warning -k asgi -t 0 --chdir {ROOT / 'benchmarks'} -b 127.0.0.1:{port} torch_server:app"
+    )
+    threads = cpulaunch.plan(2).workers[0].threads
+    by_hand = f"env {' '.join(f'{name}={threads}' for name in THREAD_VARIABLES)} taskset -c {cpus} {server} -w 2"
+    options = "-n", 2, "--request", "GET /embed", "--max-latency", "300ms", "--rounds", 3, *extra
+    measured("bench", port, *options, "--peer", f"taskset={by_hand}", "--arms", "taskset,pinned", "--", *server.split())
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (mocks, minilm)}
+    parts = {part.__name__: part for part in (mocks, minilm, gunicorn)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--bench", default="", metavar="OPTIONS", help="more options for the bench of gunicorn")
+    args = parser.parse_args()
+    parts["gunicorn"] = partial(gunicorn, *shlex.split(args.bench))
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    for name in parser.parse_args().only or parts:
+    for name in args.only or parts:
         parts[name]()

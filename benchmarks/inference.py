@@ -26,6 +26,7 @@ import quota
 
 import cpulaunch
 from cpulaunch.host import libraries
+from cpulaunch.host.sysroot import Sysroot, fields
 from cpulaunch.planning.variables import THREAD_VARIABLES
 
 LOAD_TIMEOUT = 600
@@ -48,6 +49,13 @@ WORKS = {
     "quota-minilm-onnx": Work("minilm-onnx", under_quota=True),
     "quota-minilm-torch": Work("minilm-torch", under_quota=True),
 }
+# What --speedups runs, against the two best other ways to launch.
+SPEEDUP_WORKS = (
+    *("minilm-torch", "distilbert-torch", "dinov2-torch", "resnet-torch", models.RANDOM_SHAPES),
+    *("mlp-torch", "distilgpt2-torch", "whisper-torch", "minilm-onnx"),
+)
+BEST_RUN_CPU = "run_cpu, tcmalloc, Intel OpenMP"
+WORKS |= {name: Work(name) for name in SPEEDUP_WORKS if name not in WORKS}
 
 
 def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str]]]:
@@ -71,7 +79,7 @@ def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str
             "by hand": [[*words, sys.executable] for words in by_hand],
         }
         if prefix := preloads_for_run_cpu(scratch):
-            found["run_cpu, tcmalloc, Intel OpenMP"] = [["env", f"CONDA_PREFIX={prefix}", *run_cpu]]
+            found[BEST_RUN_CPU] = [["env", f"CONDA_PREFIX={prefix}", *run_cpu]]
     found["cpulaunch"] = [ours]
     if work.old_onnx:
         edited = f"EDITED_PROGRAM_THREADS={cpulaunch.plan(count).workers[0].threads}"
@@ -169,6 +177,14 @@ def spread(ratios: list[float]) -> str:
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 
+def describe_machine() -> str:
+    """Name the CPU, and say which speed-ups the default command has on it."""
+    cpu = fields(Sysroot().first_paragraph("/proc/cpuinfo"))
+    plan = subprocess.check_output([sys.executable, "-m", "cpulaunch", "--dry-run"], text=True).splitlines()
+    speedups = [line for line in plan if line.startswith(("matmul", "huge pages"))]
+    return "\n".join([f"{cpu.get('model name')}, family {cpu.get('cpu family')}", *speedups])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"default: all of {', '.join(WORKS)}")
@@ -178,7 +194,11 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="ARM", help="compare with this arm alone; repeatable")
     parser.add_argument("--also", action="append", default=[], metavar="OPTIONS", help="add cpulaunch with OPTIONS")
     parser.add_argument("--old-onnx", default=f"{sys.prefix}/old-onnx", help="a folder that holds ONNX Runtime 1.19.2")
+    parser.add_argument("--speedups", action="store_true", help="compare nine works with by hand and the best run_cpu")
     args = parser.parse_args()
+    if args.speedups:
+        args.works, args.only = args.works or SPEEDUP_WORKS, args.only or ["by hand", BEST_RUN_CPU]
+    print(describe_machine())
     if unknown := set(args.works) - WORKS.keys():
         parser.error(f"no such work: {', '.join(unknown)}")
     print("The median of the ratios of all rounds, with its quartiles")

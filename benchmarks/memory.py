@@ -9,10 +9,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import models
+
+import cpulaunch
+from cpulaunch.planning.variables import THREAD_VARIABLES
 
 REQUESTS = {"minilm-onnx": 300, "minilm-torch": 200, "resnet-torch": 100}
 LOAD_TIMEOUT = 300
@@ -28,6 +32,27 @@ def peak(model: str, options: str) -> float:
     if run.returncode:
         sys.exit(run.stderr[-2000:])
     return statistics.mean(int(size) / 1024 for size in re.findall(r"VmHWM:\s*(\d+)", run.stdout))
+
+
+def against_by_hand(model: str, requests: int, options: str) -> None:
+    """Print the memory of a worker under cpulaunch and of one pinned by hand, which run at once on a core each."""
+    script = [sys.executable, models.__file__, model, "--varied", str(requests)]
+    first, second = (str(worker.cpus) for worker in cpulaunch.plan(2, ncores_per_instance=1).workers)
+    launchers = (
+        [sys.executable, "-m", "cpulaunch", "-q", "--core-list", first, *shlex.split(options), "--"],
+        ["env", *(f"{name}=1" for name in THREAD_VARIABLES), "taskset", "-c", second],
+    )
+    with ThreadPoolExecutor() as pool:
+        runs = list(
+            pool.map(partial(subprocess.run, capture_output=True, text=True), (one + script for one in launchers))
+        )
+    for run in runs:
+        if run.returncode:
+            sys.exit(run.stderr[-2000:])
+    print(f"{model} after {requests} random shapes, {options or 'the default'} / by hand")
+    for label, field in ("peak", "VmHWM"), ("at rest", "VmRSS"):
+        ours, theirs = (int(re.findall(rf"{field}:\s*(\d+)", run.stdout)[0]) / 1024 for run in runs)
+        print(f"  {label}: {ours:.0f} / {theirs:.0f} MiB = {ours / theirs:.2f}", flush=True)
 
 
 def get(port: int, path: str) -> dict:
@@ -83,8 +108,13 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=24, help="concurrent clients, each of which sends 2 requests")
     parser.add_argument("--batch", type=int, default=2, help="the batch size of those requests")
     parser.add_argument("--port", type=int, default=16400)
+    parser.add_argument("--by-hand", type=int, metavar="N", help="compare with pinning by hand, after N requests")
     args = parser.parse_args()
     for model in args.models or REQUESTS:
+        if args.by_hand:
+            for options in args.also or [""]:
+                against_by_hand(model, args.by_hand, options)
+            continue
         if args.server:
             print(f"{model} in a threaded server")
             for options in DEFAULT, KEEP, *args.also:

@@ -10,4 +10,5 @@ request = models.load(sys.argv[1])
 with socket.socket(socket.AF_UNIX) as connection:
     connection.connect(sys.argv[2])
     for line in connection.makefile():
-        connection.sendall(json.dumps(models.latencies(request, float(line))).encode() + b"\n")
+        turn = (0, models.REQUESTS_IN_A_TURN) if sys.argv[1] == models.RANDOM_SHAPES else (float(line),)
+        connection.sendall(json.dumps(models.latencies(request, *turn)).encode() + b"\n")

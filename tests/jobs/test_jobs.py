@@ -191,7 +191,7 @@ def test_the_worker_inherits_the_callers_state_and_none_of_pythons(options):
 def test_the_users_tunables_and_python_path_stay():
     theirs = "glibc.malloc.trim_threshold=7:glibc.malloc.arena_max=2"
     got = variables(names="GLIBC_TUNABLES PYTHONPATH", GLIBC_TUNABLES=theirs, PYTHONPATH="/theirs")
-    assert got["GLIBC_TUNABLES"] == theirs
+    assert got["GLIBC_TUNABLES"].removeprefix("glibc.malloc.hugetlb=1:") == theirs
     assert got["PYTHONPATH"].endswith(":/theirs")
     untouched = variables("--memory-allocator", "default", "--no-python-hook", names="GLIBC_TUNABLES PYTHONPATH")
     assert untouched == {name: os.environ.get(name) for name in untouched}

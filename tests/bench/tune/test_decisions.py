@@ -119,7 +119,7 @@ def test_the_most_workers_are_tried_second():
     assert [choice.name for choice in LAYOUTS[:2]] == ["1 x 128", "128 x 1"]
 
 
-def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False, fit=inf):
+def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False, fit=inf, layouts=LAYOUTS):
     """Throughput peaks at `best` workers with siblings and jemalloc. Latency grows with the number of workers."""
     dice, trials = random.Random(seed), []
 
@@ -143,7 +143,7 @@ def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, tria
         return Arm(*choice, {"workers": [{"start": True}] * int(choice.name.split()[0])})
 
     search = Search(results, arm, trial, lambda: len(trials), budget, ROUNDS)
-    search.run(LAYOUTS, LIBRARIES, warmup=1)
+    search.run(layouts, LIBRARIES, warmup=1)
     return results, trials
 
 
@@ -183,10 +183,17 @@ def test_tune_keeps_to_its_budget_and_says_what_it_missed():
     assert results.samples
 
 
-def test_tune_spends_a_short_budget_on_workers_and_threads_and_on_confirming_them():
+def test_tune_spends_a_short_budget_on_layouts_and_allocators_and_on_confirming_them():
     results, trials = tune(0, budget=len(LAYOUTS) + 16)
-    assert set(trials) == {layout.name for layout in LAYOUTS}
-    assert {len(samples) for samples in results.samples.values()} == {ROUNDS}
+    others = set(trials) - {layout.name for layout in LAYOUTS}
+    assert set(trials) >= {layout.name for layout in LAYOUTS}
+    assert {name.split()[-1] for name in others} == {"+keep", "+tcmalloc", "+jemalloc"}
+    assert min(map(len, results.samples.values())) >= 2
+
+
+def test_tune_finds_an_allocator_in_the_19_trials_that_a_server_gets_by_default():
+    results, trials = tune(0, best=2, budget=19, layouts=space.layouts(machine((2,), smt=1), Request()))
+    assert (recommended(results).name, len(trials) <= 19) == ("2 x 1 +jemalloc", True)
 
 
 def test_tune_drops_a_candidate_that_fails_but_not_a_command_that_always_does():
