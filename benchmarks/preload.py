@@ -88,7 +88,11 @@ class Server(Launch):
         return sum(sum(member.cpu_times()[:4]) for member in self.tree())
 
     def mebibytes(self) -> float:
-        return sum(member.memory_full_info().pss for member in self.tree()) / 2**20
+        total = 0
+        for member in self.tree():
+            with contextlib.suppress(psutil.NoSuchProcess):  # A helper of the launcher may end at any time.
+                total += member.memory_full_info().pss
+        return total / 2**20
 
     def serve(self, each: int) -> None:
         with Load(self.port, clients=CLIENTS) as load:
