@@ -265,7 +265,8 @@ def test_the_client_runs_on_the_reserved_cores(bench, two_cpus):
 
 def test_tune_ends_with_a_command_that_can_be_pasted(bench, tmp_path):
     code = 'echo "rate $((10 + OMP_NUM_THREADS)) delay $((9 / OMP_NUM_THREADS)) $0"'
-    fixed = "--memory-allocator", "default", "--omp-runtime", "default", "--latency", r"delay (\d+)"
+    fixed = "--memory-allocator", "default", "--omp-runtime", "default", "--matmul", "auto"
+    fixed += "--latency", r"delay (\d+)"
     arguments = *METRIC, *fixed, "--svg", tmp_path / "out.svg", "--", "sh", "-c", code, "it's\n$(two) lines"
     document, shown = bench(*arguments, verb="tune")
     assert document["winner"] == "2 x 1"
