@@ -58,8 +58,8 @@ ONE, ORDINARY, PRELOAD, COLD = "one worker", "four workers", "--preload", "--pre
 ARMS = {
     ONE: f"{LAUNCHER} -n 1 -- {UVICORN}",
     ORDINARY: f"{LAUNCHER} -n 4 -- {UVICORN}",
-    COLD: f"{LAUNCHER} -n 4 --preload -- {UVICORN}",
-    PRELOAD: f"{LAUNCHER} -n 4 --preload -- {UVICORN}",
+    COLD: f"{LAUNCHER} -n 4 --preload --listen 127.0.0.1:{{port}} -- {UVICORN}",
+    PRELOAD: f"{LAUNCHER} -n 4 --preload --listen 127.0.0.1:{{port}} -- {UVICORN}",
     "gunicorn --preload": "gunicorn --log-level warning --preload -w 4 -k asgi -t 0 -b 127.0.0.1:{port} app:app",
     "uvicorn --workers": f"{UVICORN} --workers 4 --timeout-worker-healthcheck 600",
 }
