@@ -97,10 +97,10 @@ class Kernels:
             self._remove(worker.note, f"the program has set {variable_against_onednn(os.environ)}")
             return None
         try:
-            if not self._is_checked:
-                self._check(left)
-            product = self._multiply(left, right, bias, padded)
+            product = self._checked_multiply(left, right, bias, padded)
         except (RuntimeError, TypeError) as error:
+            if self._works(left, right, bias, padded):
+                raise  # The error is the program's own, as from a signal handler that enforces a timeout.
             cause = str(error).partition("\n")[0]
             self._remove(worker.warn, f"oneDNN failed ({cause}); --matmul default does without it")
             return None
@@ -129,13 +129,26 @@ class Kernels:
             and native._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
         )
 
+    def _works(self, *operands: Any) -> bool:
+        """Tell whether a second try at a product succeeds."""
+        try:
+            self._checked_multiply(*operands)
+        except (RuntimeError, TypeError):
+            return False
+        return True
+
+    def _checked_multiply(self, left: Any, right: Any, bias: Any, padded: int) -> Any:
+        if not self._is_checked:
+            self._check(left)
+        return self._multiply(left, right, bias, padded)
+
     def _multiply(self, left: Any, right: Any, bias: Any, padded: int) -> Any:
         rows = left.shape[0]
         if padded == rows:
             return self._linear(left, right.t(), bias, "none", [], "")
         left = self._torch.constant_pad_nd(left, (0, 0, 0, padded - rows))
-        # Unlike a slice, a resized tensor is no view, so the program may treat it as any other result.
-        return self._linear(left, right.t(), bias, "none", [], "").resize_(rows, right.shape[1])
+        # A result must fill its storage, or safetensors refuses to save a model that holds it.
+        return self._linear(left, right.t(), bias, "none", [], "")[:rows].clone()
 
     def _check(self, like: Any) -> None:
         """Raise an error unless oneDNN gets a small product exactly right, which takes all the bits of float32.

@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import random
+import signal
 import sys
 import traceback
 import warnings
@@ -230,6 +231,7 @@ def random_shapes_are_few_for_onednn():
         for rows in random.Random(0).sample(range(30, 300), 90):
             product = torch.addmm(bias, left[:rows], right)
             assert product.is_contiguous() and product._base is None
+            assert product.untyped_storage().nbytes() == product.nbytes
             assert_close(product, exact[:rows])
     assert len(shapes) >= 90 and len(set(shapes)) < 50
     check(lambda a, b: torch.autograd.grad((a.requires_grad_() @ b).relu_().sum(), a)[0], left[:29], right, routed=True)
@@ -292,6 +294,21 @@ def a_wrong_onednn_is_not_used():
     _, left, right = operands()
     assert_close(left @ right, left.double() @ right.double())
     assert not is_registered()
+
+
+@case
+def a_signal_handlers_error_reaches_the_program():
+    def time_out(*_):
+        raise RuntimeError("too slow")
+
+    _, _, right = operands()
+    left = torch.ones(2048, INPUTS)
+    signal.signal(signal.SIGVTALRM, time_out)
+    with pytest.raises(RuntimeError, match="too slow"):
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        for _ in range(200):
+            left @ right
+    assert is_registered()
 
 
 @case
