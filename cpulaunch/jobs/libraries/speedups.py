@@ -1,4 +1,4 @@
-"""Decide `--matmul` and `--huge-pages`: the two ways in which a worker runs faster than one that is merely pinned."""
+"""Decide `--matmul` and `--huge-pages`: the two speed-ups that a worker gets beyond being pinned."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def onednn(machine: Machine, settings: Settings, environ: Mapping[str, str]) -> 
         return Decision(True, "--matmul onednn")
     if machine.vendor == "AuthenticAMD" and machine.flags >= _AVX512:
         return Decision(True, "an AMD CPU with AVX-512")
-    return Decision(False, "oneDNN is known to win only on AMD with AVX-512")
+    return Decision(False, "auto takes oneDNN only on AMD with AVX-512")
 
 
 def huge_pages(machine: Machine, settings: Settings, environ: Mapping[str, str]) -> Decision:
