@@ -1,7 +1,7 @@
 """cpulaunch with its steering by load taken out, to compare with."""
 
 from cpulaunch.__main__ import main
-from cpulaunch.serving.kernel.front import SteeredFront
+from cpulaunch.serving.kernel.front import KernelFront
 
-SteeredFront._steer_by_load = lambda front: None
+KernelFront._steer_by_load = lambda front: None
 main()
