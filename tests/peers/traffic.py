@@ -7,9 +7,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
-import websockets.sync.client
-
 from cpulaunch.serving.readiness import grpc_check
 
 _TIMEOUT = 20
@@ -38,13 +35,15 @@ class HttpClient:
 
 class GrpcClient:
     def __init__(self, port):
-        self._port = port
+        import grpc  # The other tiers collect this file too, and do not have it.
+
+        self._port, self._error = port, grpc.RpcError
         self._channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.use_local_subchannel_pool", 1)])
 
     def ask(self, path):
         try:
             answer = b"".join(self._channel.unary_stream("/Model/Ask")(path.encode(), _TIMEOUT))
-        except grpc.RpcError as error:
+        except self._error as error:
             raise (ConnectionRefusedError if "refused" in error.details() else ConnectionError)(error) from None
         if answer != b"...":
             raise ConnectionError("a wrong answer")
@@ -150,6 +149,8 @@ def new_client(run):
 
 def websocket(run):
     """Its client has spoken last, as one that waits for an answer has."""
+    import websockets.sync.client
+
     with websockets.sync.client.connect(f"ws://127.0.0.1:{run.port}/ws") as connection, ThreadPoolExecutor() as pool:
         time.sleep(0.1)
         connection.send("hello")
