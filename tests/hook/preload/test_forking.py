@@ -42,6 +42,7 @@ def portraits(project):
 def assert_same_as_ordinary(project, command, *options):
     command = *command, "--shard={rank}", "two words", ""
     options = "--expand", "--env", "SHARD={rank}", "--env", "ORT_DISABLE_TELEMETRY=0", *options
+    options += "--huge-pages", "off"  # --preload does without them.
     assert project.preloaded(*options, command=command) == ["tokenizers"]
     assert "warning" not in project.said
     forked = portraits(project)
