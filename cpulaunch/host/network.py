@@ -96,9 +96,10 @@ def sockets_and_descriptors(pid: int) -> tuple[set[int], int]:
         return set(), 0
 
 
-def count_descriptors(pid: int) -> int:
+def count_descriptors(pid: int, by_listing: bool = False) -> int:
+    """Count a process's descriptors. The quick way, of Linux 6.2, includes one that a blocked `accept` has reserved."""
     try:
-        return os.stat(f"/proc/{pid}/fd").st_size or len(os.listdir(f"/proc/{pid}/fd"))  # Linux 6.2 has the size.
+        return (not by_listing and os.stat(f"/proc/{pid}/fd").st_size) or len(os.listdir(f"/proc/{pid}/fd"))
     except OSError:
         return 0
 

@@ -19,6 +19,7 @@ class Workload:
         self.unanswered = self.queued = self.longest_queue = 0
         self.idle_at = 0.0
         self.overtaken = 0.0  # how many requests each other worker has finished since this one did, or was idle
+        self._blocks_in_accept = False
         self.is_hidden = False  # as the descriptors of another user's process are
 
     @property
@@ -29,11 +30,13 @@ class Workload:
         """Begin a survey. Only the processes that hold a listening socket can accept connections."""
         self._pids, self._sockets, self._idle_descriptors = [], set(), 0
         for pid in pids:
+            quick = network.count_descriptors(pid)
             sockets, descriptors = network.sockets_and_descriptors(pid)
             if any(one.inode in sockets for one in self._listening):
                 self._pids.append(pid)
                 self._sockets |= sockets
                 self._idle_descriptors += descriptors
+                self._blocks_in_accept |= descriptors < quick == network.count_descriptors(pid)
         self.is_hidden = bool(pids) and not self._pids and network.may_hold(pids, self._listening[0].inode)
 
     @property
@@ -48,7 +51,8 @@ class Workload:
 
     def count(self, now: float) -> int:
         """Count anew, and return by how many requests the load has risen, or if negative, fallen."""
-        before, descriptors = self.unanswered, sum(map(network.count_descriptors, self._pids))
+        before = self.unanswered
+        descriptors = sum(network.count_descriptors(pid, self._blocks_in_accept) for pid in self._pids)
         # Last, or one that is accepted meanwhile would count twice.
         self.queued = sum(one.queued for one in self._listening)
         self._in_use = max(0, self._in_use - max(0, self._idle_descriptors - descriptors))

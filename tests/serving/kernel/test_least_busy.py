@@ -228,6 +228,21 @@ def test_steering_goes_on_after_all_workers_have_loaded_again_slowly(launch, tmp
     assert (sorted(ranks), "cannot steer" in running.so_far()) == ([0, 1, 2, 3], False)
 
 
+@pytest.mark.slow
+def test_idle_workers_that_block_in_accept_both_get_requests(launch):
+    port = free_ports()
+    code = """
+import os, socket, sys
+listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+while True:
+    with listener.accept()[0] as connection:
+        if connection.recv(1000):
+            connection.sendall(b"HTTP/1.0 200 OK\\r\\n\\r\\n%d" % os.getpid())"""
+    launch("-n", 2, "--listen", f"127.0.0.1:{port}", sys.executable, "-c", code, port).expect("all 2 workers serve")
+    paced(lambda: get(port), 70)  # The launcher learns it from a survey in which the worker is idle.
+    assert sorted(count > 5 for count in paced(lambda: get(port), 60).values()) == [True, True]
+
+
 def test_the_loss_of_the_helper_is_said_and_the_spread_is_even_again(clients):
     (busy,) = clients.hold()
     (helper,) = [one for one in psutil.Process(clients.running.pid).children() if "failsafe" in one.cmdline()[-1]]
