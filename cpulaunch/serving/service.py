@@ -97,6 +97,11 @@ class Service:
         is_told = self._rules.source is not Source.PORT or self._settings.serving.names_a_port
         return is_told or self._addresses.shares_a_port
 
+    @property
+    def has_servers(self) -> bool:
+        """Whether a worker that serves is a server. A port that it has opened unseen may be a batch job's."""
+        return self.shows_who_serves or bool(self._addresses.for_clients)
+
     def probe_held_ports(self) -> None:
         """Probe a port before a second worker binds it. It is an HTTP server's, which an empty connection suits."""
         self._observer.is_asked |= self._rules.source is Source.PORT and bool(self._addresses.for_clients)

@@ -218,6 +218,8 @@ class Supervisor:
                 self._service.haproxy.adopt(self._current.prepared)
             self._service.follow(self._state)
             self._notifier.follow(self._state)
+            if any(isinstance(action, events.Send) for action in actions):
+                self._descendants.refresh()  # A command that a shell has only just started must get the signal too.
             for action in actions:
                 self._carry_out(action)
 
@@ -255,7 +257,7 @@ class Supervisor:
             self._events.extend(self._workers.kill_for(key, cause))
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
         if serving != self._state.serving:
-            self._dispatch(events.Serving(serving, are_servers=self._service.shows_who_serves))
+            self._dispatch(events.Serving(serving, are_servers=self._service.has_servers))
         if self._state.ids(*LEAVING):
             self._dispatch(events.Drained(self._service.front.drain(self._state, now)))
         if self._recycling:
