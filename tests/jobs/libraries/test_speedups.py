@@ -82,7 +82,14 @@ def test_an_old_torch_is_left_alone_and_a_plain_launch_inside_a_worker_inherits_
 
 
 def test_a_worker_is_given_huge_pages_where_the_kernel_waits_to_be_asked():
-    program = "block = bytearray(8 << 20); print(' hg' in open('/proc/self/smaps').read())"
+    # Python 3.15 asks for huge pages for its own objects, so only what this malloc adds counts.
+    program = """
+import ctypes
+def advised(): return [line for line in open('/proc/self/smaps') if ' hg' in line or line.startswith('Size')]
+def size(lines): return sum(int(one.split()[1]) for one, after in zip(lines, lines[1:]) if ' hg' in after)
+before = size(advised())
+ctypes.CDLL(None).malloc(64 << 20)
+print(size(advised()) - before > 60 << 10)"""
     is_on = run_json("--dry-run", "--json")["speedups"]["huge_pages"]["on"]
     assert not is_on or "[madvise]" in Path(HUGE_PAGES).read_text()
     assert run(sys.executable, "-c", program).stdout == f"{is_on}\n"
