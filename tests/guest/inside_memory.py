@@ -113,7 +113,10 @@ def test_a_larger_model_costs_no_worker_that_serves(limited):
 def test_auto_gives_every_core_to_the_workers_that_fit(limited):
     running = limited(135, "40 40", "-n", "auto", cpus="0-3")
     running.expect("(?s)auto: 2 workers, bounded by memory.*all 2 workers serve")
-    workers = [one for one in running.events("ready", 2) if one["pid"] in pids(running)]
+    current = pids(running)
+    for pid in current:  # The launcher's own line may overtake a worker's.
+        running.expect(rf'"ready", "pid": {pid},.*\n')
+    workers = [one for one in running.events("ready", 2) if one["pid"] in current]
     assert sorted((one["count"], one["threads"], one["cpus"]) for one in workers) == [(2, 2, [0, 1]), (2, 2, [2, 3])]
     assert running.text.count("--ninstances auto") == 1
 
