@@ -54,7 +54,21 @@ def answering_pids(port, count, path="/", host="127.0.0.1"):
     return pids
 
 
-class Load:
+class ClientThreads:
+    """Runs `_threads` inside a `with` block, and sets `_over` to end them."""
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._over.set()
+        for thread in self._threads:
+            thread.join()
+
+
+class Load(ClientThreads):
     """`lost` counts requests that were connected and got no answer; `refused` those that never connected.
 
     With `keep_alive` each client reuses its connection, and does not retry a request that meets a closed one.
@@ -99,13 +113,3 @@ class Load:
 
     def wait_for_answers(self, count):
         until(lambda: sum(list(self.served.values())) >= count, f"{count} answers")
-
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._over.set()
-        for thread in self._threads:
-            thread.join()

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.support.load import connection_to
+from tests.support.load import ClientThreads, connection_to
 from tests.support.running import PATIENCE, run, until
 
 SERVER = sys.executable, str(Path(__file__).with_name("release_server.py"))
@@ -46,7 +46,7 @@ def ask(port, method="GET", path="/", body=None):
         return response.status, response.read()
 
 
-class Clients:
+class Clients(ClientThreads):
     """Send one request again and again, with a pause between. `outcomes` counts each status and each error."""
 
     def __init__(self, port, *request, count=2, pause=0.02):
@@ -73,13 +73,3 @@ class Clients:
         first = len(self.answers) + len(self._threads)
         until(lambda: len(self.answers) >= first + count, f"{count} answers")
         return self.answers[first : first + count]
-
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._over.set()
-        for thread in self._threads:
-            thread.join()
