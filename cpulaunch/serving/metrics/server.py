@@ -8,7 +8,7 @@ from functools import partial
 from cpulaunch.core.model import Address
 from cpulaunch.errors import UsageError
 from cpulaunch.linux.endpoints import free_endpoints
-from cpulaunch.linux.loop import EVENT_WRITE, Loop
+from cpulaunch.linux.loop import EVENT_READ, EVENT_WRITE, Loop
 
 _MAX_CLIENTS = 32
 _REQUEST_LIMIT = 8192
@@ -46,8 +46,12 @@ class PageServer:
             self._drop(next(iter(self._clients)))
         connection.setblocking(False)
         self._clients[connection] = _Client(), partial(self._drop, connection)
+        self._wait_for(connection, self._receive, EVENT_READ)
+
+    def _wait_for(self, connection: socket.socket, go_on: Callable[[socket.socket], None], events: int) -> None:
+        """Give a client a limited time to send its request, or to take its answer."""
         self._loop.call_at(time.monotonic() + _CLIENT_PATIENCE, self._clients[connection][1])
-        self._loop.watch(connection.fileno(), partial(self._receive, connection))
+        self._loop.watch(connection.fileno(), partial(go_on, connection), events)
 
     def _drop(self, connection: socket.socket) -> None:
         self._loop.forget(connection.fileno())
@@ -73,6 +77,7 @@ class PageServer:
             reply("405 Method Not Allowed", b"only GET works here\n")
         else:
             self._loop.forget(connection.fileno())
+            self._loop.cancel(self._clients[connection][1])  # The time that the page takes is not the client's.
             self._route(rest.partition(b" ")[0].partition(b"?")[0], reply)
 
     def _reply(self, connection: socket.socket, status: str, body: bytes) -> None:
@@ -81,7 +86,7 @@ class PageServer:
             head = f"HTTP/1.1 {status}\r\nContent-Type: {_PLAIN_TEXT}\r\nContent-Length: {len(body)}\r\n"
             answer = f"{head}Connection: close\r\n\r\n".encode() + (b"" if client.request.startswith(b"HEAD") else body)
             client.answer = memoryview(answer)
-            self._loop.watch(connection.fileno(), partial(self._send, connection), EVENT_WRITE)
+            self._wait_for(connection, self._send, EVENT_WRITE)
 
     def _send(self, connection: socket.socket) -> None:
         client = self._clients[connection][0]
