@@ -2,16 +2,19 @@
 
 import os
 import shlex
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cpulaunch.console import Console
 from cpulaunch.host import executables
 from cpulaunch.jobs.job import Prepared
+from cpulaunch.jobs.settings import Logging, MapFiles
 from cpulaunch.jobs.spawn import exec_in_place
 from cpulaunch.linux import claims, fence
 from cpulaunch.linux.signals import CallerSignals
 
 if TYPE_CHECKING:
+    from cpulaunch.supervisor.feeder import MakeFeeder
     from cpulaunch.supervisor.supervisor import Outcome
 
 
@@ -29,9 +32,18 @@ def launch(prepared: Prepared, caller: CallerSignals) -> "Outcome":
     # The supervisor brings all of `serving` with it, and a single worker that replaces the launcher needs neither.
     from cpulaunch.supervisor.supervisor import Supervisor
 
-    supervisor = Supervisor(prepared, caller)
+    make_feeder = _open_map(settings.map, settings.logging, caller) if settings.map else None
+    supervisor = Supervisor(prepared, caller, make_feeder)
     _announce(prepared, supervisor.console)
     return supervisor.run()
+
+
+def _open_map(wanted: MapFiles, logging: Logging, caller: CallerSignals) -> "MakeFeeder":
+    from cpulaunch.mapping.job import MapJob
+    from cpulaunch.mapping.opening import open_files
+
+    with caller.interruptible():  # A pipe can take any time to open, and --resume reads all that is done.
+        return partial(MapJob, open_files(wanted), logging)
 
 
 def _announce(prepared: Prepared, console: Console) -> None:

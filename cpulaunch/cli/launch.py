@@ -10,6 +10,7 @@ from cpulaunch.cli.launch_options.request import interpret, read_given
 from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, UsageError
 from cpulaunch.host.sysroot import Sysroot
+from cpulaunch.jobs.job import Asked
 from cpulaunch.jobs.prepare import prepare
 from cpulaunch.launch import launch
 
@@ -20,11 +21,12 @@ _COMMON_OPTIONS = (
 )
 _SHORT_EPILOG = """\
 Example:  cpulaunch --ninstances 4 -- python serve.py
-Verbs:    topology, doctor, ps, scale, reload, status, bench, tune, redirect
+Verbs:    map, topology, doctor, ps, scale, reload, status, bench, tune, redirect
 --help shows every option.
 """
 _EPILOG = """\
 Verbs, in first position only (each has its own --help):
+  map       Spread the lines of a file over the workers, and keep their answers in order.
   topology  Show the machine and what limits it.
   doctor    Check limits, backends, variables and libraries.
   ps        Show running workers and what slows them.
@@ -51,7 +53,11 @@ def run(values: Values) -> int:
     if values["version"]:
         show(f"cpulaunch {__version__}")
         return 0
-    asked = interpret(read_given(click.get_current_context()))
+    return start(interpret(read_given(click.get_current_context())), values)
+
+
+def start(asked: Asked, values: Values) -> int:
+    """Run a launch and return its exit status, or with `--dry-run` show its plan."""
     if values["dry_run"]:
         invocation().caller.release()
         dry_run.show_plan(asked, as_json=values["json"])
@@ -91,9 +97,7 @@ command = Command(
     [
         *options.launch_options(),
         *compat.compat_options(),
-        options.build(("--dry-run", None, "Show the plan and start nothing.")),
-        options.build(("--json", None, "With --dry-run, print JSON.")),
-        options.sysroot_option(),
+        *options.plan_options(),
         Option("--version", is_flag=True, help="Show the version."),
         click.Option(["-h"], is_flag=True, is_eager=True, callback=_short_help, help="Show the common options only."),
         command_argument(),

@@ -17,7 +17,7 @@ from cpulaunch.console import Console
 from cpulaunch.errors import CpulaunchError, NotFoundError, ProgramError, UsageError
 from cpulaunch.linux import signals
 
-VERBS = "topology", "doctor", "ps", "scale", "reload", "status", "bench", "tune", "redirect"
+VERBS = "map", "topology", "doctor", "ps", "scale", "reload", "status", "bench", "tune", "redirect"
 _COMPLETE = "_CPULAUNCH_COMPLETE"
 _LAST_LINES = 20
 
@@ -35,7 +35,7 @@ def run(arguments: list[str], caller: signals.CallerSignals, python: str | None)
         verb = rest.pop(0)
         name = f"cpulaunch {verb}"
     try:
-        if verb != "launch" or _COMPLETE in os.environ:
+        if verb not in ("launch", "map") or _COMPLETE in os.environ:
             caller.release()
         if _COMPLETE in os.environ:
             return _complete()

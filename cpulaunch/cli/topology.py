@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cpulaunch.cli import files, types
+from cpulaunch.cli import types
 from cpulaunch.cli.base import Command, Option, Values, json_option, open_root, show, show_json
 from cpulaunch.cli.drawing import maps
 from cpulaunch.cli.launch_options import options
@@ -12,7 +12,7 @@ from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.core.model import Machine
 from cpulaunch.host.dump import make_dump
 from cpulaunch.host.machine import read_machine
-from cpulaunch.linux import claims
+from cpulaunch.linux import claims, files
 
 SCHEMA = 1
 

@@ -243,6 +243,9 @@ def _common_variables(machine: Machine, settings: Settings, inherited: Mapping[s
     wanted, command = settings.environment, settings.program.command
     environ = {**inherited, **dict(wanted.env)}
     found = outer_launcher.spend((*wanted.option_variables, *outer_launcher.RANK_VARIABLES), inherited)
+    if settings.map:
+        # Answers that wait in a worker's buffer are lost when it crashes, which makes the line at fault slow to find.
+        found["PYTHONUNBUFFERED"] = environ.get("PYTHONUNBUFFERED", "1")
     if settings.plain:
         return found | hidden_cpus.LIBRARY.removed_from(environ)
     program = executables.which(command[0], environ) if command else None

@@ -121,6 +121,14 @@ class Logging(NamedTuple):
         return self.prefix or self.log_dir is not None
 
 
+class MapFiles(NamedTuple):
+    """What `map` reads and writes. None stands for the standard input or output."""
+
+    input: str | None = None
+    output: str | None = None
+    resume: bool = False
+
+
 class Settings(NamedTuple):
     """How the workers are started and supervised."""
 
@@ -132,6 +140,7 @@ class Settings(NamedTuple):
     policy: Policy = Policy()
     plain: bool = False
     sysroot: str | None = None
+    map: MapFiles | None = None
 
     @property
     def lends_sockets(self) -> bool:
@@ -159,13 +168,15 @@ class Settings(NamedTuple):
         serving, logging = self.serving, self.logging
         for_output = 2 * logging.captures_output + (logging.log_dir is not None)
         for_checks = bool(serving.health or serving.worker_metrics) + bool(serving.request) + serving.notify
-        return for_output + 2 * bool(serving.listen) + for_checks
+        for_lines = 10 * bool(self.map)  # four ends of pipes, and the files of three spools
+        return for_output + 2 * bool(serving.listen) + for_checks + for_lines
 
     @property
     def needs_supervisor(self) -> bool:
         """Whether even a single worker needs the launcher to stay."""
         return (
             self.policy.supervise
+            or self.map is not None
             or self.policy.restart != "no"
             or self.policy.max_memory is not None
             or self.policy.ready_after is not None

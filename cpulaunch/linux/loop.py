@@ -14,6 +14,7 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.PollSelector()  # epoll refuses a regular file, which stdout may be
         self._timers: dict[Callable[[], None], float] = {}
+        self._is_woken = False
 
     def watch(
         self, descriptor: int, callback: Callable[[], None], events: int = EVENT_READ, *, wakes: bool = True
@@ -33,8 +34,12 @@ class Loop:
     def cancel(self, callback: Callable[[], None]) -> None:
         self._timers.pop(callback, None)
 
+    def wake(self) -> None:
+        """Make `wait` return soon. If it is not waiting, the next call does not wait."""
+        self._is_woken = True
+
     def wait(self, seconds: float) -> None:
-        deadline, is_over = time.monotonic() + seconds, False
+        deadline, is_over = time.monotonic() + (0.0 if self._is_woken else seconds), False
         while not is_over:
             for key, _ in self._selector.select(min([deadline, *self._timers.values()]) - time.monotonic()):
                 if self._selector.get_map().get(key.fd) is key:  # An earlier callback may have closed it.
@@ -45,7 +50,8 @@ class Loop:
             for callback in [callback for callback, moment in self._timers.items() if moment <= now]:
                 if self._timers.pop(callback, None) is not None:
                     callback()
-            is_over |= now >= deadline
+            is_over |= now >= deadline or self._is_woken
+        self._is_woken = False
 
 
 def is_ready(descriptor: int, events: int, seconds: float = 0.0) -> bool:

@@ -4,6 +4,8 @@ import os
 import signal
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import NamedTuple
 
 STOPPING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT})
@@ -28,6 +30,23 @@ class CallerSignals(NamedTuple):
         """Let signals through again, in a process that goes on running Python."""
         signal.pthread_sigmask(signal.SIG_SETMASK, self.blocked)
 
+    def interrupt_on_stop(self) -> None:
+        """Have TERM and HUP raise KeyboardInterrupt with their number, as Ctrl-C does without one."""
+        for number in {signal.SIGTERM, signal.SIGHUP} - self.ignored:
+            signal.signal(number, _interrupt)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let a signal end the block with KeyboardInterrupt, and afterwards block all signals again."""
+        self.interrupt_on_stop()
+        try:
+            self.release()
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
+            for number in {signal.SIGTERM, signal.SIGHUP} - self.ignored:
+                signal.signal(number, signal.SIG_DFL)
+
     def restore_for_exec(self) -> None:
         for number in _IGNORED_BY_PYTHON:
             signal.signal(number, signal.SIG_IGN)  # Discards one that a write of the launcher's own has left pending.
@@ -35,6 +54,10 @@ class CallerSignals(NamedTuple):
         for number in signal.SIGINT, signal.SIGCHLD:
             signal.signal(number, signal.SIG_IGN if number in self.ignored else signal.SIG_DFL)
         self.release()
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise KeyboardInterrupt(number)
 
 
 def hold(callers_mask: Iterable[int] | None = None) -> CallerSignals:

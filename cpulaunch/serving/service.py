@@ -95,7 +95,7 @@ class Service:
     def shows_who_serves(self) -> bool:
         """Whether each worker will be seen to serve once it does. One worker's port says nothing of the others."""
         is_told = self._rules.source is not Source.PORT or self._settings.serving.names_a_port
-        return is_told or self._addresses.shares_a_port
+        return is_told or self._addresses.shares_a_port or self._settings.map is not None
 
     @property
     def has_servers(self) -> bool:

@@ -165,6 +165,8 @@ class Changes:
         return None
 
     def _require_possible(self, state: State) -> None:
+        if self._current.prepared.settings.map:
+            raise UsageError("the workers of `map` cannot be changed", "stop the job, and run it again with --resume")
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):

@@ -20,6 +20,7 @@ from cpulaunch.serving.service import Service
 from cpulaunch.supervisor import control
 from cpulaunch.supervisor.changes import ChangeOrder, Changes
 from cpulaunch.supervisor.confinement import Confinement
+from cpulaunch.supervisor.feeder import MakeFeeder
 from cpulaunch.supervisor.memory.loading import Loading
 from cpulaunch.supervisor.memory.recycling import Recycling
 from cpulaunch.supervisor.memory.room import Room
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
 class Supervisor:
     """Runs one launch to its end."""
 
-    def __init__(self, prepared: Prepared, caller: CallerSignals) -> None:
+    def __init__(self, prepared: Prepared, caller: CallerSignals, make_feeder: MakeFeeder | None = None) -> None:
         """Open the ports and the logs, so that a refusal comes before any worker starts."""
         policy = prepared.settings.policy
         self._caller = caller
@@ -77,7 +78,8 @@ class Supervisor:
         self._templates = Templates(self._current, self._loop, self.console, caller)
         self._releases = Releases(self._current)
         self._held: frozenset[int] = frozenset()
-        self._workers = Workers(self._descendants, self._output, self._current, self._templates)
+        self._feeder = make_feeder(self._loop, self._output) if make_feeder else None
+        self._workers = Workers(self._descendants, self._output, self._current, self._templates, self._feeder)
         try:
             self._open(prepared)
         except CpulaunchError:
@@ -131,10 +133,11 @@ class Supervisor:
             self._service.front.close()
             sweep.end_leftovers(self._state, self._descendants, self._workers.signalled, self._loop, self._output)
             self._reap()  # A template or a balancer that ended a moment ago would be left as a zombie.
+            status = self._feeder.finish(self._state.status) if self._feeder else self._state.status
             sweep.deliver_output(lambda: self._state, self._loop, self._output)
         finally:
             self._descendants.close(all_ended=self._state.finished)
-        return Outcome(self._state.status or self._output.status, self._began, tuple(self._errors), self._loading.fits)
+        return Outcome(status or self._output.status, self._began, tuple(self._errors), self._loading.fits)
 
     def _supervise(self) -> None:
         next_check = time.monotonic() + CHECK_INTERVAL
@@ -171,11 +174,14 @@ class Supervisor:
         self._dispatch(events.StopRequested(signal.SIGTERM, status=status))
 
     def _tick(self) -> None:
+        if self._feeder:
+            self._follow(self._feeder.look(self._state, self._workers.paused))
         self._follow(self._loading.look(self._state))
         self._service.announce(self._state)  # Only now, since that look may have changed the count of `auto`.
         if self._has_first_copies():
             self._held = self._templates.start_missing(self._state, self._workers.links_for_template)
             self._held |= self._loading.held(self._state)
+            self._held |= self._feeder.held(self._state) if self._feeder else frozenset()
         else:
             self._held = self._state.wanted
         if self._current.prepared.asked.strict:
@@ -235,6 +241,8 @@ class Supervisor:
             self._spawn(action.slot)
         elif isinstance(action, events.Send):
             self._events.extend(self._workers.stop(action.slot, action.signal, self._state.slots[action.slot].deadline))
+            if self._feeder:
+                self._feeder.dismiss(action.slot)
         elif isinstance(action, events.ChangeStopped):
             self._changes.stopped(action, self._state)
         elif isinstance(action, events.ChangeEnded):
@@ -256,6 +264,8 @@ class Supervisor:
             cause = f"was killed for failing --request ({self._service.why_not_serving(key, self._state)})"
             self._events.extend(self._workers.kill_for(key, cause))
         serving = frozenset(key for key, verdict in verdicts.items() if verdict.state == "serving")
+        if self._feeder:
+            serving = self._feeder.answering
         if serving != self._state.serving:
             self._dispatch(events.Serving(serving, are_servers=self._service.has_servers))
         if self._state.ids(*LEAVING):
@@ -281,7 +291,7 @@ class Supervisor:
         self._changes.worker_started(key, self._state)
         if slot.restarts:
             self._status.restarts[slot.rank] += 1
-        if slot.late:
+        if slot.late and not self._feeder:
             self.console.say(self._current.prepared.summary(job), "started", slot.rank)
         if slot.late and self._mirror:
             self._mirror.warn_if_lacking(job)
@@ -312,7 +322,9 @@ class Supervisor:
             elif number == signal.SIGTSTP or (number in signals.SUSPENDING and from_terminal):
                 if not ignored:
                     self._workers.suspend(number, from_terminal)
-            elif number in signals.STOPPING and not ignored:
+            elif (number in signals.STOPPING or (self._feeder and number == signal.SIGHUP)) and not ignored:
+                if self._feeder:
+                    self._feeder.interrupt(number)
                 informed = self._workers.on_terminal if from_terminal else frozenset()
                 self._dispatch(events.StopRequested(number, informed))
             else:
@@ -333,6 +345,8 @@ class Supervisor:
             if advice := self._service.ended(ending.slot, ending.status, self._state):
                 self._changes.evidence.append(advice)
                 self._carry_out(Report(advice, "port-advice", self._state.slots[ending.slot].rank, error=True))
+        if self._feeder:
+            exits = [self._feeder.ended(ending, self._output.last_lines(ending.slot)) for ending in exits]
         unanswered = self._service.front.unanswered
         self._dispatch(events.Exited(tuple(one._replace(unanswered=unanswered(one.slot)) for one in exits)))
         for ending in exits:

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from math import inf
-from types import FrameType
 from typing import Any
 
 import click
@@ -21,7 +20,7 @@ from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_
 from cpulaunch.bench.report import gate_summary, markdown, summary, svg
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.trial.trial import Setup, run_trial
-from cpulaunch.cli import files, topology, types
+from cpulaunch.cli import topology, types
 from cpulaunch.cli.base import Option, Values, invocation, show
 from cpulaunch.cli.bench_options import load
 from cpulaunch.cli.bench_options.arms import ArmMaker
@@ -32,6 +31,7 @@ from cpulaunch.host import executables
 from cpulaunch.host.processor import read_processor
 from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import placeholders
+from cpulaunch.linux import files
 from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
@@ -91,10 +91,6 @@ def _read_measure(values: Values, has_port: bool) -> Measure:
     return Measure(values["metric"], values["lower_is_better"], values["latency"], client, values["split_work"])
 
 
-def _interrupt(number: int, _: FrameType | None) -> None:
-    raise KeyboardInterrupt(number)
-
-
 class Session:
     """A session runs the trials of one `bench` or `tune`, shows their progress, and writes the reports."""
 
@@ -132,8 +128,7 @@ class Session:
         self._advance: Callable[[str, int], None] = lambda line, _: self.console.say(line)
         self._baseline_path: str | None = None
         self.percentile: int | None = None  # of the built-in client: the baseline's, or else the first trial's
-        for number in {signal.SIGTERM, signal.SIGHUP} - invocation().caller.ignored:
-            signal.signal(number, _interrupt)
+        invocation().caller.interrupt_on_stop()
         facts = read_processor(Sysroot())._asdict() | {
             "allowed_cpus": len(machine.allowed),
             "allowed_cores": len(cores_within(machine, machine.allowed)),

@@ -118,7 +118,13 @@ _TABLE: dict[str, list[Row]] = {
     ],
 }
 _REPEATABLE = types.ASSIGNMENT, types.MODULE, types.PATHS, http_request.HEADER
-_METAVARS = {"--body": "FILE", "--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
+_METAVARS = {"--log-dir": "DIR", "--python": "PROGRAM", "--sysroot": "DUMP"}
+_METAVARS |= dict.fromkeys(("--body", "--input", "--output"), "FILE")
+# The other options under these two headings are for servers.
+_FOR_BATCH_JOBS = {
+    "Supervision": ("--start", "--grace", "--signal-group"),
+    "Ports and output": ("--expand", "--prefix", "--log-dir", "--log-format"),
+}
 
 
 def build(row: Row, **details: Any) -> Option:
@@ -135,6 +141,19 @@ def build(row: Row, **details: Any) -> Option:
 
 def launch_options(**details: Any) -> list[Option]:
     return [build(row, heading=heading, **details) for heading, rows in _TABLE.items() for row in rows]
+
+
+def batch_options() -> list[Option]:
+    """Return the launch options that `map` takes."""
+    return [one for one in launch_options() if one.flag in _FOR_BATCH_JOBS.get(one.heading, (one.flag,))]
+
+
+def plan_options() -> list[Option]:
+    return [
+        build(("--dry-run", None, "Show the plan and start nothing.")),
+        build(("--json", None, "With --dry-run, print JSON.")),
+        sysroot_option(),
+    ]
 
 
 def sysroot_option() -> Option:

@@ -9,7 +9,7 @@ from cpulaunch.core.model import Note
 _PREFIX = "CPULAUNCH_"
 _LIKE_OURS = r"CPU_?LAUNCH(?:ER)?_(.+)"
 # What cpulaunch sets for its workers, and the options that only some verbs have.
-_OURS = r"CPULAUNCH_(WORKER_.+|REDIRECT_PYTHON|DRY_RUN|JSON|SYSROOT)"
+_OURS = r"CPULAUNCH_(WORKER_.+|REDIRECT_PYTHON|DRY_RUN|JSON|SYSROOT|INPUT|OUTPUT|RESUME)"
 # Kubernetes and Docker describe each service, such as one named cpulaunch-example, in variables like these.
 _SERVICE_LINK = r"_SERVICE_(HOST|PORT(_.+)?)$|_PORT_[0-9]+_(TCP|UDP|SCTP)(_.+)?$"
 _SERVICE_ADDRESS = "tcp://", "udp://", "sctp://"

@@ -103,12 +103,26 @@ class Output:
                 if 1 in descriptors:
                     descriptors[2] = os.dup(descriptors[1])  # One pipe keeps the order of the worker's own writes.
             elif captures or self._relays_to(sink):
-                reader, descriptors[target] = os.pipe()
-                os.set_blocking(reader, False)
-                stream = _Stream(reader, slot, rank, sink, interactive, Lines(is_text=captures))
-                self._streams.add(stream)
-                self._paused.add(stream)
+                descriptors[target] = self._new_pipe(slot, rank, sink, interactive)
+
+    def connect_stderr(self, slot: SlotId, rank: int, descriptors: dict[int, int]) -> None:
+        """Add only a new worker's stderr to `descriptors`, and keep its last lines."""
+        self._tails[slot] = b""
+        descriptors[2] = self._new_pipe(slot, rank, self._stderr, interactive=False)
+
+    def _new_pipe(self, slot: SlotId, rank: int, sink: Sink, interactive: bool) -> int:
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+        stream = _Stream(reader, slot, rank, sink, interactive, Lines(is_text=self._settings.captures_output))
+        self._streams.add(stream)
+        self._paused.add(stream)
         self.resume()
+        return writer
+
+    def show_status(self, text: str) -> None:
+        """Show a line at the foot of the terminal on stderr, until the next one or any other output replaces it."""
+        with contextlib.suppress(OSError):  # The terminal has been closed.
+            self._stderr.show_status(text[: (os.get_terminal_size(2).columns or len(text) + 1) - 1].encode())
 
     def _relays_to(self, sink: Sink) -> bool:
         """Return whether a new worker gets a pipe in place of this destination, though its output is not captured."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from cpulaunch.linux.loop import EVENT_WRITE, Loop, is_ready
 
 HIGH_WATER = 1 << 20
+_ERASE_LINE = b"\r\x1b[K"
 
 
 class Sink:
@@ -23,6 +24,7 @@ class Sink:
         self._on_flush = on_flush
         self._descriptor = descriptor
         self._unfinished_line_of: object = None
+        self._status = b""
         self.pending = bytearray()
         self.error: OSError | None = None
         self.last_progress = 0.0
@@ -48,6 +50,9 @@ class Sink:
         """Queue `data`, with `prefix` at the start of each line."""
         if self.reader_left or not data:
             return
+        if self._status:
+            self.pending += _ERASE_LINE
+            self._status = b""
         if prefix:
             if self._unfinished_line_of is not source:
                 self.pending += prefix if self._unfinished_line_of is None else b"\n" + prefix
@@ -60,6 +65,13 @@ class Sink:
         """Queue a line of the launcher's own, unless a stalled reader is far behind."""
         if len(self.pending) < 2 * HIGH_WATER:
             self.write(line if self._unfinished_line_of is None else b"\n" + line, self)
+
+    def show_status(self, text: bytes) -> None:
+        """Draw `text` in place of the last status, unless a line is unfinished or the terminal is behind."""
+        if text != self._status and self._unfinished_line_of is None and not self.pending:
+            self.pending += _ERASE_LINE + text
+            self._status = text
+            self._flush()
 
     def _next_size(self) -> int:
         """Return how much to write at once, so that no other writer to the destination can cut a short line in two.

@@ -20,6 +20,7 @@ from cpulaunch.jobs.settings import Settings
 from cpulaunch.jobs.spawn import Start
 from cpulaunch.linux import signals
 from cpulaunch.supervisor import systemd
+from cpulaunch.supervisor.feeder import Feeder
 from cpulaunch.supervisor.output.output import Output
 from cpulaunch.supervisor.processes.descendants import Descendants
 from cpulaunch.supervisor.processes.stopping import Stop, is_shell
@@ -51,7 +52,15 @@ class _Child:
 class Workers:
     """The running worker of each slot."""
 
-    def __init__(self, descendants: Descendants, output: Output, current: CurrentPlan, templates: Templates) -> None:
+    def __init__(
+        self,
+        descendants: Descendants,
+        output: Output,
+        current: CurrentPlan,
+        templates: Templates,
+        feeder: Feeder | None,
+    ) -> None:
+        self._feeder = feeder
         self._descendants = descendants
         self._output = output
         self._current = current
@@ -79,6 +88,10 @@ class Workers:
     def on_terminal(self) -> frozenset[SlotId]:
         return frozenset(key for key, child in self._children.items() if child.on_terminal)
 
+    @property
+    def paused(self) -> frozenset[SlotId]:
+        return frozenset(key for key, child in self._children.items() if child.is_paused)
+
     def raise_file_limit(self, settings: Settings, count: int) -> None:
         """Raise the launcher's limit on open files as far as it goes. Refuse if `count` workers need more."""
         each = settings.descriptors_per_worker
@@ -97,7 +110,7 @@ class Workers:
         """Start a worker. `listener` is the worker's from here on."""
         alone = len(self._current.jobs) == 1
         # Behind a balancer, Ctrl-C must wait until the queue is empty.
-        on_terminal = alone and os.isatty(0) and not self._current.prepared.balancer
+        on_terminal = alone and os.isatty(0) and not (self._current.prepared.balancer or self._feeder)
         descriptors = {LISTEN_FD: listener.detach()} if listener else {}
         has_input = (alone or not os.isatty(0)) and not os.path.samestat(os.fstat(0), os.stat(os.devnull))
         reads_input = has_input and job.rank == min(self._current.jobs)
@@ -116,10 +129,13 @@ class Workers:
         self, key: SlotId, job: Job, descriptors: dict[int, int], on_terminal: bool, reads_input: bool
     ) -> Iterator[Start]:
         try:
-            if not reads_input:
-                # Unlike a shell's own /dev/null it is open for writing too, which tells its background jobs apart.
-                descriptors[0] = os.open(os.devnull, os.O_RDWR)
-            self._output.connect(key, job.rank, on_terminal, descriptors)
+            if self._feeder:
+                self._connect_to_feeder(self._feeder, key, job.rank, descriptors)
+            else:
+                if not reads_input:
+                    # Unlike a shell's own /dev/null it is open for writing too, which tells its background jobs apart.
+                    descriptors[0] = os.open(os.devnull, os.O_RDWR)
+                self._output.connect(key, job.rank, on_terminal, descriptors)
             yield Start(
                 descriptors=descriptors,
                 variables={},
@@ -131,6 +147,16 @@ class Workers:
         finally:
             for descriptor in descriptors.values():
                 os.close(descriptor)
+
+    def _connect_to_feeder(self, feeder: Feeder, key: SlotId, rank: int, descriptors: dict[int, int]) -> None:
+        self._output.connect_stderr(key, rank, descriptors)
+        if key != _NO_SLOT:
+            feeder.connect(key, rank, descriptors)
+            return
+        # A template gets pipes too, but it must neither read a line nor print among the answers.
+        descriptors[0], writer = os.pipe()
+        os.close(writer)
+        descriptors[1] = os.dup(descriptors[2])
 
     def kill_for(self, key: SlotId, cause: str, *, is_for_memory: bool = False) -> list[Exited]:
         """Kill a worker, whose end then counts as a failure."""

@@ -14,6 +14,7 @@ class Exit(NamedTuple):
     cause: str
     unanswered: int = 0
     is_for_memory: bool = False
+    is_repeated: bool | None = None  # whether the worker starts again, if a feeder has decided that
 
 
 class Exited(NamedTuple):

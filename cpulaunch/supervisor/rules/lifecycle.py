@@ -119,6 +119,10 @@ def _exited(turn: Turn, ending: Exit) -> None:
     if slot.phase in LEAVING:
         rollout.refill(turn, key)
         return
+    if ending.is_repeated is not None:
+        if ending.is_repeated:
+            turn.slots[key] = Slot(slot.rank, deadline=turn.now, late=True)
+        return
     turn.slots[key] = turn.slots[key]._replace(stale=False)
     if _fails_its_trial(turn, slot, ending):
         rollout.stop(turn, key, f"new worker {slot.rank} {ending.cause}")
