@@ -1,6 +1,7 @@
 """Files that earlier releases wrote must keep opening, whole. Add one for each new schema; never edit these."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,11 @@ def test_a_topology_dump_of_schema_1():
     assert (machine["cores"], machine["allowed"]) == ([[0, 4], [1, 5], [2, 6], [3, 7]], [1, 2, 3, 5, 6, 7])
     assert (machine["nodes"], machine["memory_nodes"]) == ({"0": [0, 1, 4, 5], "1": [2, 3, 6, 7]}, [1])
     assert machine["quota"] == 2.5
+
+
+def test_an_unfinished_map_of_schema_1(tmp_path):
+    for path in STORED.glob("map-1.txt*"):
+        shutil.copy(path, tmp_path)
+    result = run("map", "--output", "map-1.txt", "--resume", "--", "cat", input="a\nbad\nc\nd\n", cwd=tmp_path)
+    assert ((tmp_path / "map-1.txt").read_text(), result.returncode) == ("A\n\nC\nd\n", 1)
+    assert result.stderr.endswith("1 line failed: 2\n")

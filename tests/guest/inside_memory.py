@@ -122,6 +122,22 @@ def test_auto_gives_every_core_to_the_workers_that_fit(limited):
 
 
 @pytest.mark.thorough
+def test_map_takes_as_many_workers_as_fit_and_loses_no_line():
+    group, lines = Cgroup("0-3", memory="135M"), [str(number) for number in range(200)]
+    code = """if True:
+        import os, sys, time
+        model = [time.sleep(0.06) or b"x" * (1 << 20) for _ in range(40)]
+        for line in sys.stdin:
+            time.sleep(0.05)
+            print(line.strip(), os.environ["CPULAUNCH_WORKER_COUNT"])
+    """
+    options = "map", "-n", "auto", "--backend", "syscall", "--", sys.executable, "-Sc", code
+    result = run(*options, input="\n".join(lines), before=group.enter, timeout=4 * PATIENCE)
+    assert (result.returncode, result.stdout.split()[::2], group.oom_kills) == (0, lines, 0), result.stderr
+    assert result.stdout.split()[-1] == "2", result.stderr
+
+
+@pytest.mark.thorough
 def test_kernel_caches_are_not_use():
     group = Cgroup(memory="350M")
     # Each name that is looked up in vain leaves an entry in the kernel's cache. Long ones take the most.

@@ -57,6 +57,16 @@ def local_parts(files, node, least=SIZE // 2):
     ]
 
 
+@pytest.mark.thorough
+def test_the_workers_of_map_get_their_own_copies(on_node_0):
+    expected = on_node_0(write_weights, 0)
+    for_each_line = "--", "sh", "-c", 'lines=$(cat); for name in $lines; do "$@" $name; done', "sh", *WORKER[1:]
+    result = run("map", "-n", 2, "--mirror", "hub", *for_each_line, input="hub/model.bin\n" * 2)
+    workers = parse_reports(result.stdout)
+    assert [worker["sums"] for worker in workers] == [[expected]] * 2, result.stderr
+    assert [min(local_parts(worker["files"], node)) >= 0.95 for node, worker in enumerate(workers)] == [True, True]
+
+
 def test_mmap_safetensors_and_numpy_also_after_a_reload(launch, on_node_0):
     files = "hub/model.bin", "hub/model.safetensors", "hub/model.npy"
     expected = on_node_0(write_weights, 0)

@@ -2,23 +2,20 @@
 
 import os
 import re
-import shlex
 import subprocess
 
 import pytest
 
-from tests.support.running import PATIENCE, ROOT, WORKER, require, run
+from tests.support.running import PATIENCE, ROOT, WORKER, run
 from tests.support.worker import LEAVE
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
-RESUMABLE, LIST_FAILURES, *OTHERS = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "batch.md").read_text(), re.S)
-# Prints each file with its CPUs, and fails at one that is not empty.
+[RECIPE] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "batch.md").read_text(), re.S)
+# Prints each file with its CPUs.
 EMBED = """
 import os, sys
 for name in sys.argv[1:]:
-    if os.path.getsize(name):
-        sys.exit(3)
     os.write(1, f"{name}\\t{os.sched_getaffinity(0)}\\n".encode())
 """
 
@@ -66,25 +63,8 @@ def processed(result, cpus):
     return sorted(name for name, _ in rows)
 
 
-@pytest.mark.parametrize("recipe", OTHERS, ids=["batches", "by rank"])
 @pytest.mark.peers
-def test_the_docs_recipes_process_each_of_200_files_exactly_once(tmp_path, two_cpus, recipe):
+def test_the_docs_recipe_processes_each_of_200_files_exactly_once(tmp_path, two_cpus):
     names = make_inputs(tmp_path, 200)
-    result = follow(recipe, tmp_path)
+    result = follow(RECIPE, tmp_path)
     assert (result.returncode, processed(result, two_cpus)) == (0, names), result.stderr
-
-
-@pytest.mark.peers
-def test_the_docs_recipe_survives_a_bad_file_among_60_lists_it_and_resumes(tmp_path, two_cpus):
-    require("parallel")
-    good = make_inputs(tmp_path, 60)
-    bad = good.pop(17)
-    (tmp_path / bad).write_text("damaged")
-    result = follow(RESUMABLE, tmp_path)
-    assert (result.returncode, processed(result, two_cpus)) == (1, good), result.stderr
-    assert [shlex.split(job)[-1] for job in follow(LIST_FAILURES, tmp_path).stdout.splitlines()] == [bad]
-
-    (tmp_path / bad).write_text("")
-    result = follow(RESUMABLE, tmp_path)
-    assert (result.returncode, processed(result, two_cpus)) == (0, [bad]), result.stderr
-    assert follow(LIST_FAILURES, tmp_path).stdout == ""
