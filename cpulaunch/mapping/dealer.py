@@ -10,6 +10,7 @@ from cpulaunch.mapping.spool import Queue
 from cpulaunch.mapping.worker import Worker
 
 LOOK_INTERVAL = 0.1  # A worker that leaves a line unread for this long is busy.
+_LONGEST_WAIT_FOR_LOADING = 5.0  # after which the other workers no longer leave one its turn
 
 
 class Dealer:
@@ -37,8 +38,8 @@ class Dealer:
             self._hungry.remove(worker)
 
     @property
-    def has_work(self) -> bool:
-        return bool(self.returned.length or self._retries.groups) or not self._source.is_used_up
+    def has_waiting_lines(self) -> bool:
+        return bool(self.returned.length or self._retries.groups or self._source.waiting)
 
     def workers_wanted(self, most: int) -> int:
         """Return how many more workers would get something to do."""
@@ -51,9 +52,7 @@ class Dealer:
         self._pass_empty_lines()
         # A worker that has answered all its lines is known to be idle, so it comes first.
         for worker in sorted(self._hungry, key=lambda worker: not (worker.answered and worker.is_level)):
-            if (lines := self._next_lines(worker)).length:
-                self._hungry.remove(worker)
-                worker.give(lines)
+            self._serve(worker)
         for worker in self._hungry[:]:
             if worker in self.group_of or (worker.read and self._is_all_read()):
                 self.remove(worker)
@@ -63,7 +62,7 @@ class Dealer:
         if (lines := self._source.take_empty()).length:
             self._on_empty(lines)
 
-    def _next_lines(self, worker: Worker) -> Lines:
+    def _serve(self, worker: Worker) -> None:
         if not worker.given and worker in self._ordinary and (new := self._retries.next_group()):
             self._ordinary.remove(worker)
             self.group_of[worker] = new
@@ -71,11 +70,13 @@ class Dealer:
         queue = group.lines if group else self.returned
         waiting = queue.length + (0 if group else len(self._source.waiting))
         if not waiting or (not group and rules.must_wait(worker.intake, (other.intake for other in self._ordinary))):
-            return Lines()
-        size = rules.portion_size(worker.last_size, worker.seconds_to_read, waiting, len(self._ordinary) or 1)
-        lines = queue.take(size) if queue.length else self._source.take(size)
+            return
+        size = rules.portion_size(
+            worker.read, worker.last_size, worker.seconds_to_read, waiting, len(self._ordinary) or 1
+        )
+        self._hungry.remove(worker)
+        worker.give(queue if queue.length else self._source, size)
         self._pass_empty_lines()
-        return lines
 
     def _is_all_read(self) -> bool:
         """Return whether no line is left that an ordinary worker could still get."""
@@ -86,8 +87,9 @@ class Dealer:
         """Take back the lines that wait for a busy worker, if another worker has run out."""
         for worker in paused:
             worker.has_been_busy = True
+        first_read = min((worker.first_read_at for worker in self._ordinary), default=now)
         has_run_out = self._hungry and not (self._source.waiting or self.returned.length)
         for worker in [one for one in self._ordinary if one.given > one.read and now >= one.offered_at + LOOK_INTERVAL]:
-            worker.has_been_busy |= worker.read > 0
+            worker.has_been_busy |= worker.read > 0 or now >= first_read + _LONGEST_WAIT_FOR_LOADING
             if has_run_out:
                 self.returned.append(worker.take_back())

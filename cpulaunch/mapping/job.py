@@ -24,6 +24,11 @@ from cpulaunch.supervisor.rules.events import Event, Exit, Report, StopRequested
 
 SOME_LINES_FAILED = 1
 _WARN_BEHIND_AFTER = 10.0
+_DOUBT = (
+    "the output has all its lines, but some may be the wrong ones: a worker failed at the end of its input, and its last "
+    "lines did not fail again; if its error above was a passing one, the output is right, but if the program prints fewer "
+    "lines than it reads, correct that and start again"
+)
 
 
 class MapJob:
@@ -41,7 +46,9 @@ class MapJob:
         self._last_answering = self.answering
         self._paused: AbstractSet[SlotId] = frozenset()
         self._events: deque[Event | Report] = deque()
-        self._endings = Endings(files, self._dealer, self._retries, self._report, self._on_failed_line)
+        self._endings = Endings(
+            files, self._dealer, self._retries, self._report, self._on_failed_line, self._mark_miscounted
+        )
         self._has_warned = False
         self._is_reading = self._is_over = self._is_complete = self._is_miscounted = False
         self._status = 0
@@ -96,8 +103,11 @@ class MapJob:
             summary = f"map is done: {lines:,} line{'s' * (lines != 1)} in {time.monotonic() - self._began:.1f} s"
             if resumed := self._files.done.lines:
                 summary += f", with {resumed:,} from earlier runs"
-            if (failures := self._files.done.failures).count:
-                console.error(f"{summary}; {failures}", "map-done")
+            if self._is_miscounted:
+                console.error(_DOUBT, "map-failed")
+                return CpulaunchError.exit_code
+            if (failures := self._files.done.failures).count or self._endings.has_failed_at_its_end:
+                console.error(f"{summary}; {failures if failures.count else 'a worker failed at its end'}", "map-done")
                 return SOME_LINES_FAILED
             console.say(summary, "map-done")
             return 0
@@ -131,11 +141,12 @@ class MapJob:
             self._dealer.deal()
             self._answers.write()
         self._watch_input(self._source.wants_more)
-        if self._dealer.has_work or any(worker.given for worker in self._workers.values()):
+        if self._dealer.has_waiting_lines or any(one.given > one.answered for one in self._workers.values()):
             return
         self._endings.confirm_failures()
         self._answers.write()
-        if self._answers.has_written(self._source.next_number - 1):
+        have_ended = self._source.has_ended and not any(worker.given for worker in self._workers.values())
+        if have_ended and self._answers.has_written(self._source.next_number - 1):
             self._answers.sync()
             self._is_complete = True
             self._stop(0)
@@ -158,7 +169,7 @@ class MapJob:
         self._dealer.look_for_busy_workers([self._workers[key] for key in self._paused & self._workers.keys()], now)
         for worker in self._workers.values():
             worker.release_old_answers(now)
-            if now >= worker.behind_since + _WARN_BEHIND_AFTER and not (worker.is_level or self._has_warned):
+            if now >= worker.pace.behind_since + _WARN_BEHIND_AFTER and not (worker.is_level or self._has_warned):
                 message = f"worker {worker.rank} may have skipped a line, so its answers wait until it catches up"
                 self._report(Report(f"{message}; the program must print a line for each", "behind", worker.rank))
                 self._has_warned = True

@@ -128,7 +128,7 @@ def _skip(source: Source, count: int, resume_file: ResumeFile, remedy: str) -> D
         lines, failed = source.pop(min(len(source.read()), count + 1 - first)), set()
         for number, has_failed in resume_file.compare(first, lines):
             if not has_failed:
-                raise UsageError(f"line {number:,} of {source.name} has changed since it was answered", remedy)
+                raise UsageError(f"line {number:,} of {source.name} has changed since the run that finished it", remedy)
             failures.add(number)
             failed.add(number)
         size += sum(map(len, lines)) + len(lines)

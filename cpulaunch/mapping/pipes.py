@@ -5,10 +5,12 @@ import os
 import struct
 import termios
 from collections.abc import Callable, Iterator
+from select import PIPE_BUF
 
 from cpulaunch.linux.loop import EVENT_WRITE, Loop
 
 _READ_SIZE = 1 << 16
+_MOST_CONTINUATIONS = 3  # the bytes of a character after its first
 
 
 class Pipes:
@@ -32,9 +34,12 @@ class Pipes:
         self.unsent = memoryview(b"")
         loop.watch(self._output, on_output, wakes=False)
 
-    def send(self, most: int | None = None) -> None:
-        """Write as much of `unsent` as the pipe takes, up to `most` bytes."""
-        self.unsent = self.unsent[os.write(self._input, self.unsent[:most]) :]
+    def send(self, only_first_character: bool = False) -> None:
+        """Write the next part of `unsent`. It ends with a whole UTF-8 character, as some programs decode each read."""
+        least = end = 1 if only_first_character else PIPE_BUF - _MOST_CONTINUATIONS
+        while end < min(len(self.unsent), least + _MOST_CONTINUATIONS) and self.unsent[end] >> 6 == 0b10:
+            end += 1
+        self.unsent = self.unsent[os.write(self._input, self.unsent[:end]) :]
 
     def watch_input(self, on_empty: Callable[[], None] | None) -> None:
         if on_empty:

@@ -14,11 +14,11 @@ from cpulaunch.mapping.spool import Queue
 
 
 class Group(NamedTuple):
-    """Lines that are to be all the input of a new worker. `strikes` and `most_answers` are those of `rules.Run`."""
+    """Lines that are to be all the input of a new worker."""
 
     lines: Queue
-    strikes: int = 1
-    most_answers: float = inf
+    strikes: int = 1  # how often they have failed
+    most_answers: float = inf  # If they get more, an earlier worker may have skipped lines.
     is_check: bool = False  # Its line only shows whether the program can answer anything.
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from enum import Enum, auto
-from math import inf
 from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 from typing import NamedTuple
 
 MOST_LINES_AT_ONCE = 64
-QUICK = 0.002  # A worker that reads its lines within this many seconds gets one more next time.
+QUICK = 0.001  # A worker that reads its lines within this many seconds gets one more next time.
+_SINGLE_LINES = 2048  # A short job gains nothing from larger portions.
 _PORTIONS_EACH = 16  # The lines that are left must make this many portions for each worker.
 # After this many failures with no answer between them, the program is tried on other lines.
 FAILURES_BEFORE_A_CHECK, CHECKS = 6, 3
@@ -15,9 +15,9 @@ FAILURES_BEFORE_A_CHECK, CHECKS = 6, 3
 _KILLED = frozenset(128 + number for number in (SIGKILL, SIGTERM, SIGINT, SIGHUP))
 
 
-def portion_size(last_size: int, seconds_to_read: float, waiting: int, workers: int) -> int:
+def portion_size(read: int, last_size: int, seconds_to_read: float, waiting: int, workers: int) -> int:
     """Return how many lines a worker gets at once. Only a quick worker gets several, and not at the input's end."""
-    wanted = last_size + 1 if seconds_to_read < QUICK else 1
+    wanted = last_size + 1 if seconds_to_read < QUICK and read >= _SINGLE_LINES else 1
     return max(1, min(wanted, MOST_LINES_AT_ONCE, waiting // (_PORTIONS_EACH * workers)))
 
 
@@ -47,16 +47,20 @@ class Run(NamedTuple):
     held: int = 0  # the last of those it printed, which have not been passed on
     saw_end: bool = False  # Its input had been closed.
     keeps_pace: bool = False  # It answers line by line, and was level at its last count.
-    has_unchecked: bool = False  # Answers of its own have been passed on since it was last level.
+    has_unchecked: bool = False  # It is never level, so its answers have been passed on without a count.
     strikes: int = 0  # the earlier failures of the lines that it was to try again
-    most_answers: float = inf  # If it prints more, an earlier worker has skipped lines.
+    prints_errors: bool = False  # The program has been seen to print a line as it fails.
 
 
 def keeps_held_answers(run: Run) -> bool:
     """Return whether a worker's last answers stand. Those of one that failed may be shifted, or be its error."""
     if run.printed == run.read:
-        return run.status == 0 or run.status in _KILLED or (run.saw_end and not run.strikes)
+        return run.status == 0 or run.status in _KILLED or (run.saw_end and not (run.prints_errors and run.read == 1))
     return run.status != 0 and run.keeps_pace and run.read - run.printed == 1 and not run.saw_end
+
+
+def has_printed_as_it_failed(run: Run) -> bool:
+    return run.printed == run.read > 0 and not (run.saw_end or keeps_held_answers(run))
 
 
 def may_have_skipped(run: Run) -> bool:
@@ -70,7 +74,6 @@ class Verdict(Enum):
     FINISHED = auto()  # It has answered all that it read.
     NEVER_READ = auto()
     TOO_FEW_ANSWERS = auto()
-    EARLIER_WORKER_SKIPPED = auto()
     FAILED_AFTER_ANSWERING = auto()
     TRY_AGAIN = auto()  # One of the lines that it has left may be the cause.
     LINE_FAILED = auto()  # Its only line is the cause.
@@ -79,8 +82,6 @@ class Verdict(Enum):
 def judge(run: Run) -> Verdict:
     if not run.read:
         return Verdict.NEVER_READ
-    if run.printed > run.most_answers:
-        return Verdict.EARLIER_WORKER_SKIPPED
     if run.printed == run.read and (keeps_held_answers(run) or not run.held):
         return Verdict.FINISHED if run.status == 0 or run.status in _KILLED else Verdict.FAILED_AFTER_ANSWERING
     if not run.status:

@@ -10,7 +10,7 @@ from cpulaunch.mapping.lines import EMPTY_LINES, MAX_LINE_BYTES, Lines, joined
 
 _READ_SIZE = 1 << 16
 _LINES_AHEAD, _BYTES_AHEAD = 4096, 1 << 20
-_PORTION_BYTES = 4096  # A worker's pipe holds no more.
+_PORTION_BYTES = 4000  # One write to a worker's pipe takes little more.
 
 
 class Source:

@@ -1,12 +1,7 @@
 """One worker's account: which lines it has read, and which answer belongs to which line.
 
-Nothing but their order ties answers to lines, so the launcher *counts* a worker several times a second. It sends only
-the first byte of a line and waits until that is read. The worker cannot answer that line yet, so any answer beyond the
-earlier lines is one too many.
-
-Answers are held until the next count, or for a second at most, since the last thing that a failing worker prints may be
-no answer. A worker that is level at each of its first counts answers line by line. If it then falls behind, it may have
-skipped a line, so its answers are held until it is level again.
+Answers are held until pace.py trusts them, since the last thing that a failing worker prints may be no answer, and a
+line that it skips would shift all the rest.
 """
 
 import time
@@ -19,12 +14,12 @@ from cpulaunch.errors import CpulaunchError, LimitError
 from cpulaunch.linux.loop import Loop
 from cpulaunch.mapping import rules
 from cpulaunch.mapping.lines import MAX_LINE_BYTES, Lines
+from cpulaunch.mapping.pace import Pace
 from cpulaunch.mapping.pipes import Pipes
+from cpulaunch.mapping.source import Source
 from cpulaunch.mapping.spool import Queue
 
-_FIRST_COUNTS = 4
-_COUNT_INTERVAL = 0.1
-_HOLD = 0.5  # Answers are held for between one and two of these.
+_HOLD = 0.5  # With no count, answers are held for between one and two times as many seconds.
 
 
 class MiscountError(CpulaunchError):
@@ -53,16 +48,12 @@ class Worker:
         self._unanswered = Queue(links.spool_folder)
         self._held_lines, self._held_answers = Queue(links.spool_folder), Queue(links.spool_folder)
         self._unfinished_answer = bytearray()
-        self._counts = 0
-        self._next_count = 0.0
-        self._is_counting = False
-        self._is_line_by_line = True
-        self._has_unchecked = False
+        self.pace = Pace()
+        self._is_counting = self._has_unchecked = False
         self._old_answers, self._next_release = 0, 0.0
-        self.behind_since = inf
-        self.last_answered = Lines()
-        self.read = self.answered = self.last_size = 0
-        self.offered_at, self.seconds_to_read = 0.0, inf
+        self.last_answered = 0  # the number of that line
+        self.read = self.answered = self.last_size = self._last_portion = 0
+        self.offered_at, self.seconds_to_read, self.first_read_at = 0.0, inf, inf
         self.has_been_busy = self.is_dismissed = False
 
     @property
@@ -89,12 +80,14 @@ class Worker:
     def close_input(self) -> None:
         self._pipes.close_input()
 
-    def give(self, lines: Lines) -> None:
-        """Send lines to a worker that has read all its earlier ones."""
-        self._offered, self.last_size, self.offered_at = lines, lines.length, time.monotonic()
-        self._is_counting = self.offered_at >= self._next_count
-        self._pipes.unsent = memoryview(lines.data)
-        self._pipes.send(1 if self._is_counting else None)
+    def give(self, queue: Queue | Source, most: int) -> None:
+        """Send up to `most` of a queue's lines to a worker that has read all its earlier ones."""
+        self.offered_at = time.monotonic()
+        before_count = self.pace.lines_before_count(self.read, self.offered_at)
+        most = 1 if self.pace.is_counted_at_each_line(self.read) else int(min(most, before_count or most))
+        self._offered, self._is_counting = queue.take(most), not before_count
+        self.last_size, self._pipes.unsent = self._offered.length, memoryview(self._offered.data)
+        self._pipes.send(only_first_character=self._is_counting)
         self._pipes.watch_input(self._on_empty)
 
     def _send_more(self) -> None:
@@ -110,22 +103,18 @@ class Worker:
 
     def _count(self) -> None:
         self._receive()
-        self._is_counting, self._counts = False, self._counts + 1
-        if self._counts <= _FIRST_COUNTS and not self.is_level:
-            self._is_line_by_line = False
-        if self._counts >= _FIRST_COUNTS:
-            self._next_count = self.offered_at + _COUNT_INTERVAL
-        if self._is_line_by_line and not self.is_level:
-            self.behind_since = min(self.behind_since, time.monotonic())
-        else:
+        self._is_counting = False
+        if self.pace.counted(self.read, self.answered, self.offered_at):
             self._release(self._held_answers.length)
-            self.behind_since, self._has_unchecked = inf, self._has_unchecked and not self.is_level
+        self._has_unchecked &= not self.is_level
 
     def _note_reading(self, unread: int) -> None:
         """Take every offered line to be read, except those that lie wholly in the last `unread` bytes."""
         read, self._offered = self._offered.split(self._offered.begun_within(len(self._offered.data) - unread))
-        self._unanswered.append(read)
-        self.read += read.length
+        if read.length:
+            self._unanswered.append(read)
+            self.read, self._last_portion = self.read + read.length, read.length
+            self.first_read_at = min(self.first_read_at, time.monotonic())
 
     def take_back(self) -> Lines:
         """Return the lines that the worker has not begun to read, which are then no longer its own."""
@@ -173,7 +162,8 @@ class Worker:
 
     def release_old_answers(self, now: float) -> None:
         """Pass on the answers that have waited too long for a count, as they do behind a slow line."""
-        if now >= self._next_release and (self.behind_since == inf or self.is_level) and not self.is_dismissed:
+        is_trusted = self.pace.may_release_uncounted(self.read - self.answered, self._last_portion)
+        if now >= self._next_release and is_trusted and not self.is_dismissed:
             self._release(self._old_answers)
             self._old_answers, self._next_release = self._held_answers.length, now + _HOLD
 
@@ -181,8 +171,8 @@ class Worker:
         self._old_answers = 0
         self._has_unchecked |= count > 0
         for answers in self._held_answers.take_first(count):
-            self.last_answered = self._held_lines.take(answers.length)
-            self._links.on_answers(self, self.last_answered, answers)
+            self.last_answered = answers.first + answers.length - 1
+            self._links.on_answers(self, self._held_lines.take(answers.length), answers)
 
     def dismiss(self) -> None:
         """Ignore what the worker prints from now on, since its reaction to a signal is no answer."""
@@ -199,8 +189,9 @@ class Worker:
                 self._pair(bytes(self._unfinished_answer) + b"\n")
         finally:
             self._pipes.close()
-        keeps_pace, held = self._is_line_by_line and self.behind_since == inf, self._held_answers.length
-        run = rules.Run(status, self.read, self.answered, held, saw_end, keeps_pace, self._has_unchecked)
+        keeps_pace, held = self.pace.keeps_up_line_by_line, self._held_answers.length
+        has_unchecked = self._has_unchecked and not self.pace.is_regular
+        run = rules.Run(status, self.read, self.answered, held, saw_end, keeps_pace, has_unchecked)
         return run, self._offered
 
     def lines_left(self, keeps_held_answers: bool) -> Queue:

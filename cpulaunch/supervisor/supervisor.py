@@ -346,7 +346,7 @@ class Supervisor:
                 self._changes.evidence.append(advice)
                 self._carry_out(Report(advice, "port-advice", self._state.slots[ending.slot].rank, error=True))
         if self._feeder:
-            exits = [self._feeder.ended(ending, self._output.last_lines(ending.slot)) for ending in exits]
+            exits = [self._feeder.ended(ending, self._output.last_lines(ending.slot, most=40)) for ending in exits]
         unanswered = self._service.front.unanswered
         self._dispatch(events.Exited(tuple(one._replace(unanswered=unanswered(one.slot)) for one in exits)))
         for ending in exits:

@@ -51,6 +51,20 @@ def test_other_habits_of_filters(job, command):
     assert (job.run("--", *command).returncode, job.answers) == (0, in_capitals(lines))
 
 
+def test_no_read_ends_inside_a_character(job):
+    lines = job.write(["日本語" * count for count in (1, 2, 3000)])
+    code = "import os\nwhile data := os.read(0, 1 << 16): print(data.decode(), end='')"
+    assert (job.run("--", sys.executable, "-X", "utf8", "-Sc", code).returncode, job.answers) == (0, lines)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_worker_that_never_loads_holds_up_no_batch(job):
+    lines = job.write(numbered(100))
+    never = "--", "sh", "-c", '[ "$CPULAUNCH_WORKER_RANK" = 1 ] && exec sleep 600; exec "$@"', "sh"
+    assert (job.run(*never, *filter_command(IN_BATCHES)[1:]).returncode, job.answers) == (0, in_capitals(lines))
+
+
 def test_a_worker_that_gets_no_line_cannot_spoil_the_job(job):
     job.write(["a"])
     code = "import sys; print('\\n'.join(sys.stdin.read().split()))"  # prints a line even for no input

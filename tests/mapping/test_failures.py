@@ -13,13 +13,13 @@ NO_CORE = "sh", "-c", 'ulimit -c 0; exec "$@"', "sh"
 
 @pytest.mark.parametrize("batch", READERS)
 def test_the_lines_that_kill_a_worker_are_found_and_all_others_are_answered(job, batch):
-    lines = job.write(numbered(150, at1="bad first", at77="crash", at90="complain", at150="bad last"))
+    lines = job.write(numbered(150, at1="bad first", at77="crash", at150="bad last"))
     result = job.run(*filter_command(batch), before=NO_CORE)
     assert (result.returncode, job.answers) == (1, in_capitals(lines)), result.stderr
     reports = {line.split()[2]: line for line in result.stderr.splitlines() if line.startswith("cpulaunch: line ")}
-    assert sorted(reports) == ["1", "150", "77", "90"]
+    assert sorted(reports) == ["1", "150", "77"]
     assert (reports["150"].endswith("ValueError: cannot use last"), "SIGABRT" in reports["77"]) == (True, True)
-    assert result.stderr.endswith("4 lines failed: 1, 77, 90, 150\n")
+    assert result.stderr.endswith("3 lines failed: 1, 77, 150\n")
 
 
 @pytest.mark.parametrize("batch", READERS)
@@ -71,6 +71,40 @@ def test_the_other_workers_finish_if_one_cannot_load(job):
     assert (result.returncode, job.answers, "worker 1 exited with status 1" in result.stderr) == (0, lines, True)
 
 
+def test_an_error_that_is_printed_among_the_answers_is_no_answer(job):
+    lines = job.write(numbered(20, at9="complain"))
+    assert (job.run(*filter_command()).returncode, job.answers) == (1, in_capitals(lines))
+
+
+def test_a_program_that_always_fails_at_its_end_loses_only_a_bad_line(job):
+    lines = job.write(numbered(100, at50="bad"))
+    result = job.run("--", "sh", "-c", '"$@"; exit 1', "sh", *filter_command(IN_BATCHES)[1:])
+    assert (result.returncode, job.answers) == (1, in_capitals(lines))
+
+
+def test_a_check_that_gets_no_answer_stops_the_job(job):
+    job.write([*["bad"] * 4, *["skip"] * 100])
+    assert "fewer lines" in job.run("-n", 1, *filter_command()).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("read", "status"), [("iter(lambda: [*islice(sys.stdin, 32)], [])", 0), ("[[*sys.stdin]]", 125)]
+)
+def test_a_passing_error_at_the_end_loses_nothing_and_is_doubted_only_with_no_count(job, read, status):
+    lines = job.write(numbered(150))
+    code = f"""if True:
+        import os, sys, time
+        from itertools import islice
+        for line in (line for batch in {read} for line in batch):
+            if line == "line 149\\n" and not os.path.exists("failed"):
+                time.sleep(1.3)
+                sys.exit(open("failed", "w").write("1"))
+            print(line, end="")
+    """
+    assert (job.run("-n", 1, "--", sys.executable, "-Sc", code).returncode, job.answers) == (status, lines)
+
+
 def test_a_failure_after_the_last_answer_shows_in_the_status(job):
     lines = job.write(numbered(5))
     result = job.run("--", "sh", "-c", "cat; exit 3")
@@ -112,15 +146,14 @@ def test_a_skipped_line_that_shows_only_in_the_last_status_never_shifts_a_finish
 
 
 @pytest.mark.slow
-def test_answers_after_a_skipped_line_stay_out_of_the_file_that_a_resume_trusts(job):
-    lines = job.write([f"sleep 0.005{number:03}" for number in range(300)])
-    lines[20], lines[290] = "skip", "wait never"
-    job.write(lines)
-    launch = job.start("-n", 1, *filter_command())
-    until((job.folder / "never.reached").exists)
+@pytest.mark.parametrize(("batch", "line"), [(LINE_BY_LINE, "skip"), (IN_BATCHES, "skip"), (IN_BATCHES, "twice")])
+def test_shifted_answers_stay_out_of_the_file_that_a_resume_trusts(job, batch, line):
+    lines = job.write(numbered(1000, at500=line, at503="sleep 1.2", at900="wait never"))
+    launch = job.start("-n", 1, *filter_command(batch))
+    until(lambda: (job.folder / "never.reached").exists() or launch.process.poll())
     launch.signal(signal.SIGKILL)
     launch.finish()
-    assert 0 < len(job.answers) <= 20
+    assert 0 < len(job.answers) < 500
     assert job.answers == in_capitals(lines)[: len(job.answers)]
 
 

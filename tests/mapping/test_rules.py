@@ -11,7 +11,8 @@ KILL, SEGV = 137, 139
     [(1, 0.0001, 4000, 2), (64, 0.0001, 4000, 64), (64, 0.01, 4000, 1), (64, 0.0001, 320, 10), (64, 0.0001, 12, 1)],
 )
 def test_only_a_quick_worker_gets_several_lines_and_not_at_the_end(last_size, seconds, waiting, size):
-    assert rules.portion_size(last_size, seconds, waiting, workers=2) == size
+    assert rules.portion_size(10_000, last_size, seconds, waiting, workers=2) == size
+    assert rules.portion_size(100, last_size, seconds, waiting, workers=2) == 1
 
 
 @pytest.mark.parametrize(
@@ -43,11 +44,10 @@ def test_workers_that_only_read_take_turns(worker, other, waits):
         (Run(1, 1, 0), Verdict.TRY_AGAIN, False),
         (Run(1, 2, 1, saw_end=True, strikes=1), Verdict.TRY_AGAIN, False),
         (Run(SEGV, 1, 0, saw_end=True, strikes=1), Verdict.LINE_FAILED, False),
-        (Run(1, 1, 1, held=1, saw_end=True, strikes=1), Verdict.LINE_FAILED, False),
+        (Run(1, 1, 1, held=1, saw_end=True, strikes=1), Verdict.FAILED_AFTER_ANSWERING, True),
+        (Run(1, 1, 1, held=1, saw_end=True, strikes=1, prints_errors=True), Verdict.LINE_FAILED, False),
         (Run(KILL, 1, 0, saw_end=True, strikes=2), Verdict.TRY_AGAIN, False),
         (Run(KILL, 1, 0, saw_end=True, strikes=3), Verdict.LINE_FAILED, False),
-        (Run(0, 3, 3, saw_end=True, strikes=1, most_answers=2), Verdict.EARLIER_WORKER_SKIPPED, True),
-        (Run(1, 3, 2, saw_end=True, strikes=1, most_answers=2), Verdict.TRY_AGAIN, False),
     ],
 )
 def test_what_the_end_of_a_worker_means(run, verdict, keeps_held):

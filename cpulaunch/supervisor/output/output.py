@@ -245,9 +245,9 @@ class Output:
             if self._read(stream):
                 self._read(stream)  # This finds the end, and so passes on a last line with no newline.
 
-    def last_lines(self, slot: SlotId) -> list[str]:
+    def last_lines(self, slot: SlotId, most: int = _LAST_LINES) -> list[str]:
         """Return the end of a worker's output, if that passes through the launcher."""
-        return self._tails.get(slot, b"").decode(errors="replace").splitlines()[-_LAST_LINES:]
+        return self._tails.get(slot, b"").decode(errors="replace").splitlines()[-most:]
 
     def forget_last_lines(self, slot: SlotId) -> None:
         self._tails.pop(slot, None)
