@@ -5,7 +5,7 @@ from math import ceil
 from statistics import median
 
 from cpulaunch.bench import statistics
-from cpulaunch.bench.measure import Sample
+from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.core.model import Note, counted
 
 BUSY, FEW_REQUESTS, CLIENT_BOUND = "busy-machine", "few-requests", "client-bound"
@@ -49,3 +49,18 @@ def notes(arms: Sequence[Sequence[Sample]], cpus: int) -> Iterator[Note]:
     if any(sample.socket_errors for sample in samples):
         message = "the client reports timeouts, which its latencies leave out, so those trials are over the limit"
         yield Note("timeouts", message, "use less load", warning=True)
+
+
+def body_notes(measure: Measure, samples: Sequence[Sample]) -> Iterator[Note]:
+    """Say how often a request repeated an earlier body, since a server that caches answers those too quickly."""
+    if measure.body_sha256 and not measure.bodies:
+        message = "every request had the same body, so a cache in the server would inflate this result"
+        yield Note("one-body", message, "give a sample of real ones to --bodies", warning=True)
+    elif sent := sum(sample.bodies_sent for sample in samples):
+        repeated, most = sum(sample.bodies_repeated for sample in samples), max(one.bodies_sent for one in samples)
+        message = f"{repeated:,} of {sent:,} requests ({repeated / sent:.0%}) repeated a body within their trial"
+        if most > measure.bodies:
+            message += f", since a trial used up all {measure.bodies:,}, so a cache would inflate this result"
+            yield Note("bodies-used-up", message, f"give --bodies at least {most:,}", warning=True)
+        else:
+            yield Note("repeated-bodies", message)

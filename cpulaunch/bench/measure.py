@@ -39,6 +39,7 @@ class Measure(NamedTuple):
     headers: tuple[str, ...] = ()  # their names alone, since a value may be a secret
     body_sha256: str | None = None
     finds_capacity: bool = False
+    bodies: int = 0  # how many --bodies holds
 
     @property
     def name(self) -> str:
@@ -104,6 +105,10 @@ class Sample(NamedTuple):
     capacity_interval: tuple[float, float] | None = None
     steps: tuple[dict[str, Any], ...] = ()
     remote_files: tuple[str, ...] = ()  # the mapped files that a worker read from another node
+    throughput: float | None = None  # the most answers a second, under `tune --rate`
+    unloaded_latency: float | None = None  # of requests that were sent one by one, if no rate held
+    bodies_sent: int = 0
+    bodies_repeated: int = 0
 
     @property
     def has_too_few_requests(self) -> bool:

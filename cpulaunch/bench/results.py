@@ -125,6 +125,11 @@ class Results:
         """Return the reasons for which a gate that has found no regression still cannot pass."""
         return [note for note in self.notes if note.code in doubts.BLOCKING_CODES]
 
+    def caveats(self) -> list[Note]:
+        """Return notes on what makes the samples so far less reliable."""
+        about_bodies = doubts.body_notes(self.measure, self.every_sample)
+        return [*about_bodies, *doubts.notes(self.every_arm, self.machine["allowed_cpus"])]
+
     def night(self) -> Night:
         """Return this run in the form that a later run keeps in its history."""
         arms, inverses = {}, self.inverse_latencies

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import ceil, exp, inf, log, sqrt
+from random import Random
 from statistics import fmean, median, pvariance
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ _LONGEST_MOVE, _LEAST_FIRST_MOVE = 1.4, 1.2
 _NEAR = 1.15
 _FAR = 4.0  # times the limit; a latency beyond says no more than that the rate is too high
 _USUAL_SLOPE, _WEIGHT_OF_USUAL_SLOPE = 3.0, 0.02  # of log latency against log rate
-_FAILING = "check --request, --body and --header, and the server's output"
+_FAILING = "check --request, its bodies and --header, and the server's output"
 
 
 class Step(NamedTuple):
@@ -35,12 +36,20 @@ class Step(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """An offer asks for `requests` requests at random times. Sending stops once a tenth are slower than `limit`."""
+    """An offer asks for `requests` requests at a mean `rate`. Sending stops once a tenth are slower than `limit`."""
 
     rate: float
     requests: int
     limit: float = inf
     percentile: int | None = None  # to show; None for a step that only prepares
+    is_even: bool = False
+
+    def arrivals(self, generator: Random) -> list[float]:
+        """Return the time at which each request is due: evenly spaced, or else at random."""
+        if self.is_even:
+            return [index / self.rate for index in range(self.requests)]
+        # Given their number, Poisson arrivals are uniform.
+        return sorted(generator.random() * self.requests / self.rate for _ in range(self.requests))
 
 
 class Goal(NamedTuple):
@@ -50,6 +59,7 @@ class Goal(NamedTuple):
     seconds: float  # No step starts that would end later, unless there are too few steps.
     most_seconds: float
     percentile: int | None = None  # the first trial chooses it for all
+    is_for_sizing: bool = False  # A sizing also needs the highest throughput, and the latency with no load.
 
 
 class Outcome(NamedTuple):
@@ -59,6 +69,10 @@ class Outcome(NamedTuple):
     requests: int | None = None  # behind that percentile
     interval: tuple[float, float] | None = None
     client_bound: bool = False
+    throughput: float | None = None  # the most answers a second, at any latency
+    unloaded_latency: float | None = None  # of requests that are sent one by one, if no rate held
+    bodies_sent: int = 0
+    bodies_repeated: int = 0
 
 
 Load = Callable[[Offer], Step]
@@ -68,13 +82,22 @@ def measure(load: Load, goal: Goal, workers: int, clock: Callable[[], float]) ->
     began = clock()
     idle = _warm_up(load, workers, clock)
     if goal.limit is not None and idle > goal.limit:
-        return Outcome(1 / idle / _FAR, idle)
+        return Outcome(1 / idle / _FAR, idle, unloaded_latency=idle)
     overload = _overload(load, 1.5 / idle, max(0.5, 5 * idle))
     if goal.limit is None:
         return _throughput(load, goal, overload.served, idle)
+    if goal.is_for_sizing:
+        overload = _overload(load, 1.5 * overload.served, max(goal.seconds / 10, 10 * idle), growth=1.5)
     # Queueing theory's answer for one worker of constant speed is a good place to start.
     rate = overload.served * max(0.45, min(0.85, 1 - 2.5 * idle / goal.limit))
-    return _capacity(load, goal, goal.limit, rate, lambda: clock() - began)
+    outcome = _capacity(load, goal, goal.limit, rate, lambda: clock() - began)
+    if not goal.is_for_sizing:
+        return outcome
+    if outcome.latency:
+        percent = outcome.percentile or 99
+        alone = _one_by_one(load, statistics.requests_for(percent), goal.seconds / 4, clock)
+        outcome = outcome._replace(unloaded_latency=statistics.percentile(sorted(alone), percent))
+    return outcome._replace(throughput=overload.served)
 
 
 def served(rate: float, arrivals: Sequence[float], answers: Sequence[float]) -> float:
@@ -95,20 +118,26 @@ def _require_success(step: Step) -> None:
         raise TrialError(message, _FAILING, step.answer)
 
 
-def _warm_up(load: Load, workers: int, clock: Callable[[], float]) -> float:
-    """Send requests one by one, and return the latency of the idle server."""
-    deadline, latencies = clock() + 10, list[float]()
-    while len(latencies) < 3 or (len(latencies) < 16 + 4 * workers and clock() < deadline):
+def _one_by_one(load: Load, most_requests: int, seconds: float, clock: Callable[[], float]) -> list[float]:
+    """Send at least three requests, each after the answer to the last, and return their latencies."""
+    deadline, latencies = clock() + seconds, list[float]()
+    while len(latencies) < 3 or (len(latencies) < most_requests and clock() < deadline):
         step = load(Offer(inf, 1))
         _require_success(step)
         latencies += step.latencies
+    return latencies
+
+
+def _warm_up(load: Load, workers: int, clock: Callable[[], float]) -> float:
+    """Warm the server up, and return its latency when it is idle."""
+    latencies = _one_by_one(load, 16 + 4 * workers, 10, clock)
     return median(latencies[len(latencies) // 2 :])
 
 
 def _overload(load: Load, rate: float, seconds: float, growth: float = 2.0) -> Step:
-    """Raise the rate until the answers fall behind."""
+    """Raise the rate until the answers fall behind. Even arrivals show the throughput with less noise."""
     while True:
-        step = load(Offer(rate, max(20, ceil(rate * seconds))))
+        step = load(Offer(rate, max(20, ceil(rate * seconds)), is_even=True))
         if not step.served:
             _require_success(step)
         if step.served < _OVERLOADED * rate or step.client_bound:

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from cpulaunch.bench import statistics
 from cpulaunch.bench.load import capacity
+from cpulaunch.bench.load.bodies import Body, Rotation
 from cpulaunch.bench.load.capacity import Goal, Offer, Step
 from cpulaunch.core.http_request import HttpRequest
 from cpulaunch.core.secrets import without_secrets
@@ -40,6 +41,8 @@ class Order(NamedTuple):
     seed: int = 0
     addresses: Sequence[tuple[str, int]] = ()
     workers: int = 1
+    bodies: Sequence[Body] = ()  # in place of the request's own
+    round: int = 0  # The trials of one round get the same arrivals, and the same bodies in the same order.
 
 
 class _Exchange(NamedTuple):
@@ -81,11 +84,21 @@ class Client:
     def __init__(self, order: Order) -> None:
         self._order = order
         self.threads = ThreadPoolExecutor(_MOST_AT_ONCE)
+        self.bodies = Rotation(order.bodies, order.round)
         self._shown = 0
         self._slowest_alone = 0.0
 
-    def _exchange(self, address: tuple[str, int], due: float, timeout: float) -> _Exchange:
-        sent, failure, answer, request = time.monotonic(), "", b"", self._order.request
+    def _next_request(self) -> HttpRequest:
+        request = self._order.request
+        if not self._order.bodies:
+            return request
+        body = self.bodies.take()
+        return request._replace(
+            body=body.content, headers={"Content-Type": body.content_type.encode(), **request.headers}
+        )
+
+    def _exchange(self, request: HttpRequest, address: tuple[str, int], due: float, timeout: float) -> _Exchange:
+        sent, failure, answer = time.monotonic(), "", b""
         connection = (http.client.HTTPConnection if address[1] else _UnixConnection)(*address, timeout=timeout)
         connection.response_class = _FinalResponse
         try:
@@ -104,20 +117,18 @@ class Client:
 
     def offer(self, offer: Offer) -> Step:
         # Arms in one round get the same arrivals, so that luck in those cancels.
-        generator = random.Random(f"{self._order.seed} {self._shown} {offer.percentile}")
+        generator = random.Random(f"{self._order.seed} {self._order.round} {self._shown} {offer.percentile}")
         timeout = (
             _FIRST_TIMEOUT if offer.requests == 1 else _TIMEOUT + 5 * (self._order.goal.limit or self._slowest_alone)
         )
-        # Given their number, Poisson arrivals are uniform.
-        offsets = sorted(generator.random() * offer.requests / offer.rate for _ in range(offer.requests))
+        offsets = offer.arrivals(generator)
         began, cpu_before = time.monotonic(), time.process_time()
         sent: list[Future[_Exchange]] = []
         judged = missed = 0
         for offset in offsets:
             time.sleep(max(0.0, began + offset - time.monotonic()))
-            sent.append(
-                self.threads.submit(self._exchange, generator.choice(self._order.addresses), began + offset, timeout)
-            )
+            address = generator.choice(self._order.addresses)
+            sent.append(self.threads.submit(self._exchange, self._next_request(), address, began + offset, timeout))
             while offsets[judged] + offer.limit < offset:
                 missed += not sent[judged].done() or sent[judged].result().latency > offer.limit
                 judged += 1
@@ -159,7 +170,9 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     threading.stack_size(512 << 10)
+    client = Client(order)
     try:
-        _print("outcome", capacity.measure(Client(order).offer, order.goal, order.workers, time.monotonic))
+        outcome = capacity.measure(client.offer, order.goal, order.workers, time.monotonic)
+        _print("outcome", outcome._replace(bodies_sent=client.bodies.sent, bodies_repeated=client.bodies.repeated))
     except TrialError as error:
         _print("error", [error.message, error.hint, error.output])

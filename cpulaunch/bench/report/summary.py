@@ -210,7 +210,7 @@ def capacity_verdict(results: Results) -> str | None:
 
 def verdict(results: Results) -> str:
     withheld = (doubts.BUSY, doubts.FEW_REQUESTS) if results.max_latency else (doubts.BUSY,)
-    if reasons := [note for note in results.notes if note.code in withheld]:
+    if reasons := [note for note in results.caveats() if note.code in withheld]:
         return f"no verdict: {reasons[0].message}"
     scores = results.contenders
     winner = results.winner

@@ -221,6 +221,10 @@ class _Trial:
             capacity=(0.0 if outcome.latency else outcome.rate) if has_limit else None,
             capacity_interval=outcome.interval,
             steps=tuple(steps),
+            throughput=outcome.throughput,
+            unloaded_latency=outcome.unloaded_latency and 1000 * outcome.unloaded_latency,
+            bodies_sent=outcome.bodies_sent,
+            bodies_repeated=outcome.bodies_repeated,
         )
 
     def _has_ended(self, client: Child) -> bool:

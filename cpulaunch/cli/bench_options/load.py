@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from cpulaunch.bench.load import bodies
 from cpulaunch.bench.measure import MILLISECONDS, Measure
 from cpulaunch.cli import types
 from cpulaunch.cli.base import Option, Values, flag_of
@@ -30,6 +32,7 @@ def options() -> list[Option]:
     return [
         option("--request", "Measure this request, sent at random times.", "'METHOD PATH'", type=request),
         option("--body", "Send this file with it.", "FILE", type=types.PATH),
+        option("--bodies", "Send another line, or file, with each request.", "FILE|FOLDER", type=types.PATH),
         option("--header", "Send this header with it. Repeatable.", "'NAME: VALUE'", type=header, multiple=True),
         option("--max-latency", "Find the highest rate with this p99, or limit --latency.", "TIME", type=time),
     ]
@@ -47,10 +50,22 @@ def read_request(values: Values) -> HttpRequest | None:
     return request
 
 
-def measure_of(request: HttpRequest, values: Values) -> Measure:
+def read_bodies(values: Values) -> Sequence[bodies.Body]:
+    if values["bodies"] is None:
+        return ()
+    if values["request"] is None:
+        raise UsageError("--bodies belongs to a request", "add one, like --request 'POST /embed'")
+    if values["body"] is not None:
+        raise UsageError("--body conflicts with --bodies", "give one of the two")
+    return bodies.read(values["bodies"])
+
+
+def measure_of(request: HttpRequest, sample: Sequence[bodies.Body], values: Values) -> Measure:
+    checksum = None if request.body is None else hashlib.sha256(request.body).hexdigest()
     return Measure(
         request=values["request"],
         headers=tuple(name for name, _ in values["header"]),
-        body_sha256=None if request.body is None else hashlib.sha256(request.body).hexdigest(),
+        body_sha256=bodies.checksum(sample) if sample else checksum,
+        bodies=len(sample),
         finds_capacity=values["max_latency"] is not None,
     )

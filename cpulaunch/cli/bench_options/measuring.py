@@ -13,7 +13,6 @@ from typing import Any
 
 import click
 
-from cpulaunch.bench import doubts
 from cpulaunch.bench.load.capacity import Goal
 from cpulaunch.bench.load.http_load import Order
 from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_unit, require_units_or_none
@@ -105,7 +104,8 @@ class Session:
             raise UsageError("two reports would be written to the same file", "give each its own")
         request, limit, listen = load.read_request(values), values["max_latency"], settings.serving.listen
         has_port = not listen.path if listen else settings.serving.base_port is not None
-        self.measure = load.measure_of(request, values) if request else _read_measure(values, has_port)
+        bodies = load.read_bodies(values)
+        self.measure = load.measure_of(request, bodies, values) if request else _read_measure(values, has_port)
         self.warmup: int = int(not request) if values["warmup"] is None else values["warmup"]
         # A budget holds about a dozen trials, and at least a few.
         most_seconds = min(values["timeout"] / 2, budget / 4)
@@ -119,7 +119,7 @@ class Session:
             reserved,
             limit is not None,
             listen and listen.port,
-            request and Order(request, goal, random.getrandbits(32)),
+            request and Order(request, goal, random.getrandbits(32), bodies=bodies),
             self._show_step,
         )
         self._launches = maker.launches
@@ -146,11 +146,10 @@ class Session:
     def trial(self, arm: Arm, remark: str = "") -> Sample:
         setup, results = self._setup, self.results
         if order := setup.order:
-            # The arms of a round share their arrivals.
             rounds = results.samples[arm.name] if arm.name in results.samples else results.explored.get(arm.name, ())
-            seed = order.seed + 2 * len(rounds) + (arm.name in results.samples)
+            number = 2 * len(rounds) + (arm.name in results.samples)
             goal = order.goal._replace(percentile=self.percentile)
-            setup = setup._replace(order=order._replace(seed=seed, goal=goal))
+            setup = setup._replace(order=order._replace(round=number, goal=goal))
         sample = run_trial(setup, arm, self._launches[arm.name])
         self.percentile = self.percentile or (int(sample.percentile) if sample.percentile else None)
         require_one_unit(one.unit for one in (sample, *results.every_sample))
@@ -204,9 +203,10 @@ class Session:
         except KeyboardInterrupt as interruption:
             status = 128 + (interruption.args[0] if interruption.args else signal.SIGINT)
         except TrialError:
+            self.results.notes += self.results.caveats()
             self._write_reports()
             raise
-        self.results.notes += doubts.notes(self.results.every_arm, self.results.machine["allowed_cpus"])
+        self.results.notes += self.results.caveats()
         conclude()
         try:
             if self.results.scores or self.results.explored:

@@ -44,7 +44,7 @@ class Queue(NamedTuple):
         dice, clock = random.Random(seed), [0.0]
 
         def load(offer):
-            arrivals = sorted(dice.random() * offer.requests / offer.rate for _ in range(offer.requests))
+            arrivals = offer.arrivals(dice)
             latencies = list(self.answers(arrivals, dice))
             ends = sorted(due + latency for due, latency in zip(arrivals, latencies, strict=True) if latency < inf)
             clock[0] += ends[-1]
