@@ -39,7 +39,8 @@ def mocks() -> None:
         options = "-n", workers, "--arms", "pinned", "--rounds", 1, "--request", "GET /", "--max-latency", f"{limit}s"
         server = sys.executable, ROOT / "tests/support/queue_server.py", 0, seconds
         found = measured("bench", free_ports(), *options, "--", *server, quiet=True)
-        truth, (low, high) = Queue(seconds, workers).capacity(limit, 200_000), found["capacity_interval"]
+        queue = Queue(seconds, workers, picks_least_busy=True)
+        truth, (low, high) = queue.capacity(limit, 200_000), found["capacity_interval"]
         figures = f"{found['capacity']:.1f} ({low:.1f}-{high:.1f}), simulated {truth:.1f}"
         print(
             f"{workers} x {seconds:g} s, p99 {limit:g} s: {figures}, ratio {found['capacity'] / truth:.2f}", flush=True

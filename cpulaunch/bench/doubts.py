@@ -9,6 +9,7 @@ from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.core.model import Note, counted
 
 BUSY, FEW_REQUESTS, CLIENT_BOUND = "busy-machine", "few-requests", "client-bound"
+LOWER_PERCENTILE, REPEATED_BODIES = "lower-percentile", "repeated-bodies"
 BLOCKING_CODES = BUSY, FEW_REQUESTS, CLIENT_BOUND
 _DISTURBED, _BUSY = 1, 3  # other runnable tasks for each CPU
 
@@ -37,13 +38,9 @@ def notes(arms: Sequence[Sequence[Sample]], cpus: int) -> Iterator[Note]:
         message = "the built-in client is itself the bottleneck, so the server may bear more"
         yield Note(CLIENT_BOUND, message, "use --reserve-cores 1, or a faster --client such as wrk2", warning=True)
     if lower := [sample.percentile for sample in samples if sample.steps and (sample.percentile or 99) < 99]:
-        message = (
-            f"a p99 needs {statistics.requests_for(99)} requests at each rate, so there was time only for p{lower[0]}"
-        )
+        message = f"there was time only for p{lower[0]}, as a p99 needs {statistics.requests_for(99)} requests a rate"
         factor = ceil(statistics.requests_for(99) / statistics.requests_for(lower[0] or 99))
-        yield Note(
-            "lower-percentile", message, f"allow {factor} times the --budget, or in bench the --timeout", warning=True
-        )
+        yield Note(LOWER_PERCENTILE, message, f"allow {factor} times the --timeout", warning=True)
     if failed := sum(step["failed"] for sample in samples for step in sample.steps):
         yield Note("overload", f"{counted(failed, 'request')} failed at rates above the capacity")
     if any(sample.socket_errors for sample in samples):
@@ -63,4 +60,4 @@ def body_notes(measure: Measure, samples: Sequence[Sample]) -> Iterator[Note]:
             message += f", since a trial used up all {measure.bodies:,}, so a cache would inflate this result"
             yield Note("bodies-used-up", message, f"give --bodies at least {most:,}", warning=True)
         else:
-            yield Note("repeated-bodies", message)
+            yield Note(REPEATED_BODIES, message)

@@ -15,6 +15,7 @@ from cpulaunch.bench.statistics import Ratio
 from cpulaunch.core.model import Note
 
 SCHEMA = 2
+NO_SIZING = "no-sizing"  # the code of the note that says why `tune --rate` has no answer
 
 
 class Arm(NamedTuple):
@@ -55,6 +56,20 @@ class Comparison(NamedTuple):
 
     def document(self) -> dict[str, Any]:
         return self._asdict() | {"change": _bounds(self.now_over_then)}
+
+
+class Sizing(NamedTuple):
+    """A sizing says what it takes to hold the rate of `tune --rate`."""
+
+    cores: int
+    workers: int
+    threads: int  # of each worker
+    memory_bytes: int
+    measured: bool  # False for an estimate
+    cores_range: tuple[int, int]
+    basis: str  # the arm that was measured
+    shares_requests: bool  # whether an estimate assumes that a request can go to any worker
+    resources: Mapping[str, str]  # for Kubernetes
 
 
 Samples = dict[str, list[Sample]]
@@ -103,6 +118,8 @@ class Results:
     older_commit: str | None = None
     older_arms: dict[str, str] = field(default_factory=dict)  # each arm's counterpart in the older version
     max_regression: float | None = None  # None without a gate
+    rate: float | None = None  # of --rate
+    sizing: Sizing | None = None
 
     @property
     def regressed(self) -> bool:
@@ -115,6 +132,17 @@ class Results:
     @property
     def every_sample(self) -> list[Sample]:
         return [sample for samples in self.every_arm for sample in samples]
+
+    def samples_of(self, name: str) -> list[Sample]:
+        """Return the samples behind an arm's figure: those of its rounds, or if it had none, of `tune`'s search."""
+        return self.samples.get(name) or self.explored.get(name, [])
+
+    @property
+    def percentile(self) -> float | None:
+        return next((sample.percentile for sample in self.every_sample if sample.percentile), None)
+
+    def unloaded_latency(self, name: str) -> float | None:
+        return mean_of_known(sample.unloaded_latency for sample in self.samples_of(name))
 
     @property
     def is_busy(self) -> bool:
@@ -180,7 +208,7 @@ class Results:
 
     def capacity(self, name: str) -> tuple[float | None, tuple[float, float] | None]:
         """Return an arm's capacity and its 95% interval: from three rounds or more, and else from their steps."""
-        samples = self.samples.get(name) or self.explored.get(name)
+        samples = self.samples_of(name)
         if not (samples and self.measure.finds_capacity):
             return None, None
         value, values = self.value(samples), [sample.value for sample in samples if not sample.over_limit]
@@ -251,6 +279,8 @@ class Results:
             "regressed": self.regressed,
             "history": [night.document() for night in self.history],
             "max_latency": self.max_latency,
+            "rate": self.rate,
+            "sizing": self.sizing and self.sizing._asdict(),
             "launch_command": self.launch_command,
             "notes": [note._asdict() for note in self.notes],
         }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cpulaunch.bench import statistics
 from cpulaunch.errors import TrialError
 
+TRIAL_SECONDS = 45.0  # of a search for the capacity, unless it is precise sooner or the budget is short
 _FEWEST_STEPS, _MOST_STEPS = 3, 16
 _PRECISE_AFTER, _PRECISE = 5, 1.05
 _LIMITS_IN_A_STEP = 30  # A queue takes about this long to fill to its usual length.

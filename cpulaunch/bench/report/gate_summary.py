@@ -2,7 +2,7 @@
 
 from cpulaunch.bench import history
 from cpulaunch.bench.history import Night
-from cpulaunch.bench.report import summary
+from cpulaunch.bench.report import summary, tuning
 from cpulaunch.bench.report.summary import Table
 from cpulaunch.bench.results import Comparison, Results
 from cpulaunch.core.model import counted
@@ -12,6 +12,8 @@ _BAR_WIDTH = 10
 
 def headlines(results: Results) -> list[str]:
     """Return the verdicts: which launch wins, and whether the gate is passed."""
+    if results.verb == "tune":
+        return tuning.answer(results)
     lines = []
     if not results.older_arms:  # With two versions, the gate's verdict already says which is faster.
         lines.append(summary.verdict(results))

@@ -3,7 +3,7 @@
 import html
 import re
 
-from cpulaunch.bench.report import gate_summary, summary
+from cpulaunch.bench.report import gate_summary, summary, tuning
 from cpulaunch.bench.results import Results
 from cpulaunch.console import printable
 
@@ -36,18 +36,20 @@ def _history(results: Results) -> list[str]:
 
 
 def render(results: Results) -> str:
+    is_tune = results.verb == "tune"
     blocks = [
         f"### cpulaunch {results.verb}",
         *map(_code_block, summary.commands(results)),
         *(f"**{_text(verdict)}**" for verdict in gate_summary.headlines(results)),
-        _table(summary.comparison_table(results)),
+        _table(tuning.layout_table(results) if is_tune else summary.comparison_table(results)),
         _table(gate_summary.table(results)),
         f"Machine: {_text(summary.heading(results))}.",
-        _table(summary.search_table(results)),
-        _table(summary.rate_table(results)),
+        "" if is_tune else _table(summary.rate_table(results)),
         "\n".join(f"- {_text(line)}" for line in summary.remarks(results)),
         *_history(results),
     ]
+    if resources := tuning.resources(results):
+        blocks.append("\n".join(["```yaml", *resources, "```"]))
     if results.launch_command:
         blocks.append(_code_block(results.launch_command))
     return "\n\n".join(block for block in blocks if block) + "\n"

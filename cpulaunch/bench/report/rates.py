@@ -17,8 +17,7 @@ class Point(NamedTuple):
 
 
 def percentile(results: Results) -> str:
-    known = [sample.percentile for sample in results.every_sample if sample.percentile]
-    return f"p{known[0]:g}" if known else "latency"
+    return f"p{results.percentile:g}" if results.percentile else "latency"
 
 
 def _points(samples: list[Sample]) -> list[Point]:

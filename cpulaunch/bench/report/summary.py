@@ -8,10 +8,10 @@ from typing import NamedTuple
 from cpulaunch.bench import doubts, statistics
 from cpulaunch.bench.measure import Measure, Sample
 from cpulaunch.bench.report import rates
-from cpulaunch.bench.results import Results, mean_latency, mean_of_known, mean_score, mean_value
+from cpulaunch.bench.results import NO_SIZING, Results, mean_latency, mean_of_known, mean_score, mean_value
 from cpulaunch.bench.statistics import Ratio
 from cpulaunch.console import labelled
-from cpulaunch.core.model import counted
+from cpulaunch.core.model import Note, counted
 
 _LIMIT_WIDTH = 20
 _WIDE_LEAD = 1.1
@@ -55,7 +55,7 @@ def value_unit(results: Results) -> str:
     return next((sample.unit for sample in results.every_sample if sample.unit), results.measure.unit)
 
 
-def _titles(results: Results) -> tuple[str, str]:
+def titles(results: Results) -> tuple[str, str]:
     """Return the headers of the measure and of the latency."""
     measure = results.measure
     latency = rates.percentile(results) if measure.request else "latency"
@@ -70,7 +70,7 @@ def _speed_cells(ratio: Ratio, is_reference: bool) -> list[str]:
     return [f"{ratio.value:.2f}x", "reference" if is_reference else interval(ratio)]
 
 
-def _limit_cell(results: Results, samples: list[Sample]) -> str:
+def limit_cell(results: Results, samples: list[Sample]) -> str:
     if results.meets_latency(samples):
         return "-"
     return "over the limit" if results.is_over_limit(samples) else "too few requests"
@@ -80,7 +80,7 @@ def _mebibytes(size: int) -> str:
     return f"{max(1, size / 2**20):,.0f} MiB" if size else "-"
 
 
-def _memory_cells(samples: list[Sample]) -> list[str]:
+def memory_cells(samples: list[Sample]) -> list[str]:
     resident = max(sample.peak_memory_bytes for sample in samples)
     proportional = max(sample.peak_pss_bytes or 0 for sample in samples)
     return [_mebibytes(resident), _mebibytes(proportional)]
@@ -96,7 +96,7 @@ def heading(results: Results) -> str:
     machine = results.machine
     quota = f", quota {machine['quota']:g}" if machine["quota"] else ""
     whole_rounds = min((len(scores) for scores in results.scores.values()), default=0)
-    rounds = counted(whole_rounds, "round")
+    rounds = counted(len(results.every_sample), "trial") if results.explored else counted(whole_rounds, "round")
     return f"{machine['brand']}, {counted(machine['allowed_cpus'], 'CPU')}{quota}; {rounds}"
 
 
@@ -120,7 +120,7 @@ def axis_title(results: Results) -> str:
 
 def comparison_table(results: Results) -> Table:
     """Return a table with one row for each arm. Columns that would be empty are left out."""
-    value_title, latency_title = _titles(results)
+    value_title, latency_title = titles(results)
     speed_columns = "arm", value_title, "speed", "95% interval", latency_title, "limit"
     rows = [[*speed_columns, "CPU s", "memory", "PSS", "switches", "throttled"]]
     for index, (name, ratio) in enumerate(results.ratios().items()):
@@ -132,17 +132,17 @@ def comparison_table(results: Results) -> Table:
                 figure(results.value(samples)),
                 *_speed_cells(ratio, is_reference=index == 0),
                 figure(mean_latency(samples)),
-                _limit_cell(results, samples),
+                limit_cell(results, samples),
                 f"{median(sample.cpu_seconds for sample in samples):.1f}",
-                *_memory_cells(samples),
+                *memory_cells(samples),
                 f"{median(sample.involuntary_switches for sample in samples):,.0f}",
                 f"{throttled:.2f} s" if throttled else "-",
             ]
         )
-    return _without_empty_columns(rows)
+    return without_empty_columns(rows)
 
 
-def _without_empty_columns(rows: Table) -> Table:
+def without_empty_columns(rows: Table) -> Table:
     """Drop the columns that hold only dashes, except the first. Return no rows if there is only a header."""
     header, *body = rows
     if not body:
@@ -153,12 +153,12 @@ def _without_empty_columns(rows: Table) -> Table:
 
 def points(results: Results) -> list[Point]:
     """List the search's candidates, fastest first."""
-    speeds = {name: mean_score(samples) for name, samples in results.explored.items()}
+    speeds = {name: mean_score(results.samples_of(name)) for name in results.explored}
     found: list[Point] = []
     for name in sorted(speeds, key=lambda name: speeds[name], reverse=True):
-        latency = _latency(results.measure, results.explored[name])
+        latency = _latency(results.measure, results.samples_of(name))
         unbeaten = latency is not None and all(latency < (faster.latency or inf) for faster in found)
-        value = results.value(results.explored[name])
+        value = results.value(results.samples_of(name))
         found.append(Point(name, value and speeds[name] / max(speeds.values()), latency, unbeaten, value))
     return found
 
@@ -174,17 +174,6 @@ def _latency(measure: Measure, samples: list[Sample]) -> float | None:
     return mean_of_known(sample.wall_seconds for sample in samples)
 
 
-def search_table(results: Results) -> Table:
-    value_title, latency_title = _titles(results)
-    rows = [["workers x threads", "trials", value_title, "of the best", latency_title, "memory", "PSS", "trade-off"]]
-    for point in points(results):
-        samples = results.explored[point.name]
-        trade_off = "unbeaten" if point.unbeaten and results.meets_latency(samples) else _limit_cell(results, samples)
-        figures = figure(point.value), f"{point.speed:.0%}", figure(point.latency), *_memory_cells(samples)
-        rows.append([point.name, str(len(samples)), *figures, trade_off])
-    return _without_empty_columns(rows)
-
-
 def rate_table(results: Results) -> Table:
     """Return a table of latency against rate, for the arm whose capacity is reported."""
     points, limit = rates.curves(results).get(results.chosen), results.max_latency or 1.0
@@ -195,7 +184,7 @@ def rate_table(results: Results) -> Table:
         if f"p{point.percentile}" != rates.percentile(results):  # A step ends early once it is clearly over.
             latency += f" (p{point.percentile})"
         rows.append([figure(point.rate), f"{point.requests:,}", latency, f"{bar[:_LIMIT_WIDTH]}|{bar[_LIMIT_WIDTH:]}"])
-    return _without_empty_columns(rows)
+    return without_empty_columns(rows)
 
 
 def capacity_verdict(results: Results) -> str | None:
@@ -240,7 +229,7 @@ def _verdict_without_rivals(results: Results) -> str:
     measured = results.scores or results.explored
     if len(measured) == 1:
         [name] = measured
-        samples = results.samples.get(name) or results.explored[name]
+        samples = results.samples_of(name)
         if results.meets_latency(samples):
             return capacity_verdict(results) or f"{name}: {with_unit(mean_value(samples), value_unit(results))}"
     if results.scores or len(measured) == 1:
@@ -248,8 +237,21 @@ def _verdict_without_rivals(results: Results) -> str:
     return "no clear winner: the candidates did not meet in fresh rounds"
 
 
-def remarks(results: Results) -> list[str]:
+def remarks(results: Results, verbose: bool = True) -> list[str]:
+    """Return a line for each remark. Unless `verbose`, leave out the notes that ask nothing of the user."""
     lines = [f"left out: {name} ({reason})" for name, reason in results.left_out.items()]
     if not results.complete:
         lines.append("incomplete: the run ended early, and this is what it had measured")
-    return lines + [labelled(note) for note in results.notes]
+    by_remedy: dict[str, list[Note]] = {}
+    for note in results.notes:
+        if note.code != NO_SIZING and (verbose or note.warning or note.hint or note.code == doubts.REPEATED_BODIES):
+            by_remedy.setdefault(note.hint or note.message, []).append(note)
+    for notes in by_remedy.values():  # Notes with the same remedy share a line.
+        message = "; ".join(note.message for note in notes)
+        lines.append(labelled(notes[0]._replace(message=message, warning=any(note.warning for note in notes))))
+    return lines
+
+
+def last_outputs(results: Results) -> list[str]:
+    """Return the last line of each candidate that failed. It may hold a secret, so only the terminal shows it."""
+    return [f"last output of {name}: {line}" for name, line in results.last_output.items() if line]

@@ -1,1 +1,3 @@
-"""This package finds the fastest launch for `tune`. Start with `search.py`; `space.py` lists the candidates."""
+"""This package chooses a launch for `tune`. Start with `search.py`, which finds the fastest, or with `rate_search.py`,
+which finds the smallest that holds a rate.
+"""

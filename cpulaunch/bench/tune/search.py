@@ -1,24 +1,21 @@
 """Search for the fastest launch: compare layouts, then libraries on the best layout, then confirm in new rounds."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import ceil, inf
 from typing import NamedTuple
 
 from cpulaunch.bench import statistics
 from cpulaunch.bench.measure import Sample
 from cpulaunch.bench.results import Arm, Results, mean_latency, mean_score
-from cpulaunch.bench.rounds import Trial, run_round
+from cpulaunch.bench.tune.budget import MORE_TIME
 from cpulaunch.bench.tune.space import Choice, is_tried_first
+from cpulaunch.bench.tune.trials import Trials
 from cpulaunch.core.model import Note, counted
-from cpulaunch.errors import TrialError
 
 _SURVIVING_FRACTION = 1 / 4
 _DROP_BELOW = 0.75  # of the leader's score
 _CLOSE = 0.95  # of the leader's score
 _FEWEST_ROUNDS = 2
-_FAILURES_BEFORE_GIVING_UP = 3
-_MORE_TIME = "raise --budget"
 
 
 class _Merit(NamedTuple):
@@ -29,85 +26,52 @@ class _Merit(NamedTuple):
 
 
 class Search:
-    """A search fills in `results`. The trial and the clock are passed in, so that tests can simulate a machine."""
+    """A search fills in the results of its `trials`."""
 
     def __init__(
         self,
-        results: Results,
-        make_arm: Callable[[Choice], Arm],
-        trial: Trial,
-        clock: Callable[[], float],
-        budget: float,
+        trials: Trials,
         rounds: int,
-        on_sample: Callable[[], None] = lambda: None,
         mirrored: Callable[[Choice, Sample], Choice | None] = lambda choice, sample: None,
     ) -> None:
-        self._mirrored = mirrored
-        self._results = results
-        self._make_arm = make_arm
-        self._trial = trial
-        self._on_sample = on_sample
-        self._clock = clock
-        self._budget = budget
-        self._deadline = clock() + budget
+        self._trials = trials
+        self._results = trials.results
         self._rounds = rounds
-        self._durations: list[float] = []
+        self._mirrored = mirrored
         self._untried = 0
-        self._last_tried = ""
-        self._failures = 0
-        self._most_workers = inf
-        self._last_failure = TrialError("no candidate was tried", _MORE_TIME)
 
     def run(self, layouts: Sequence[Choice], libraries: Sequence[Choice], warmup: int) -> None:
-        for _ in range(warmup):
-            with suppress(TrialError):  # The search will meet the failure again, and report it.
-                self._timed(self._arm(layouts[0]))
+        self._trials.warm_up(layouts[0], warmup)
         ranked = self._race(layouts, lambda choice: self._may_try_layout(choice.name not in self._results.explored))
         best, untried_layouts = ranked[0], self._untried
         variants = [Choice(f"{best.name} {one.name}", best.options + one.options) for one in libraries]
         urgent = {variant for variant, one in zip(variants, libraries, strict=True) if is_tried_first(one)}
         leader = self._race([best, *variants], lambda choice: self._may_try_variant(choice, choice in urgent))[0]
-        finalists = dict.fromkeys([leader, *ranked[:2]])
-        arms = [self._arm(choice) for choice in reversed(finalists)]
-        self._confirm(self._with_simpler_rival(arms))
+        # With enough time, a race tries about half of its choices a second time, and three finalists get every round.
+        self._trials.wanted = warmup + ceil(1.5 * (len(layouts) + len(libraries))) + 1 + 3 * self._rounds
         if untried_layouts:
-            message = f"the budget ran out with {counted(untried_layouts, 'layout')} of workers and threads untried"
-            self._results.notes.append(Note("budget", message, _MORE_TIME, warning=True))
+            message = f"there was no time for {counted(untried_layouts, 'layout')} of workers and threads"
+            self._results.notes.append(Note("budget", message, MORE_TIME, warning=True))
         elif self._untried:
-            message = f"there was no time left for {counted(self._untried, 'choice')} of allocator or the like"
-            self._results.notes.append(Note("budget", message, _MORE_TIME))
-
-    def _arm(self, choice: Choice) -> Arm:
-        if choice.name not in self._results.arms:
-            self._results.arms[choice.name] = self._make_arm(choice)
-        return self._results.arms[choice.name]
-
-    def _timed(self, arm: Arm) -> Sample:
-        self._last_tried = arm.name
-        began = self._clock()
-        try:
-            return self._trial(arm)
-        finally:
-            self._durations.append(self._clock() - began)
-
-    def _has_time_for(self, trials: int, spare: float = 0.0) -> bool:
-        each = sum(self._durations) / max(1, len(self._durations))
-        return self._clock() + max(self._durations, default=0) + (trials - 1) * each <= self._deadline - spare
+            message = f"there was no time for {counted(self._untried, 'choice')} of allocator or the like"
+            self._results.notes.append(Note("budget", message, MORE_TIME))
+        finalists = dict.fromkeys([leader, *ranked[:2]])
+        self._confirm(self._with_simpler_rival([self._trials.arm(choice) for choice in reversed(finalists)]))
 
     def _may_try_layout(self, is_first_trial: bool) -> bool:
         """Return whether one more trial leaves time to confirm two finalists, if need be in fewer rounds."""
-        if not self._results.explored or self._has_time_for(1 + 2 * self._rounds):
+        if not self._results.explored or self._trials.have_time_for(1 + 2 * self._rounds):
             return True
         if is_first_trial and len(self._results.explored) == 1:
-            return self._has_time_for(1)  # There is no winner to confirm yet.
-        return self._has_time_for(1, spare=self._budget * (1 / 3 if is_first_trial else 2 / 3)) and self._has_time_for(
-            1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
-        )
+            return self._trials.have_time_for(1)  # There is no winner to confirm yet.
+        spare = self._trials.budget * (1 / 3 if is_first_trial else 2 / 3)
+        fewest_trials = 1 + 2 * min(self._rounds, _FEWEST_ROUNDS)
+        return self._trials.have_time_for(1, spare) and self._trials.have_time_for(fewest_trials)
 
     def _may_try_variant(self, choice: Choice, is_urgent: bool) -> bool:
         """Return whether one more trial leaves three finalists their rounds. An urgent first trial may cut those."""
         cuts_rounds = is_urgent and choice.name not in self._results.explored
-        return self._has_time_for(1 + 3 * (min(self._rounds, _FEWEST_ROUNDS) if cuts_rounds else self._rounds))
+        return self._trials.have_time_for(1 + 3 * (min(self._rounds, _FEWEST_ROUNDS) if cuts_rounds else self._rounds))
 
     def _race(self, choices: Sequence[Choice], may_try: Callable[[Choice], bool]) -> list[Choice]:
         """Try each choice once, then keep retrying the best quarter. Return the last few, best first."""
@@ -119,16 +83,17 @@ class Search:
                 if len(explored.get(choice.name, ())) >= laps:
                     continue
                 if choice.name not in explored and self._is_too_large(choice):
-                    self._results.left_out[choice.name] = f"at most {self._most_workers} of its workers fit in memory"
+                    most = self._trials.most_workers
+                    self._results.left_out[choice.name] = f"at most {most} of its workers fit in memory"
                 elif may_try(choice):
-                    sample = self._explore(choice)
+                    sample = self._trials.explore(choice)
                     if laps == 1 and sample and (twin := self._mirrored(choice, sample)):
                         racing.insert(racing.index(choice) + 1, twin)
                 elif choice.name not in explored:
                     self._untried += 1
             ranked = sorted((choice for choice in racing if choice.name in explored), key=self._merit, reverse=True)
             if not ranked:
-                raise self._last_failure
+                raise self._trials.last_failure
             lead = self._merit(ranked[0])
             drop_below = _Merit(lead.meets_latency, lead.score * _DROP_BELOW)
             close = [choice for choice in ranked if self._merit(choice) >= drop_below]
@@ -139,8 +104,8 @@ class Search:
             laps += 1
 
     def _is_too_large(self, choice: Choice) -> bool:
-        may_be_too_large = self._most_workers < inf and choice.name not in self._results.left_out
-        return may_be_too_large and self._arm(choice).jobs > self._most_workers
+        may_be_too_large = self._trials.most_workers < inf and choice.name not in self._results.left_out
+        return may_be_too_large and self._trials.arm(choice).jobs > self._trials.most_workers
 
     def _merit(self, choice: Choice) -> _Merit:
         samples = self._results.explored[choice.name]
@@ -149,30 +114,6 @@ class Search:
         latency = mean_latency(samples) or inf  # It has timed out.
         return _Merit(meets_latency=False, score=1 / latency)
 
-    def _explore(self, choice: Choice) -> Sample | None:
-        try:
-            sample = self._timed(self._arm(choice))
-        except TrialError as error:
-            self._drop(choice.name, error)
-            return None
-        self._results.explored.setdefault(choice.name, []).append(sample)
-        self._on_sample()
-        return sample
-
-    def _drop(self, name: str, error: TrialError) -> None:
-        """Leave out a candidate that failed. Raise the error if several have failed and none has worked."""
-        self._last_failure = error
-        results = self._results
-        results.explored.pop(name, None)
-        results.samples.pop(name, None)
-        results.left_out[name] = error.message.partition(": ")[2]  # without the arm's name
-        results.last_output[name] = error.output.strip().rpartition("\n")[2][:200]
-        if error.fits and "--memory-allocator" not in results.arms[name].options:  # That changes a worker's size.
-            self._most_workers = min(self._most_workers, error.fits)
-        self._failures += not error.fits
-        if not results.explored and self._failures >= _FAILURES_BEFORE_GIVING_UP:
-            raise error
-
     def _with_simpler_rival(self, finalists: list[Arm]) -> list[Arm]:
         """Return the finalists, plus a simpler launch that lost by so little that it may have been luck."""
         results = self._results
@@ -180,25 +121,22 @@ class Search:
         within = {name: samples for name, samples in results.explored.items() if results.meets_latency(samples)}
         close = [results.arms[name] for name, samples in within.items() if mean_score(samples) >= lead * _CLOSE]
         simplest = min([*finalists, *close], key=_complexity)
-        if simplest in finalists or not self._has_time_for((len(finalists) + 1) * _FEWEST_ROUNDS):
+        if simplest in finalists or not self._trials.have_time_for((len(finalists) + 1) * _FEWEST_ROUNDS):
             return finalists
         return [simplest, *finalists]
 
     def _confirm(self, arms: list[Arm]) -> None:
         """Run the finalists in new rounds. Only these decide, because the search favours lucky samples."""
         done = 0
-        while arms and done < self._rounds and self._has_time_for(len(arms)):
-            try:
-                run_round(arms, done, self._timed, self._results.samples, self._on_sample)
-                done += 1
-            except TrialError as error:
-                self._drop(self._last_tried, error)
-                arms = [arm for arm in arms if arm.name != self._last_tried]
+        while arms and done < self._rounds and self._trials.have_time_for(len(arms)):
+            remaining = self._trials.run_round(arms, done)
+            done += len(remaining) == len(arms)
+            arms = remaining
         if not arms:
-            raise self._last_failure
+            raise self._trials.last_failure
         if done < min(_FEWEST_ROUNDS, self._rounds):
-            message = "the budget left no time to confirm the result"
-            self._results.notes.append(Note("unconfirmed", message, _MORE_TIME, warning=True))
+            message = "there was no time to confirm the result"
+            self._results.notes.append(Note("unconfirmed", message, MORE_TIME, warning=True))
 
 
 def _complexity(arm: Arm) -> tuple[int, int]:

@@ -33,8 +33,7 @@ def layouts(machine: Machine, request: Request) -> list[Choice]:
             plan = allocate(machine, candidate)
         except UsageError:
             continue
-        overloaded = any(note.code in _OVERLOADED for note in plan.notes)
-        if not found or not overloaded:
+        if not found or not is_overloaded(plan):
             found.setdefault(plan.workers, _choice(request, candidate, plan))
     named: dict[str, Choice] = {}
     for choice in found.values():
@@ -42,6 +41,10 @@ def layouts(machine: Machine, request: Request) -> list[Choice]:
     first, *rest = _coarse_to_fine(list(named.values()))
     most = found[max(found, key=lambda workers: ("+" not in found[workers].name, len(workers)))]
     return [first, *sorted(rest, key=lambda choice: choice != most)]
+
+
+def is_overloaded(plan: Plan) -> bool:
+    return any(note.code in _OVERLOADED for note in plan.notes)
 
 
 def _coarse_to_fine(choices: list[Choice]) -> list[Choice]:

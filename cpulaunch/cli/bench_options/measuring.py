@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from cpulaunch.bench.load.capacity import Goal
+from cpulaunch.bench.load.capacity import TRIAL_SECONDS, Goal
 from cpulaunch.bench.load.http_load import Order
 from cpulaunch.bench.measure import Measure, Sample, check_pattern, require_one_unit, require_units_or_none
 from cpulaunch.bench.report import gate_summary, markdown, summary, svg
@@ -35,7 +35,7 @@ from cpulaunch.planning.cores import cores_within
 
 _BAR_WIDTH = 20
 _SHELL_OPERATORS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&"}
-_TRIAL_SECONDS, _ARM_SECONDS = 45.0, 120.0  # of a search for the capacity, unless it is precise sooner
+_ARM_SECONDS = 120.0  # of the searches for one arm's capacity, in all rounds together
 _RENDERERS: dict[str, Callable[[Results], str]] = {
     "json": lambda results: json.dumps(results.document(), indent=1) + "\n",
     "markdown": markdown.render,
@@ -109,8 +109,9 @@ class Session:
         self.warmup: int = int(not request) if values["warmup"] is None else values["warmup"]
         # A budget holds about a dozen trials, and at least a few.
         most_seconds = min(values["timeout"] / 2, budget / 4)
-        seconds = max(_TRIAL_SECONDS, _ARM_SECONDS / values["rounds"])
+        seconds = max(TRIAL_SECONDS, _ARM_SECONDS / values["rounds"])
         goal = Goal(limit and limit / 1000, min(seconds, budget / 12, most_seconds), most_seconds)
+        self.goal = goal = goal._replace(is_for_sizing=bool(values.get("rate")))
         reserved = base.plan.idle_reasons.get("reserved") if base.jobs[0].pinned else None
         self._setup = Setup(
             self.measure,
@@ -193,6 +194,7 @@ class Session:
         conclude: Callable[[], None],
         steps: int,
         position: Callable[[], int] | None = None,
+        lines: Callable[[Results], Iterator[str]] | None = None,
     ) -> int:
         """Do the trials, then report whatever was measured. Return 0, or the status of an interruption."""
         status = 0
@@ -210,7 +212,7 @@ class Session:
         conclude()
         try:
             if self.results.scores or self.results.explored:
-                show("\n".join(_lines(self.results)))
+                show("\n".join((lines or _lines)(self.results)))
         finally:
             self._write_reports()
         return status
@@ -223,8 +225,6 @@ class Session:
 
 def _lines(results: Results) -> Iterator[str]:
     yield from (*map(printable, summary.commands(results)), summary.heading(results), "")
-    if search := summary.search_table(results):
-        yield from (*maps.table(search), "")
     if comparison := summary.comparison_table(results):
         bars = ["", *_bars([ratio.value for ratio in results.ratios().values()])]
         yield from maps.table([[row[0], bar, *row[1:]] for row, bar in zip(comparison, bars, strict=True)])
@@ -236,7 +236,6 @@ def _lines(results: Results) -> Iterator[str]:
     for verdict in gate_summary.headlines(results):
         yield click.style(printable(verdict), bold=True)
     yield from map(printable, summary.remarks(results))
-    yield from (printable(f"last output of {name}: {line}") for name, line in results.last_output.items() if line)
 
 
 def _bars(speeds: list[float]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import heapq
 import random
+from collections import deque
 from itertools import accumulate
 from math import inf
 from typing import NamedTuple
@@ -18,16 +19,25 @@ class Queue(NamedTuple):
     places: int = 1
     varies: bool = False
     sheds_after: float = inf  # A request that would wait longer fails.
+    picks_least_busy: bool = False  # as the launcher does on a shared port
 
     def answers(self, arrivals, dice):
         free = [[0.0] * self.places for _ in range(self.workers)]
+        owed = [deque() for _ in free]  # when each worker's unanswered requests will end
         for due in arrivals:
-            places = dice.choice(free)
+            worker = dice.randrange(self.workers)
+            if self.picks_least_busy:
+                for ends in owed:
+                    while ends and ends[0] <= due:
+                        ends.popleft()
+                worker = min(range(self.workers), key=lambda other: (len(owed[other]), other != worker))
+            places = free[worker]
             if places[0] - due > self.sheds_after:
                 yield inf
                 continue
             end = max(due, places[0]) + (dice.expovariate(1 / self.seconds) if self.varies else self.seconds)
             heapq.heapreplace(places, end)
+            owed[worker].append(end)
             yield end - due
 
     def capacity(self, limit, requests=50_000):

@@ -11,6 +11,7 @@ from cpulaunch.bench.report import markdown, summary, svg
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.tune.search import Search, recommended
 from cpulaunch.bench.tune.space import Choice
+from cpulaunch.bench.tune.trials import Trials
 from tests.bench.gate.nights import MACHINE, MEASURE, after, judged, night
 
 EXACT = {"between": 0, "within": 0}
@@ -61,6 +62,6 @@ def test_tune_recommends_the_simplest_of_those_that_tie(gain, expected):
         return Sample(value, value)
 
     results = Results("tune", ["work"], MEASURE, MACHINE)
-    search = Search(results, lambda choice: Arm(*choice, {}), trial, lambda: 0, budget=1, rounds=3)
+    search = Search(Trials(results, lambda choice: Arm(*choice, {}), trial, lambda: 0, budget=1), rounds=3)
     search.run([Choice("plain", ()), Choice("siblings", ("--a",))], [Choice("+jemalloc", ("--b",))], warmup=0)
     assert recommended(results).name == expected

@@ -13,6 +13,7 @@ from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.rounds import run_round
 from cpulaunch.bench.tune import space
 from cpulaunch.bench.tune.search import Search, recommended
+from cpulaunch.bench.tune.trials import Trials
 from cpulaunch.core.model import Request
 from cpulaunch.errors import TrialError
 from tests.support.machines import machine
@@ -142,7 +143,7 @@ def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, tria
     def arm(choice):
         return Arm(*choice, {"workers": [{"start": True}] * int(choice.name.split()[0])})
 
-    search = Search(results, arm, trial, lambda: len(trials), budget, ROUNDS)
+    search = Search(Trials(results, arm, trial, lambda: len(trials), budget), ROUNDS)
     search.run(layouts, LIBRARIES, warmup=1)
     return results, trials
 
