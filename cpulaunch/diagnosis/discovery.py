@@ -86,8 +86,10 @@ def _foreign(pid: int, children: Children) -> list[Subject]:
     """Return a process that cpulaunch did not start, and as its workers the children where its tree first branches."""
     # Python's multiprocessing starts that helper beside the workers, as under uvicorn.
     own = [one for one in children[pid] if b"multiprocessing.resource_tracker" not in processes.read(one, "cmdline")]
-    below = _foreign(own[0], children) if len(own) == 1 else map(Subject, own)
-    return [Subject(pid, with_descendants=not own), *below]
+    if len(own) < 2:
+        return [Subject(pid, with_descendants=not own), *(_foreign(own[0], children) if own else ())]
+    command = tuple(os.fsdecode(processes.read(pid, "cmdline")).rstrip("\0").split("\0"))
+    return [Subject(one, with_descendants=one != pid, server_command=command) for one in (pid, *own)]
 
 
 def launchers_findings(subjects: Iterable[Subject]) -> list[Note]:

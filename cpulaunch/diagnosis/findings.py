@@ -1,5 +1,6 @@
 """Judge running workers: what `cpulaunch ps` finds wrong, and the remedy."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ class Subject(NamedTuple):
     planned_threads: int | None = None
     relatives: tuple[int, ...] = ()  # its processes as its supervisor knows them, orphans included
     with_descendants: bool = True  # False for a server's master, whose children are subjects of their own
+    server_command: tuple[str, ...] = ()  # of its master, or of itself if it is one
 
 
 class Thread(NamedTuple):
@@ -133,8 +135,11 @@ def _overlaps(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     # One launch plans an overlap only if it has too few cores, or if a quota leaves its workers to roam.
     is_planned = len(launches) == 1 and all(usage.subject.planned_cpus for usage in members)
     cores = len(cores_within(machine, machine.allowed | CpuSet(users)))
-    if is_planned or len(usages) > cores:
+    servers = {usage.subject.server_command for usage in members}
+    if is_planned or sum(usage.subject.with_descendants for usage in usages) > cores:
         hint = "run fewer workers, so that each has a core"
+    elif len(servers) == 1 and (server := servers.pop()):
+        hint = _relaunch_hint(server, sum(usage.subject.with_descendants for usage in members))
     elif len(launches) > 1 and len({usage.command for usage in members}) > 1:
         hint = "start each command with `cpulaunch --ninstances N --ncores-per-instance K`, which takes free cores"
     else:
@@ -144,6 +149,15 @@ def _overlaps(usages: Sequence[Usage], machine: Machine) -> Iterator[Note]:
     if busy > room and all(usage.busy <= len(usage.cpus) for usage in members):
         message = f"together they have {busy} busy threads on {counted(room, 'CPU')}"
         yield Note("oversubscribed", message, "use fewer workers, or fewer threads in each", warning=True)
+
+
+def _relaunch_hint(server_command: Sequence[str], workers: int) -> str:
+    """Give the command that runs a server's workers under cpulaunch, each as a server of one worker."""
+    launcher = f"cpulaunch --ninstances {workers} --"
+    command, changes = re.subn(rf"(?<= )(--workers[ =]|-w ?){workers}(?= |$)", r"\g<1>1", shlex.join(server_command))
+    if changes == 1:
+        return f"run `{launcher} {command}` instead, which gives each its own cores"
+    return f"set the server to one worker and put `{launcher}` before its command, which gives each its own cores"
 
 
 def _listed(usages: Sequence[Usage]) -> str:

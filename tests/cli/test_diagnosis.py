@@ -90,3 +90,20 @@ def test_doctor_names_a_cgroup_that_is_killed_whole(tmp_path, own, parents, is_f
 
 def test_the_unit_outlives_a_worker_that_is_killed_for_memory():
     assert "OOMPolicy=continue" in (ROOT / "examples" / "cpulaunch.service").read_text().splitlines()
+
+
+@pytest.mark.usefixtures("two_cpus")
+@pytest.mark.parametrize(
+    ("option", "remedy"),
+    [
+        (["--workers", 2], "run `cpulaunch --ninstances 2 -- sh 'my server' --workers 1` instead"),
+        (["-w2"], "run `cpulaunch --ninstances 2 -- sh 'my server' -w1` instead"),
+        ([], "set the server to one worker and put `cpulaunch --ninstances 2 --` before its command"),
+    ],
+)
+def test_ps_gives_the_command_that_replaces_a_server_with_workers_of_its_own(launch, tmp_path, option, remedy):
+    # The workers' command lines differ, as those of uvicorn's do.
+    (tmp_path / "my server").write_text("sleep 600 & sleep 601 & echo up; wait")
+    running = launch("my server", *option, program="sh", cwd=tmp_path)
+    running.expect("up")
+    assert remedy in findings("ps", running.pid)["overlap"]["hint"]
