@@ -15,6 +15,7 @@ from cpulaunch.errors import ProgramError, UsageError
 from cpulaunch.jobs import python_command
 
 _SHALLOW = "name a commit that this clone has; in CI, fetch the whole history (fetch-depth: 0)"
+_NO_REPOSITORY = "run it inside the project's git repository, where `git status` must work"
 _HOOK_VARIABLES = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
 _WITH_CHILDREN = 'trap "kill -KILL 0" TERM; sh -c "$0" & wait $!'  # If we are killed, only this shell gets a signal.
 
@@ -65,13 +66,27 @@ def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _HOOK_VARIABLES}
 
 
-def _git(*words: str | Path, hint: str = "check that git works here", may_fail: bool = False) -> str:
+def _git(*words: str | Path, hint: str = "check that git works here", may_fail: bool = False, stdin: str = "") -> str:
     if not shutil.which("git"):
         raise UsageError("--against-ref needs git, which is not on PATH", "install it")
-    result = subprocess.run(["git", *words], env=_environment(), stdin=subprocess.DEVNULL, capture_output=True)
+    result = subprocess.run(["git", *words], env=_environment(), input=os.fsencode(stdin), capture_output=True)
     if result.returncode and not may_fail:
-        raise UsageError(f"--against-ref: {' '.join(os.fsdecode(result.stderr).split())[:200]}", hint)
+        # Git's own remedy comes last, so a long message loses its start.
+        raise UsageError(f"--against-ref: {' '.join(os.fsdecode(result.stderr).split())[-2000:]}", hint)
     return "" if result.returncode else os.fsdecode(result.stdout).removesuffix("\n")
+
+
+def _checkout_settings(tree: Path) -> list[str]:
+    """Return git's options for filling a tree. Git LFS gives the files that are on this machine, and else pointers."""
+    settings = {
+        "core.hooksPath": tree / ".git/hooks",  # Git LFS installs hooks, which must not land in the user's folder.
+        "filter.lfs.process": "git-lfs filter-process" if shutil.which("git-lfs") else "",
+        "filter.lfs.smudge": "",
+        "filter.lfs.required": "false",
+        "lfs.url": tree.as_uri(),  # This repository has nothing to download.
+        "lfs.skipDownloadErrors": "true",
+    }
+    return [word for name, value in settings.items() for word in ("-c", f"{name}={value}")]
 
 
 def _commit(ref: str) -> str:
@@ -82,7 +97,7 @@ class Repository:
     """The user's repository, which is only read. `old` is empty if there is no earlier commit yet."""
 
     def __init__(self, ref: str) -> None:
-        self._top = Path(_git("rev-parse", "--show-toplevel", hint="run it inside the project's git repository"))
+        self._top = Path(_git("rev-parse", "--show-toplevel", hint=_NO_REPOSITORY))
         self.new, self.old = _commit("HEAD"), _commit(ref) if ref else ""
         if not self.new:
             raise UsageError("--against-ref: this repository has no commit", "commit first")
@@ -96,13 +111,34 @@ class Repository:
         venvs = tuple(name.removesuffix("pyvenv.cfg") for name in names if name.endswith("/pyvenv.cfg"))
         return [name for name in names if not name.startswith(venvs) and "__pycache__/" not in name]
 
+    def _borrow_history(self, tree: Path, commit: str) -> None:
+        """Make `tree` a repository that is at `commit`, reads the user's objects, and has copies of the user's refs.
+
+        A clone would need the user's repository to serve it. Git refuses that for a partial clone, and for another
+        user's repository that `safe.directory` trusts only by the name of its work tree.
+        """
+
+        def path_of(name: str) -> Path:
+            return self._top / _git("-C", self._top, "rev-parse", "--git-path", name)
+
+        _git("init", "--quiet", "--template=", f"--object-format={_git('rev-parse', '--show-object-format')}", tree)
+        (tree / ".git/objects/info/alternates").write_bytes(bytes(path_of("objects")) + b"\n")
+        if path_of("shallow").exists():
+            shutil.copyfile(path_of("shallow"), tree / ".git/shallow")
+        (tree / ".git/HEAD").write_text(f"{commit}\n")
+        # A build may read its version from the tags.
+        refs = _git(
+            "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags", "refs/heads", "refs/remotes"
+        )
+        _git("-C", tree, *_checkout_settings(tree), "update-ref", "--stdin", stdin=refs and f"{refs}\n")
+
     def _fill(self, tree: Path, is_old: bool, command: Sequence[str]) -> None:
         """Fill `tree` with the files on disk, or if old, with the commit and the untracked files in `command`."""
-        _git("clone", "--quiet", "--shared", "--no-checkout", "--", self._top, tree)
-        commit = self.old if is_old else self.new
-        _git("-C", tree, "fetch", "--quiet", "--update-shallow", "origin", commit)
-        _git("-C", tree, "update-ref", "--no-deref", "HEAD", commit)
-        _git("-C", tree, "reset", "--quiet", "--hard" if is_old else "--mixed")
+        self._borrow_history(tree, self.old if is_old else self.new)
+        if is_old:  # Reading every file of the commit makes a partial clone fetch those that it lacks.
+            empty_tree = _git("hash-object", "-t", "tree", "--stdin")
+            _git("-C", self._top, "diff-tree", "-r", "--shortstat", empty_tree, self.old)
+        _git("-C", tree, *_checkout_settings(tree), "read-tree", "--reset", *["-u"] * is_old, "HEAD")
         if is_old:
             named = set(map(os.path.realpath, command))
             copied = [name for name in self._files("--others") if str(self._top / name) in named]
