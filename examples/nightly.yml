@@ -1,6 +1,10 @@
 # Copy to .github/workflows/. Change the URL, --setup, the two patterns and the command.
 name: Nightly benchmark
-on: {schedule: [{cron: "17 3 * * *"}], workflow_dispatch: {}}
+on:
+  schedule: [{cron: "17 3 * * *"}]
+  workflow_dispatch:
+    inputs:
+      accept: {description: "Accept the loss: make this commit the reference", type: boolean}
 permissions: {contents: read}
 jobs:
   bench:
@@ -8,11 +12,14 @@ jobs:
     steps:
       - uses: actions/checkout@v7
         with: {fetch-depth: 0}
-      - uses: actions/cache@v6 # keeps the last commit that passed
+      - uses: actions/cache@v6 # keeps the reference, which is the commit to compare with
         with: {path: .passed, key: "bench-${{ github.run_id }}", restore-keys: bench-}
+      - if: inputs.accept
+        run: rm -f .passed
       - run: pipx install 'git+URL-OF-CPULAUNCH'
       - run: |
           cpulaunch bench -n 2 --against-ref "$(cat .passed 2>/dev/null)" --setup 'pip install .' \
             --metric '([\d.]+) requests/s' --latency 'p95 ([\d.]+)' --max-regression 10 \
-            --markdown "$GITHUB_STEP_SUMMARY" -- python work.py
-          git rev-parse HEAD > .passed
+            --json bench.json --markdown "$GITHUB_STEP_SUMMARY" -- python work.py
+          # The reference moves only to a commit that is no slower, so that small losses cannot add up.
+          python3 -c 'import json; print(json.load(open("bench.json"))["next_reference"])' > .passed

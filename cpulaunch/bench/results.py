@@ -54,6 +54,12 @@ class Comparison(NamedTuple):
     def now_over_then(self) -> Ratio:
         return self.change if self.measure == "speed" else self.change.inverse
 
+    @property
+    def largest_loss(self) -> float:
+        """Return the largest fall in speed, or rise in latency, that the interval allows, in percent."""
+        change = self.now_over_then
+        return round(100 * (1 - change.low if self.measure == "speed" else change.high - 1), 6)
+
     def document(self) -> dict[str, Any]:
         return self._asdict() | {"change": _bounds(self.now_over_then)}
 
@@ -124,6 +130,31 @@ class Results:
     @property
     def regressed(self) -> bool:
         return any(comparison.regressed for comparison in self.comparisons)
+
+    @property
+    def undecided(self) -> list[Comparison]:
+        """Return the checks that show no regression, and do not rule out one that is larger than the limit."""
+        return [one for one in self.comparisons if not one.regressed and one.largest_loss > (self.max_regression or 0)]
+
+    @property
+    def verdict(self) -> Literal["regression", "within-limit", "not-shown"] | None:
+        """Return the gate's verdict, or None if it compared nothing or cannot trust its measurements."""
+        if self.regressed:
+            return "regression"
+        if self.doubts or not self.comparisons:
+            return None
+        return "not-shown" if self.undecided else "within-limit"
+
+    @property
+    def next_reference(self) -> str | None:
+        """Return the commit for the next `--against-ref`. It is this one only if that is shown to be no slower."""
+        # A mean that merely looks no slower would let a small loss through on every lucky night.
+        is_no_slower = self.verdict == "within-limit" and all(
+            one.largest_loss <= 0 if one.measure == "speed" else one.change.value >= 1
+            for one in self.comparisons
+            if one.kind == "version"
+        )
+        return self.commit if is_no_slower or not self.older_commit else self.older_commit
 
     @property
     def every_arm(self) -> list[list[Sample]]:
@@ -277,6 +308,8 @@ class Results:
             "against": against if self.older_command else None,
             "max_regression": self.max_regression,
             "regressed": self.regressed,
+            "verdict": self.verdict,
+            "next_reference": self.next_reference,
             "history": [night.document() for night in self.history],
             "max_latency": self.max_latency,
             "rate": self.rate,

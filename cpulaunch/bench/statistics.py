@@ -29,12 +29,18 @@ class Ratio(NamedTuple):
     def inverse(self) -> "Ratio":
         return Ratio(1 / self.value, 1 / self.high, 1 / self.low if self.low else inf)
 
-    def is_below(self, percent: float) -> bool:
-        return self.value < 1 - percent / 100
-
     def is_loss(self, percent: float) -> bool:
         """Return whether the ratio is more than `percent` below 1, and noise cannot explain that."""
-        return self.high < 1 and self.is_below(percent)
+        return self.high < 1 and self.value < 1 - percent / 100
+
+
+def fall_of_inverse(rise: float) -> float:
+    """Return by how many percent 1 / x falls when x rises by this many. A latency is compared by its inverse.
+
+    >>> fall_of_inverse(25)
+    20.0
+    """
+    return rise / (1 + rise / 100)
 
 
 def percentile(ascending: Sequence[float], percent: float) -> float:

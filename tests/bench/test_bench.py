@@ -189,7 +189,7 @@ def test_a_baseline_fails_the_run_only_on_a_regression(bench, tmp_path):
     arguments = *METRIC, "--arms", "default,pinned", "--", *RATED
     (tmp_path / "before.json").write_text(json.dumps(bench(*arguments)[0]), encoding="utf-8-sig")
     compared = "--baseline", tmp_path / "before.json", "--max-regression", 10, *arguments
-    assert "no regression" in bench(*compared, env={"PINNED": "95"})[1]
+    assert "not shown either way" in bench(*compared, env={"PINNED": "95"})[1]
     assert bench(*compared, env={"PINNED": "80"}, status=1)[0]["baseline"][0]["change"]["value"] == pytest.approx(0.8)
 
 
@@ -210,6 +210,14 @@ def test_against_gates_on_two_versions_under_the_same_launch(bench, tmp_path, ra
     document, _ = bench(*METRIC, *options, "sh", "work", rate, "new", status=status, cwd=tmp_path)
     assert (tmp_path / "order").read_text().split() == ["old3", "new3", "new3", "old3"]
     assert document["against"]["comparisons"][0]["change"]["value"] == pytest.approx(rate / 100)
+
+
+def test_a_check_that_noise_leaves_open_uses_all_its_rounds_and_passes(tmp_path):
+    alternating = "echo >>runs; echo rate $((77 + $(wc -l <runs) % 2 * 53))"
+    options = "--against", "echo rate 100", "--max-regression", 10, "--warmup", 0
+    result = run("bench", *METRIC, *options, "sh", "-c", alternating, cwd=tmp_path)
+    assert (result.returncode, "18 rounds" in result.stdout) == (0, True), result.stdout
+    assert "not shown either way: pinned runs at 1.00x the old version's speed, and noise could hide" in result.stdout
 
 
 def test_a_missing_older_version_is_refused():

@@ -43,7 +43,8 @@ def compare(results: Results, baseline: Baseline, max_regression: float) -> tupl
     if tonight.by_latency().arms and not nights[-1].by_latency().arms:
         message = "the baseline has no latency that was read in the same way, so latency was not compared with it"
         notes.append(Note("no-latency", message, _NEW_BASELINE, warning=True))
-    by_latency = _checks(tonight.by_latency(), [night.by_latency() for night in nights], max_regression, _LATENCY_NOISE)
+    limit = statistics.fall_of_inverse(max_regression)
+    by_latency = _checks(tonight.by_latency(), [night.by_latency() for night in nights], limit, _LATENCY_NOISE)
     comparisons += [one._replace(measure="latency") for one in by_latency]
     if not comparisons:
         notes.append(Note("no-comparison", "nothing was compared with the baseline", _NEW_BASELINE, warning=True))

@@ -20,15 +20,16 @@ def compare(results: Results, max_regression: float) -> list[Comparison]:
     for measure, name, older in checks:
         logs = statistics.without_outliers(statistics.log_ratios(series[measure][name], series[measure][older]))
         change = statistics.mean_ratio(logs, statistics.TAIL / len(checks))  # Each is a chance of a false alarm.
-        comparisons.append(Comparison(name, older, change, change.is_loss(max_regression), "version", measure=measure))
+        limit = max_regression if measure == "speed" else statistics.fall_of_inverse(max_regression)
+        comparisons.append(Comparison(name, older, change, change.is_loss(limit), "version", measure=measure))
     return comparisons
 
 
 def needs_more_rounds(results: Results, max_regression: float) -> bool:
-    """Return whether the gate would pass although a loss seems likely, or noise could hide twice the limit."""
+    """Return whether the rounds so far neither show a regression nor rule one out."""
     comparisons = compare(results, max_regression)
-    unsure = [one.change.is_below(max_regression) or one.change.low < 1 - max_regression / 50 for one in comparisons]
-    return any(unsure) and not any(one.regressed for one in comparisons)
+    is_open = any(one.largest_loss > max_regression for one in comparisons)
+    return is_open and not any(one.regressed for one in comparisons)
 
 
 def over_the_limit(results: Results) -> Iterator[Comparison]:

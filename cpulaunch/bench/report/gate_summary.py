@@ -1,5 +1,7 @@
 """What every report says about `--baseline` and `--against`."""
 
+from math import ceil
+
 from cpulaunch.bench import history
 from cpulaunch.bench.history import Night
 from cpulaunch.bench.report import summary, tuning
@@ -37,9 +39,9 @@ def _verdict(results: Results) -> str:
         return "passed: this is the first run, with no baseline to compare with"
     if not results.comparisons:
         return "not compared: the baseline does not match this run"
-    if doubts := [one for one in results.comparisons if _is_doubtful(one, results)]:
-        worst = min(doubts, key=lambda one: one.change.value)
-        text = f"no regression beyond noise: {_finding(worst)}, which noise could explain"
+    if results.undecided:
+        worst = max(results.undecided, key=lambda one: one.largest_loss)
+        text = f"not shown either way: {_finding(worst)}, and noise could hide {_hidden_loss(worst)}"
     else:
         text = f"no regression of more than {results.max_regression:g}%"
     if gaps := _gaps(results):
@@ -58,8 +60,11 @@ def _gaps(results: Results) -> str:
     return f"the speed of {', '.join(untimed)}" if untimed else ""
 
 
-def _is_doubtful(one: Comparison, results: Results) -> bool:
-    return not one.regressed and one.change.is_below(results.max_regression or 0)
+def _hidden_loss(one: Comparison) -> str:
+    change = "a loss" if one.measure == "speed" else "a rise"
+    if summary.interval(one.now_over_then) == "unknown":
+        return f"{change} of any size"
+    return f"{change} of up to {ceil(one.largest_loss)}%"
 
 
 def _finding(one: Comparison) -> str:
@@ -96,8 +101,8 @@ def table(results: Results) -> Table:
         outcome = "passed"
         if one.regressed:
             outcome = "a regression"
-        elif _is_doubtful(one, results):
-            outcome = "within noise"
+        elif one in results.undecided:
+            outcome = "not shown"
         change = one.now_over_then
         rows.append([check, compared_with, f"{change.value:.2f}x", summary.interval(change), outcome])
     return rows

@@ -4,10 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
-from tests.support.running import PATIENCE, assert_refused, require, run, script, until
+from cpulaunch.bench.trial import checkouts
+from cpulaunch.errors import UsageError
+from tests.support.running import PATIENCE, ROOT, assert_refused, require, run, script, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_cpus")]
 
@@ -29,6 +32,15 @@ def project(tmp_path):
         git(top, "-c", "user.name=x", "-c", "user.email=x@example.com", "commit", "-m", "x")
     (top / "work.py").write_text("import model; print('rate', model.RATE)")
     return top
+
+
+@pytest.fixture
+def without_pip(tmp_path, monkeypatch):
+    """Make virtual environments without pip, which takes seconds to install and which the test does not use."""
+    (tmp_path / "bin").mkdir()
+    code = f'#!/bin/sh\n[ "$2" != venv ] || set -- "$@" --without-pip\nexec {sys.executable} "$@"\n'
+    script(tmp_path / "bin/python", code)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
 
 
 def git(top, *words):
@@ -106,12 +118,14 @@ def test_two_versions_that_would_import_one_install_are_noticed(bench, project, 
         assert "same installed" not in bench(*METRIC, *gate, "python", "src/work.py", **details)[1]
 
 
+@pytest.mark.usefixtures("without_pip")
 def test_a_program_of_the_users_own_venv_is_refused(project):
     server = script(project.parent / "server", f"#!{sys.executable}\n")
     result = run("bench", "-q", "--against-ref", "", "--setup", "true", server, timeout=3 * PATIENCE, **inside(project))
     assert_refused(result, "same packages")
 
 
+@pytest.mark.usefixtures("without_pip")
 def test_and_is_not_found_by_a_shell_either(project):
     (project.parent / "venv/bin").mkdir(parents=True)
     (project.parent / "venv/pyvenv.cfg").touch()
@@ -121,6 +135,7 @@ def test_and_is_not_found_by_a_shell_either(project):
     assert (result.returncode, "server: not found" in result.stderr) == (125, True)
 
 
+@pytest.mark.usefixtures("without_pip")
 def test_a_setup_that_fails_is_shown_and_leaves_nothing(project):
     result = run("bench", "--against-ref", "HEAD", "--setup", "echo boom; exit 3", "true", **inside(project))
     assert (result.returncode, "| boom" in result.stderr, os.listdir(project.parent / "temporary")) == (125, True, [])
@@ -152,3 +167,82 @@ def test_bad_input_is_refused(project, arguments, fragment):
 
 def test_outside_a_repository(tmp_path):
     assert_refused(run("bench", "--against-ref", "HEAD", "true", cwd=tmp_path), "inside the project")
+
+
+def commit(top):
+    git(top, "add", "--", ":!work.py")
+    git(top, "-c", "user.name=x", "-c", "user.email=x@example.com", "commit", "-m", "x")
+
+
+def old_tree(project, monkeypatch, ref="HEAD^"):
+    monkeypatch.chdir(project)
+    return checkouts.Repository(ref).check_out(project.parent / "temporary/old", True, [], None).tree
+
+
+def global_config(project, monkeypatch, text):
+    (project.parent / "gitconfig").write_text(text)
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(project.parent / "gitconfig"))
+
+
+LFS = '[filter "lfs"]\nprocess = git-lfs filter-process\nsmudge = git-lfs smudge -- %f\nrequired = true\n'
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 7\n"
+
+
+@pytest.mark.parametrize("has_lfs", [False, pytest.param(True, marks=pytest.mark.peers)])
+def test_a_git_lfs_pointer_stays_one_and_a_file_that_is_here_is_whole(project, monkeypatch, has_lfs):
+    (project / "pointer.bin").write_text(POINTER)
+    (project / ".gitattributes").write_text("*.bin filter=lfs -text\n")
+    commit(project)
+    global_config(project, monkeypatch, LFS)
+    if has_lfs:
+        require("git-lfs")
+        (project / "whole.bin").write_text("weights")
+        commit(project)
+    before = contents(project)
+    files = {path.name: path.read_text() for path in old_tree(project, monkeypatch, "HEAD").glob("*.bin")}
+    assert files == {"pointer.bin": POINTER} | ({"whole.bin": "weights"} if has_lfs else {})
+    assert contents(project) == before
+
+
+def test_another_users_checkout_works_if_git_trusts_it_and_else_gits_remedy_is_whole(project, monkeypatch):
+    if os.geteuid():  # Only root can give files away, so git is told to take them for another user's.
+        monkeypatch.setenv("GIT_TEST_ASSUME_DIFFERENT_OWNER", "1")
+    else:
+        subprocess.run(["chown", "-R", "12345", project], check=True)
+    trusted = f"[safe]\ndirectory = {project.parent}/temporary/old/tree\n"
+    global_config(project, monkeypatch, trusted)
+    with pytest.raises(UsageError, match=f"--add safe.directory '{project}'"):
+        old_tree(project, monkeypatch)
+    global_config(project, monkeypatch, f"{trusted}directory = {project}\n")
+    assert (old_tree(project, monkeypatch) / "src/model/__init__.py").read_text() == "RATE = 90"
+
+
+@pytest.mark.parametrize("kind", ["--filter=blob:none", "--filter=tree:0", "--sparse", "--shared", "worktree"])
+def test_any_checkout_that_can_show_the_old_files_works_and_keeps_its_tags(project, monkeypatch, kind):
+    other = project.parent / "other"
+    git(project, "tag", "v1", "HEAD^")
+    git(project, "config", "uploadpack.allowFilter", "true")
+    monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
+    source = project if kind == "--shared" else project.as_uri()
+    git(project, *(["worktree", "add"] if kind == "worktree" else ["clone", kind, source]), other)
+    tree = old_tree(other, monkeypatch)
+    assert (tree / "src/model/__init__.py").read_text() == "RATE = 90"
+    assert git(tree, "describe", "--tags", "--dirty") == "v1\n"
+
+
+def test_the_nightly_template_does_not_let_small_losses_add_up(project):
+    step = textwrap.dedent((ROOT / "examples/nightly.yml").read_text().partition("- run: |\n")[2])
+    step = step.replace("--setup 'pip install .'", "--rounds 2 --warmup 0").replace("python work.py", "sh work")
+    environ = os.environ | {"GITHUB_STEP_SUMMARY": os.devnull}
+    (project / ".git/info/exclude").write_text(".passed\nbench.json\n")
+
+    def night(rate):
+        (project / "work").write_text(f"echo {rate} requests/s, p95 5")
+        commit(project)
+        for _ in range(3):  # Other tests may load the machine for a moment.
+            status = subprocess.run(["bash", "-ec", step], cwd=project, env=environ, capture_output=True).returncode
+            if status != 125:
+                break
+        return status, (project / ".passed").read_text() == git(project, "rev-parse", "HEAD")
+
+    assert [night(rate) for rate in (100, 91, 83)] == [(0, True), (0, False), (1, False)]

@@ -98,7 +98,7 @@ def test_a_lasting_gain_or_an_accepted_regression_sets_the_standard(dice):
         ({"workers": 4}, ["other-launch"], "speed itself"),
         ({"speeds": {"a": 1}}, ["new-arm", "missing-arm", "no-comparison"], "not compared: the baseline"),
         ({"speeds": {"default": 86, "b": 1}}, ["new-arm", "missing-arm"], "the speed of omp1, pinned, b"),
-        ({"complete": False}, ["incomplete-baseline"], "no regression"),
+        ({"complete": False}, ["incomplete-baseline"], "not shown either way"),
     ],
 )
 def test_what_was_not_compared_is_said(dice, then, codes, verdict):
@@ -111,6 +111,64 @@ def test_runners_that_alternate_are_each_compared_with_their_own_kind(dice):
     earlier = after([night(dice), night(dice, 0.3, machine=MACHINE | {"brand": "Slow"})])
     assert not judged(night(dice), earlier).regressed
     assert judged(night(dice, 0.5), earlier).regressed
+
+
+def two_versions(speeds, latencies=None):
+    """Judge rounds in which the new version has these speeds, and latencies, and the old one has 1."""
+    results = night(random.Random(0), speeds={"old": 1, "new": 1}, commit="new", older_commit="old", max_regression=10)
+    pairs = list(zip(speeds, latencies or [None] * len(speeds), strict=True))
+    results.samples = {
+        "old": [Sample(1, 1, latency and 1) for _, latency in pairs],
+        "new": [Sample(speed, speed, latency) for speed, latency in pairs],
+    }
+    results.older_arms["new"] = "old"
+    results.comparisons = versions.compare(results, 10)
+    return results
+
+
+@pytest.mark.parametrize(
+    ("speeds", "latencies", "verdict", "text", "reference"),
+    [
+        ([0.8, 0.81] * 3, None, "regression", "regression: new runs at 0.80x", "old"),
+        ([0.93, 0.94] * 3, None, "within-limit", "no regression of more than 10%", "old"),
+        ([0.99, 1.03] * 3, None, "within-limit", "no regression of more than 10%", "old"),
+        ([1] * 6, None, "within-limit", "no regression of more than 10%", "new"),
+        ([1.2, 1.25] * 3, [1, 0.9] * 3, "within-limit", "no regression of more than 10%", "new"),
+        ([1.2, 1.25] * 3, [1.05] * 6, "within-limit", "no regression of more than 10%", "old"),
+        ([1] * 6, [1.105] * 6, "regression", "regression: the latency", "old"),
+        (
+            [0.82, 1.245] * 6,
+            None,
+            "not-shown",
+            "1.01x the old version's speed, and noise could hide a loss of up to 13%",
+            "old",
+        ),
+        ([1] * 6, [0.8, 1.25] * 3, "not-shown", "noise could hide a rise of up to 35%", "old"),
+    ],
+)
+def test_the_verdict_and_the_next_reference_follow_from_the_interval(speeds, latencies, verdict, text, reference):
+    results = two_versions(speeds, latencies)
+    document = results.document()
+    assert (document["verdict"], document["next_reference"]) == (verdict, reference)
+    assert text in gate_summary.headlines(results)[-1]
+    assert versions.needs_more_rounds(results, 10) == (verdict == "not-shown")
+
+
+def first_failing_night(dice, speeds):
+    """Run the nights as the template does, with 3% noise in each round."""
+    reference = 1
+    for number, speed in enumerate(speeds, 1):
+        results = two_versions([speed / reference * dice.lognormvariate(0, 0.03) for _ in range(6)])
+        if results.regressed:
+            return number
+        reference = speed if results.next_reference == "new" else reference
+    return None
+
+
+def test_small_losses_do_not_add_up_and_unchanged_nights_pass(dice):
+    assert {first_failing_night(dice, [0.93, 0.93**2, 0.93**3]) for _ in range(100)} <= {1, 2, 3}
+    assert {first_failing_night(dice, [0.99**count for count in range(1, 21)]) for _ in range(20)} <= set(range(7, 17))
+    assert {first_failing_night(dice, [1] * 20) for _ in range(20)} == {None}
 
 
 def stored(results, path, change=lambda document: None):

@@ -77,13 +77,14 @@ def test_tune_reports_a_capacity_with_its_interval_a_chart_and_a_command(launch,
     (tmp_path / "one.json").write_text('{"text": "é"}')
     request = "--request", "post /embed?a=1", "--body", "one.json", "--header", "authorization: hush"
     reports = "--json", "out.json", "--svg", "out.svg", "--markdown", "out.md"
-    options = "-n", 2, "--max-latency", "0.3s", "--budget", 20, *request, *reports
+    options = "-n", 2, "--max-latency", "0.3s", "--budget", 12, *request, *reports
     running = launch("tune", *options, *served_on(port), cwd=tmp_path, env={"LOG": str(tmp_path / "log")})
     running.expect(r"^cpulaunch: 2 x 1: at \S+ requests/s, p\d+ ")
     assert running.finish() == 0, running.text
     document = json.loads((tmp_path / "out.json").read_text())
     assert (0 < document["capacity"] < 220, document["max_latency"]) == (True, 300)
     assert running.expect(r"capacity (?:of|\(requests/s\))", 2)
+    assert running.expect("^warning: every request had the same body, so a cache in the server would inflate")
     assert running.text.splitlines()[-1].startswith("cpulaunch --ninstances 2 --listen")
     chart = ElementTree.parse(tmp_path / "out.svg")
     assert ("limit 300 ms" in chart.getroot().itertext(), bool(chart.findall(".//{*}circle"))) == (True, True)
@@ -106,6 +107,10 @@ def test_a_server_that_is_too_slow_even_when_idle_gets_no_command(bench, port):
     document, shown = bench(*options, *served_on(port), verb="tune", status=1)
     assert (document["explored"][0]["capacity"], document["launch_command"]) == (0, None)
     assert "over the limit" in shown
+
+
+def test_a_rate_needs_a_request_and_a_limit():
+    assert_refused(run("tune", "--rate", 5, "--request", "GET /", "true"), "--max-latency")
 
 
 def test_an_arm_with_no_capacity_has_no_speed(bench, port, tmp_path):
@@ -174,6 +179,8 @@ def test_a_port_is_never_guessed():
         (["--request", "GET /", "--max-latency", "soon"], "200ms"),
         (["--request", "GET /", "--max-latency", "0ms"], "above 0"),
         (["--body", __file__], "--request"),
+        (["--bodies", __file__], "--request"),
+        (["--request", "GET /", "--body", __file__, "--bodies", __file__], "conflicts"),
         (["--max-latency", "200ms"], "nothing to limit"),
         (["--peer", "pinned=true"], "already"),
         (["--peer", "gunicorn --workers=4"], "now="),

@@ -65,3 +65,9 @@ def test_tune_recommends_the_simplest_of_those_that_tie(gain, expected):
     search = Search(Trials(results, lambda choice: Arm(*choice, {}), trial, lambda: 0, budget=1), rounds=3)
     search.run([Choice("plain", ()), Choice("siblings", ("--a",))], [Choice("+jemalloc", ("--b",))], warmup=0)
     assert recommended(results).name == expected
+
+
+def test_a_run_that_fails_on_a_busy_machine_still_has_a_report():
+    results = night(random.Random(1), speeds={"slow": 1, "fast": 2}, complete=False)
+    results.samples = {name: [one._replace(other_load=20) for one in ones] for name, ones in results.samples.items()}
+    assert "**no verdict: the machine is busy" in markdown.render(results)

@@ -1,20 +1,25 @@
 """The statistics and the search, on seeded simulations."""
 
 import random
-from math import exp, inf, log
+import re
+from functools import partial
+from math import ceil, exp, inf, log
 
+import click
 import pytest
 
 from cpulaunch.bench import statistics
 from cpulaunch.bench.gate import baseline
+from cpulaunch.bench.load.capacity import Goal
 from cpulaunch.bench.measure import Measure, Sample, read_number
 from cpulaunch.bench.report import summary
 from cpulaunch.bench.results import Arm, Results
 from cpulaunch.bench.rounds import run_round
-from cpulaunch.bench.tune import space
+from cpulaunch.bench.tune import budget, space
 from cpulaunch.bench.tune.search import Search, recommended
 from cpulaunch.bench.tune.trials import Trials
-from cpulaunch.core.model import Request
+from cpulaunch.cli.drawing import tune_report
+from cpulaunch.core.model import Note, Request
 from cpulaunch.errors import TrialError
 from tests.support.machines import machine
 
@@ -120,7 +125,7 @@ def test_the_most_workers_are_tried_second():
     assert [choice.name for choice in LAYOUTS[:2]] == ["1 x 128", "128 x 1"]
 
 
-def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False, fit=inf, layouts=LAYOUTS):
+def search(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, trials: False, fit=inf, layouts=LAYOUTS):
     """Throughput peaks at `best` workers with siblings and jemalloc. Latency grows with the number of workers."""
     dice, trials = random.Random(seed), []
 
@@ -143,9 +148,14 @@ def tune(seed, best=16, budget=1e9, max_latency=None, fails=lambda workers, tria
     def arm(choice):
         return Arm(*choice, {"workers": [{"start": True}] * int(choice.name.split()[0])})
 
-    search = Search(Trials(results, arm, trial, lambda: len(trials), budget), ROUNDS)
-    search.run(layouts, LIBRARIES, warmup=1)
-    return results, trials
+    runner = Trials(results, arm, trial, lambda: len(trials), budget)
+    Search(runner, ROUNDS).run(layouts, LIBRARIES, warmup=1)
+    return runner, trials
+
+
+def tune(*arguments, **details):
+    runner, trials = search(*arguments, **details)
+    return runner.results, trials
 
 
 @pytest.mark.parametrize("best", [1, 16, 128])
@@ -237,3 +247,56 @@ def test_tune_survives_a_finalist_that_fails():
 )
 def test_the_search_stays_inside_the_limits_and_what_the_user_fixed(host, asked, names):
     assert {choice.name for choice in space.layouts(host, asked)} == names
+
+
+@pytest.mark.parametrize("failing", range(1, 7))
+def test_only_whole_rounds_are_paired_when_a_finalist_fails(failing):
+    results = Results("tune", ["work"], Measure("x"), FACTS, {name: Arm(name, (), {}) for name in "abc"})
+    arms, trials = list(results.arms.values()), []
+
+    def trial(arm, attempt):
+        trials.append(arm.name)
+        if len(trials) == failing:
+            raise TrialError("arm 'x': it crashed")
+        return Sample(attempt, attempt)
+
+    for attempt in range(1, 5):
+        done = min(map(len, results.samples.values()), default=0)
+        arms = Trials(results, None, partial(trial, attempt=attempt), lambda: 0, 1).run_round(arms, done)
+    whole = [attempt for attempt in range(1, 5) if attempt != ceil(failing / 3)]
+    assert list(results.scores.values()) == [whole, whole]
+
+
+def test_tune_prints_its_answer_then_one_figure_for_each_layout_and_one_line_about_the_budget():
+    results, _ = tune(0, budget=6)
+    results.recommended, results.complete = recommended(results).name, True
+    results.notes = budget.with_advice(
+        [*results.notes, Note("lower-percentile", "only p95", "more")], "give --budget 90"
+    )
+    lines = [click.unstyle(line) for line in tune_report.lines(results, verbose=False)]
+    figure = summary.figure(results.value(results.samples[results.recommended]))
+    assert lines[0] == f"best: {results.recommended}, at {figure}"
+    rows = [re.split(r"  +", line) for line in lines if re.match(r"\d+ x ", line)]
+    assert sorted(row[0] for row in rows) == sorted(results.explored)
+    assert [row[2] for row in rows if row[-1] == "chosen"] == [figure]
+    [advice] = [line for line in lines if "budget" in line]
+    assert advice.endswith("; only p95; give --budget 90")
+    assert any(line.startswith("arm ") for line in map(click.unstyle, tune_report.lines(results, verbose=True)))
+
+
+def test_the_advised_budget_leaves_nothing_out():
+    wanted = search(0, budget=15)[0].wanted
+    advised = int(budget.advice(15, 600, wanted, 1, None).split()[-1])
+    assert [tune(seed, budget=advised * budget.PLANNED)[0].notes for seed in range(10)] == [[]] * 10
+
+
+@pytest.mark.parametrize(
+    ("goal", "hint"),
+    [
+        (Goal(0.2, 25, 75, 99), "give --budget 530"),
+        (Goal(0.2, 25, 75, 98), "give --budget 1600"),
+        (Goal(0.2, 25, 75, 90), "give --budget 8300 --timeout 1600"),
+    ],
+)
+def test_the_advice_allows_for_longer_trials_and_for_a_p99(goal, hint):
+    assert budget.advice(300, 600, 10, 30, goal) == hint
