@@ -22,6 +22,7 @@ def advice(budget: float, timeout: float, trials: int, trial_seconds: float, goa
         more_requests = statistics.requests_for(99) / statistics.requests_for(goal.percentile or 99)
         longest_search = goal.most_seconds * more_requests if more_requests > 1 else 0.0
         trial_seconds = max(trial_seconds + max(0.0, TRIAL_SECONDS - goal.seconds), longest_search)
+    # One search for a capacity may take a quarter of the budget, and half of the timeout.
     needed = max(1.2 * budget, trials * trial_seconds / PLANNED, 4 * longest_search)
     more_timeout = f" --timeout {_rounded_up(2 * longest_search)}" if 2 * longest_search > timeout else ""
     return f"give --budget {_rounded_up(needed)}{more_timeout}"

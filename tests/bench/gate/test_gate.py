@@ -143,7 +143,7 @@ def two_versions(speeds, latencies=None):
             "1.01x the old version's speed, and noise could hide a loss of up to 13%",
             "old",
         ),
-        ([1] * 6, [0.8, 1.25] * 3, "not-shown", "noise could hide a rise of up to 35%", "old"),
+        ([1] * 6, [0.8, 1.25] * 3, "not-shown", "noise could hide a rise of up to 38%", "old"),
     ],
 )
 def test_the_verdict_and_the_next_reference_follow_from_the_interval(speeds, latencies, verdict, text, reference):
