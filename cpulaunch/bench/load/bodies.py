@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import mimetypes
 import os
 import random
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from cpulaunch.errors import LimitError, UsageError
 
 MOST_BYTES, MOST_BODIES = 256 << 20, 1_000_000
+_JSON = "application/json"
 _HINT = "name a text file with one body on each line, or a folder with one in each file"
 
 
@@ -55,15 +57,27 @@ def _content(file: str | Path, most_bytes: int, given_path: str) -> bytes:
 
 def _content_type(name: str) -> str:
     if name.lower().endswith((".jsonl", ".ndjson")):  # Each line of these is a JSON document.
-        return "application/json"
+        return _JSON
     return mimetypes.guess_type(name)[0] or "application/octet-stream"
 
 
 def _lines(path: str) -> Iterator[Body]:
     content_type = _content_type(path)
-    for line in io.TextIOWrapper(io.BytesIO(_content(path, MOST_BYTES, path)), encoding="utf-8-sig"):
+    text = io.TextIOWrapper(io.BytesIO(_content(path, MOST_BYTES, path)), encoding="utf-8-sig")
+    for number, line in enumerate(text, 1):
         if line.strip():
+            if content_type == _JSON:
+                _require_json(path, number, line)
             yield Body(line.removesuffix("\n").encode(), content_type)
+
+
+def _require_json(path: str, number: int, line: str) -> None:
+    """Refuse a line that is not JSON, as when one document is spread over many lines."""
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        message = f"--bodies {path!r}: line {number} is not a whole JSON document"
+        raise UsageError(message, "put one on each line, or name a folder with one in each file") from None
 
 
 def _files(path: str) -> Iterator[Body]:

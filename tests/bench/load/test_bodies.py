@@ -35,7 +35,8 @@ def test_a_folder_gives_its_files_as_they_are_each_with_its_own_type(tmp_path):
         (None, "cannot read"),
         (b"\n \n", "holds no body"),
         ("a\n".encode("utf-16"), "not UTF-8"),
-        (b"a\n" * 4, "limit of 3 bodies"),
+        (b"{}\n[\n  {}\n]\n", "line 2 is not a whole JSON document"),
+        (b"1\n" * 4, "limit of 3 bodies"),
         (b"a" * (1 << 20) + b"a", "limit of 1 MiB"),
     ],
     ids=lambda value: str(value)[:20],
@@ -44,9 +45,9 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(tmp_path, monkeypa
     monkeypatch.setattr(bodies, "MOST_BYTES", 1 << 20)
     monkeypatch.setattr(bodies, "MOST_BODIES", 3)
     if content:
-        (tmp_path / "a.txt").write_bytes(content)
+        (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(UsageError, match=cause):
-        bodies.read(str(tmp_path / "a.txt"))
+        bodies.read(str(tmp_path / "a.json"))
 
 
 def test_the_order_follows_from_the_seed_and_repeats_a_body_only_after_all():
