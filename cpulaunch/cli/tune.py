@@ -33,6 +33,7 @@ Launch options (see cpulaunch --help) apply to every candidate, and what they fi
 Examples:
   cpulaunch tune --listen 127.0.0.1:8000 --request 'POST /embed' --bodies sample.jsonl \\
       --rate 200 --max-latency 200ms -- python serve.py
+  cpulaunch tune --input sample.jsonl -- python embed.py
   cpulaunch tune --budget 300 --metric '([\\d.]+) items/s' --latency 'p95 ([\\d.]+)' -- python work.py
 """
 
@@ -71,7 +72,8 @@ def run(values: Values) -> int:
             search.run(space.layouts(maker.base.machine, maker.base.request), _libraries(maker), session.warmup)
 
     def command_line(given: Sequence[str], choice: space.Choice) -> str:
-        return " ".join(map(_quoted, ("cpulaunch", *given, *choice.options, "--", *results.command)))
+        verb = ("map",) if values["input"] else ()
+        return " ".join(map(_quoted, ("cpulaunch", *verb, *given, *choice.options, "--", *results.command)))
 
     def conclude() -> None:
         nonlocal best

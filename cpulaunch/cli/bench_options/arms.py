@@ -1,5 +1,6 @@
 """Make arms from launch options, checking each as a launch would before anything is measured."""
 
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from cpulaunch.host.sysroot import Sysroot
 from cpulaunch.jobs import placeholders
 from cpulaunch.jobs.job import Asked, Prepared
 from cpulaunch.jobs.prepare import prepare
+from cpulaunch.jobs.settings import MapFiles
 from cpulaunch.planning import variables
 
 # A trial reads the workers' output itself, and a restart would hide a failure.
@@ -96,13 +98,21 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     return plan
 
 
-def _asked(given: Given, checkout: Checkout | None) -> Asked:
+def _map_files(path: str | None) -> MapFiles | None:
+    """Return the files for trials of `map`, whose answers are thrown away."""
+    if path is not None and not (os.path.isfile(path) and os.path.getsize(path)):
+        raise UsageError(f"--input {path} is not a file with lines", "give one, since each trial reads it again")
+    return None if path is None else MapFiles(os.path.abspath(path), os.devnull, resume=False)
+
+
+def _asked(given: Given, checkout: Checkout | None, map_files: MapFiles | None) -> Asked:
     """Return the launch that the options ask for. In a checkout, it uses that checkout's paths and Python."""
     if checkout:
         env = [(name, checkout.moved(value)) for name, value in given.values.get("env", ())]
         given = given.without(["env"]).plus({"python": given.values.get("python"), "env": env})
         given = given._replace(command=tuple(map(checkout.moved, given.command)))
-    return interpret(given)
+    asked = interpret(given)
+    return asked._replace(settings=asked.settings._replace(map=map_files))
 
 
 class ArmMaker:
@@ -115,6 +125,7 @@ class ArmMaker:
         if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
         self.asked = interpret(given)
+        self._map_files = _map_files(context.params["input"])
         self.as_given = given.without(_ABOUT_THE_REPORT)
         self.common = self.as_given.without(_NOT_IN_TRIALS)
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
@@ -132,7 +143,7 @@ class ArmMaker:
 
     def prepared(self, given: Given, checkout: Checkout | None = None) -> Prepared:
         with inside(checkout):
-            return prepare(Sysroot(), _asked(given, checkout))
+            return prepare(Sysroot(), _asked(given, checkout, self._map_files))
 
     def peer(self, name: str, command: str) -> Arm:
         """Return an arm that runs a shell command as one plain worker, to be watched and stopped like any arm."""
@@ -149,7 +160,7 @@ class ArmMaker:
         """Return an arm, and a value that is equal for arms that would run the same."""
         prepared = self.prepared(given, checkout)
         # A trial must run the count that its result names, so `auto` may not lower it.
-        asked = _asked(given, checkout)._replace(request=prepared.asked._replace(auto=False))
+        asked = _asked(given, checkout, self._map_files)._replace(request=prepared.asked._replace(auto=False))
         self.launches[name] = Launch(asked, checkout)
         workers = [(job.argv, job.environ, job.pinned and job.worker.cpus) for job in prepared.started.values()]
         settings = prepared.settings

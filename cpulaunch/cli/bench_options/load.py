@@ -13,7 +13,7 @@ from cpulaunch.cli.launch_options import http_request
 from cpulaunch.core.http_request import HttpRequest
 from cpulaunch.errors import ParseError, UsageError
 
-_READ_FROM_OUTPUT = "client", "metric", "latency", "lower_is_better", "split_work"
+_READ_FROM_OUTPUT = "client", "metric", "latency", "lower_is_better", "split_work", "input"
 
 
 def _milliseconds(text: str) -> float:

@@ -58,6 +58,7 @@ def measuring_options() -> list[Option]:
         measure("--latency", "Read a latency too; the worst worker's counts.", type=pattern),
         measure("--client", "Start the workers as a server, and measure this command.", metavar="'COMMAND'"),
         measure("--split-work", "The workers divide one job, rather than each doing all of it.", is_flag=True),
+        measure("--input", "Time `cpulaunch map` on the lines of this file.", type=types.PATH, metavar="FILE"),
         measure("--rounds", "Trials of each arm. Default: 6.", type=types.Whole("n", 1, 10_000), default=6),
         measure(
             "--warmup", "Rounds to discard first. Default: 1, or 0 with --request.", type=types.Whole("n", 0, 10_000)
@@ -87,7 +88,10 @@ def _read_measure(values: Values, has_port: bool) -> Measure:
         raise UsageError(
             "--lower-is-better describes --metric", "give one, or drop it: less wall time is always better"
         )
-    return Measure(values["metric"], values["lower_is_better"], values["latency"], client, values["split_work"])
+    if client and values["input"]:
+        raise UsageError("--input is for a filter, and --client is for a server", "give one of the two")
+    split_work = values["split_work"] or values["input"] is not None
+    return Measure(values["metric"], values["lower_is_better"], values["latency"], client, split_work)
 
 
 class Session:
