@@ -98,11 +98,13 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     return plan
 
 
-def _map_files(path: str | None) -> MapFiles | None:
+def _map_files(path: str, given: Given) -> MapFiles:
     """Return the files for trials of `map`, whose answers are thrown away."""
-    if path is not None and not (os.path.isfile(path) and os.path.getsize(path)):
-        raise UsageError(f"--input {path} is not a file with lines", "give one, since each trial reads it again")
-    return None if path is None else MapFiles(os.path.abspath(path), os.devnull, resume=False)
+    if not (os.path.isfile(path) and os.path.getsize(path)):
+        raise UsageError(f"--input {path!r} is not a file with lines", "give one, since each trial reads it again")
+    if others := given.flags.keys() - {option.name for option in options.batch_options()}:
+        raise UsageError(f"--input measures `cpulaunch map`, which has no {flag_of(min(others))}", "leave that out")
+    return MapFiles(os.path.abspath(path), os.devnull, resume=False)
 
 
 def _asked(given: Given, checkout: Checkout | None, map_files: MapFiles | None) -> Asked:
@@ -125,7 +127,7 @@ class ArmMaker:
         if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
         self.asked = interpret(given)
-        self._map_files = _map_files(context.params["input"])
+        self._map_files = _map_files(context.params["input"], given) if context.params["input"] else None
         self.as_given = given.without(_ABOUT_THE_REPORT)
         self.common = self.as_given.without(_NOT_IN_TRIALS)
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
