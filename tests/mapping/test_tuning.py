@@ -13,7 +13,8 @@ from tests.support.running import assert_refused, run
 def test_tune_feeds_every_trial_the_whole_sample_and_prints_a_map_command_that_runs(tmp_path):
     sample, seen = tmp_path / "sample.txt", tmp_path / "seen.txt"
     sample.write_text("".join(f"{line}\n" for line in numbered(50)))
-    result = run("tune", "--budget", 3, "--rounds", 2, "--input", sample, "--", "tee", "-a", seen)
+    script = 'while read -r line; do echo "$line" >>"$0"; echo "$line"; done'
+    result = run("tune", "--budget", 3, "--rounds", 2, "--input", sample, "--", "sh", "-c", script, seen)
     trials = len(result.stderr.splitlines())
     assert sorted(seen.read_text().splitlines()) == sorted(numbered(50) * trials)
     _, verb, *rest = shlex.split(result.stdout.splitlines()[-1])
