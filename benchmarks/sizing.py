@@ -19,14 +19,18 @@ from capacity import ROOT, TEXT, free_ports, measured
 import cpulaunch
 from cpulaunch.bench.tune import queueing
 
-TWO_CORES = ",".join(str(worker.cpus) for worker in cpulaunch.plan(2, ncores_per_instance=1).workers)
+TWO_CORES = [min(worker.cpus) for worker in cpulaunch.plan(2, ncores_per_instance=1).workers]
 MOCK = sys.executable, ROOT / "tests/support/queue_server.py", 0, 0.025
 MOCK_LOAD = "--request", "GET /", "--max-latency", "150ms"
 
 
-def one_and_two_workers(*words: object) -> dict[int, dict]:
-    """Return a sample of one worker and one of two. A rate that is out of reach makes `tune` measure both."""
-    options = "--rate", 2000, "--ncores-per-instance", 1, "--core-list", TWO_CORES, "--rounds", 1
+def samples_on(cpus: list[int], *words: object) -> dict[int, dict]:
+    """Return a sample for each count of workers, as on a machine that has only these CPUs.
+
+    A rate that is out of reach makes `tune` measure one worker, and then as many as there are CPUs.
+    """
+    os.sched_setaffinity(0, cpus)
+    options = "--rate", 2000, "--ncores-per-instance", 1, "--rounds", 1
     found = measured("tune", free_ports(), *options, *words, quiet=True)
     return {len(arm["plan"]["workers"]): arm["samples"][0] for arm in found["explored"]}
 
@@ -36,7 +40,7 @@ def model(workers: int, sample: dict) -> queueing.Model:
 
 
 def mocks(_: argparse.Namespace) -> None:
-    samples = one_and_two_workers(*MOCK_LOAD, "--budget", 600, "--", *MOCK)
+    samples = samples_on(TWO_CORES, *MOCK_LOAD, "--budget", 600, "--", *MOCK)
     for workers, sample in samples.items():
         print(f"{workers} x 1: {sample['capacity']:.1f} requests/s at p{sample['percentile']}", flush=True)
     below, worst = samples[2]["capacity"], 0
@@ -51,20 +55,24 @@ def mocks(_: argparse.Namespace) -> None:
 
 
 def minilm(args: argparse.Namespace) -> None:
-    dice, words, ratios = random.Random(1), TEXT.split(), []
+    dice = random.Random(1)
+    ratios = {"a machine of one core": [], "one core with the client on another": []}
     with tempfile.TemporaryDirectory() as folder:
         bodies = Path(folder, "texts.jsonl")
-        texts = (" ".join(dice.choices(words, k=dice.randint(8, 32))) for _ in range(20_000))
+        texts = (" ".join(dice.choices(TEXT.split(), k=dice.randint(8, 32))) for _ in range(20_000))
         bodies.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         load = "--request", "POST /embed", "--bodies", bodies, "--max-latency", "200ms", "--budget", args.budget
+        words = *load, "--", "python", ROOT / "benchmarks/embed_server.py"
         for _ in range(args.turns):
-            samples = one_and_two_workers(*load, "--", "python", ROOT / "benchmarks/embed_server.py")
-            from_one = model(1, samples[1])
-            estimate = bisect_left(range(1, 10_000), True, key=lambda rate, fit=from_one: not fit.holds(2, rate))
-            one, two = samples[1]["capacity"], samples[2]["capacity"]
-            ratios.append(estimate / two)
-            print(f"one core holds {one:.1f}; two hold {two:.1f}, estimated {estimate} ({ratios[-1]:.2f})", flush=True)
-    print(f"the estimate is {geometric_mean(ratios):.2f} times the measured capacity")
+            alone, both = samples_on(TWO_CORES[:1], *words)[1], samples_on(TWO_CORES, *words)
+            two = both[2]["capacity"]
+            for case, sample in zip(ratios, (alone, both[1]), strict=True):
+                fit = model(1, sample)
+                estimate = bisect_left(range(1, 10_000), True, key=lambda rate, fit=fit: not fit.holds(2, rate))
+                ratios[case].append(estimate / two)
+                print(f"{case} holds {sample['capacity']:.1f}; two hold {two:.1f}, estimated {estimate}", flush=True)
+    for case, values in ratios.items():
+        print(f"from {case}, the estimate is {geometric_mean(values):.2f} times the measured capacity")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 # Copy to .github/workflows/. Change the URL, --setup, the two patterns and the command.
+# For a server, write --listen, --request and --bodies in place of --metric and --latency.
 name: Nightly benchmark
 on:
   schedule: [{cron: "17 3 * * *"}]

@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 
 import click
@@ -16,19 +15,14 @@ from cpulaunch.core.cpuset import CpuSet
 from cpulaunch.planning.variables import HARMFUL_VARIABLES, THREAD_VARIABLES
 from cpulaunch.serving.readiness.judge import STATES
 from tests.support.machines import files, machine, write
-from tests.support.running import PATIENCE, ROOT, SERVE, require, run, run_json
-
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-# A new network namespace has its loopback down. The ioctl is SIOCSIFFLAGS, with IFF_UP.
-WITH_LOOPBACK = """
-import fcntl, os, socket, struct, sys
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
+from tests.support.manual import PAGES, TUTORIAL, check_console, run_block, shell
+from tests.support.running import ROOT, SERVE, run, run_json
 
 
-def blocks(*languages):
-    found = ((path, *block) for path, text in PAGES.items() for block in re.findall(r"```(\w*)\n(.*?)```", text, re.S))
+def blocks(*languages, but=TUTORIAL):
+    """The tutorial needs a real model, so the peers tier runs it."""
+    pages = ((path, text) for path, text in PAGES.items() if path != but)
+    found = ((path, *block) for path, text in pages for block in re.findall(r"```(\w*)\n(.*?)```", text, re.S))
     return [pytest.param(language, code, id=path.name) for path, language, code in found if language in languages]
 
 
@@ -40,43 +34,11 @@ def section(name, heading):
     return page(name).split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
-def run_block(command, folder):
-    """Ports and running launches are the block's own, and whatever it leaves running ends with it."""
-    shutil.copy(SERVE, folder)
-    alone = require("unshare"), "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"
-    if subprocess.run([*alone, "true"], capture_output=True).returncode:
-        pytest.skip("needs user namespaces")
-    result = subprocess.run(
-        [*alone, sys.executable, "-c", WITH_LOOPBACK, *command],
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=4 * PATIENCE,
-    )
-    assert (result.returncode, bool(result.stdout)) == (0, True), result.stdout
-    return result.stdout
-
-
-def shell(code):
-    """A benchmark gets one round of little work."""
-    code = code.replace("cpulaunch bench", "cpulaunch bench --rounds 1 --warmup 0").replace("range(200)", "range(2)")
-    return "bash", "-ec", f"{code}\nwait"
-
-
-def shape(line):
-    """Leave out what differs between machines: numbers, column widths and the backend."""
-    line = re.sub(
-        r"\((numactl|taskset|syscall)\)|numactl .* -- |taskset \S+ \S+ |,? memory node \d+|node \d+", "", line
-    )
-    return re.sub(r"\d+", "0", line).split()
-
-
 @pytest.mark.parametrize(("language", "code"), blocks("sh", "python"))
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_cpus")
 def test_the_commands_run(language, code, tmp_path):
+    shutil.copy(SERVE, tmp_path)
     run_block(shell(code) if language == "sh" else (sys.executable, "-c", code), tmp_path)
 
 
@@ -84,26 +46,22 @@ def test_the_commands_run(language, code, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("two_cpus")
 def test_the_commands_print_what_is_shown(language, code, tmp_path):
-    lines = code.replace("\\\n", "").splitlines()
-    commands = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
-    shown = [line for line in lines if not line.startswith("$ ") and line not in ("", "...")]
-    printed = run_block(shell("\n".join(commands)), tmp_path)
-    if commands[0].startswith("cpulaunch bench"):  # The bars and the verdict depend on the machine.
-        assert re.search(r"^arm +wall time .*\ndefault .*\nomp1 .*\npinned ", printed, re.M), printed
-    else:
-        assert [line for line in shown if shape(line) not in map(shape, printed.splitlines())] == [], printed
+    shutil.copy(SERVE, tmp_path)
+    check_console(code, tmp_path)
 
 
 @pytest.mark.slow
 def test_the_lines_that_report_readiness_do(launch):
-    lines = re.search(r"```text\n(.*?)```", section("production.md", "When a worker serves"), re.S)[1]
+    lines = re.search(r"```text\n(.*?)```", section("production.md", "Workers with no port"), re.S)[1]
     running = launch("--notify", "--", sys.executable, "-c", f"import os, signal, socket\n{lines}signal.pause()")
     running.expect("the worker serves")
 
 
 def test_the_commands_that_need_a_server_or_a_cluster_at_least_parse():
-    text = "\n".join(block.values[1] for block in blocks("text", "bash", "console")).replace("\\\n", "")
-    lines = re.findall(r"(?:^|\$ |&& |python |none |failed |\d )cpulaunch ((?:-|bench -|redirect -).*)", text, re.M)
+    text = "\n".join(block.values[1] for block in blocks("text", "bash", "console", but=None)).replace("\\\n", "")
+    lines = re.findall(
+        r"(?:^|\$ |&& |python |none |failed |\d )cpulaunch ((?:bench |tune |map |redirect )?-.*)", text, re.M
+    )
     assert len(lines) > 8
     for words in map(shlex.split, lines):
         verb = words.pop(0) if words[0] in main.VERBS else "launch"
@@ -172,13 +130,22 @@ def test_contributing_names_only_files_that_exist():
 
 
 def test_links_lead_somewhere():
-    for path, text in PAGES.items():
+    pages = PAGES | {ROOT / "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text()}
+    for path, text in pages.items():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             found = (path.parent / target).resolve() if target else path
             assert found.exists(), (path.name, target)
-            headings = re.findall(r"^#+ (.*)", PAGES.get(found, ""), re.M)
+            headings = re.findall(r"^#+ (.*)", pages.get(found, ""), re.M)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (path, anchor)
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    source = "\n".join(path.read_text() for path in (ROOT / "cpulaunch").rglob("*.py"))
+    tables = page("troubleshooting.md").partition("| Finding |")[0]
+    quoted = re.findall(r"^\| [^|`]*`([^`]+ [^`]+)` \|", tables, re.M)
+    assert len(quoted) > 25
+    assert [words for words in quoted if words not in source] == []
 
 
 def test_the_celery_command_forks_no_pool():
