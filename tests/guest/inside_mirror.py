@@ -96,6 +96,7 @@ def test_ps_names_the_file_that_is_remote(launch, on_node_0, tmp_path):
     assert report["workers"][1]["remote_bytes"] >= SIZE
 
 
+@pytest.mark.thorough  # The test of safetensors and numpy covers the same mapping.
 def test_llama_server(launch, on_node_0, tmp_path):
     model = on_node_0(gguf.write, tmp_path / "model.gguf", width=512, hidden=1024, layers=2)
     options = "-n", 2, "--threads", 1, "--base-port", 8000, "--health", "/health", "--health-timeout", PATIENCE

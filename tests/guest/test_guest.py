@@ -44,9 +44,16 @@ def in_guest(*tests, options=(), **env):
     print(result.stdout)  # pytest's -rP shows where the minutes went.
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
-def test_cgroups(version):
-    in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", version])
+def test_cgroups_v2():
+    in_guest("inside_cgroups.py", "inside_memory.py", options=["--cgroup", "v2"])
+
+
+def test_cgroups_v1():
+    """Only the reading of memory differs from v2, so two of its tests stand for the rest unless THOROUGH is set."""
+    some = ["the_limit_of_an_ancestor_is_read_without_the_page_cache"]
+    some += ["a_count_that_cannot_fit_fails_once_with_the_figures"]
+    memory = ["inside_memory.py"] if os.environ.get("THOROUGH") else [f"inside_memory.py::test_{name}" for name in some]
+    in_guest("inside_cgroups.py", *memory, options=["--cgroup", "v1"])
 
 
 @pytest.mark.thorough  # It takes a boot of its own, and the quick tier plans for such machines.
