@@ -17,7 +17,10 @@ def pre_fork(server: Any, worker: Any) -> None:
     worker.cpulaunch_rank = next(rank for rank in count() if rank not in taken)
     worker.cpulaunch_count = server.num_workers
     if any(getattr(other, "cpulaunch_count", None) != server.num_workers for other in staying):
-        server.log.warning("cpulaunch: the number of workers changed, so their cores overlap; send HUP to divide anew")
+        server.log.warning(
+            "cpulaunch: the number of workers changed, so their cores overlap; "
+            "send HUP to gunicorn to divide the cores again"
+        )
 
 
 def post_fork(server: Any, worker: Any) -> None:

@@ -36,7 +36,7 @@ _BACKEND_REMEDIES = {
 
 
 def run(values: Values) -> int:
-    """Check this machine's limits, backends, variables and libraries. Each finding has its remedy."""
+    """Check this machine's limits, backends, variables and libraries. Each problem comes with a way to fix it."""
     root = open_root(values["sysroot"])
     machine = read_machine(root)
     plan = allocate(machine, Request())
@@ -134,7 +134,9 @@ def _cgroup_findings(cgroups: Cgroups) -> Iterator[Note]:
         yield Note("oom-group", message, "--max-memory replaces a worker before it grows that far", warning=True)
     if kills := cgroups.oom_kills():
         message = f"the kernel has killed {kills} of this cgroup's processes for memory"
-        yield Note("oom-kills", message, "raise the limit, or let --ninstances auto choose the count", warning=True)
+        yield Note(
+            "oom-kills", message, "raise the memory limit, or let --ninstances auto choose the count", warning=True
+        )
     counters = cgroups.throttling()
     if counters and counters.throttled_periods:
         message = f"the quota has paused this cgroup in {counters.throttled_periods} of {counters.periods} periods"

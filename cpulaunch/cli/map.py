@@ -12,7 +12,7 @@ from cpulaunch.jobs.settings import MapFiles
 _ROWS: list[options.Row] = [
     ("--input", types.PATH, "Read the lines from this file. Default: stdin."),
     ("--output", types.PATH, "Write the answers to this file, which must be new or empty. Default: stdout."),
-    ("--resume", None, "Go on after the last line of --output, if it has any."),
+    ("--resume", None, "Continue an interrupted job: skip the lines that --output already has answers for."),
 ]
 _EPILOG = """\
 COMMAND reads lines on stdin, and prints one line for each, in order. Anything else goes to stderr.

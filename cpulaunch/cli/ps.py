@@ -93,7 +93,7 @@ command = Command(
     run,
     [
         json_option(),
-        Option("--check", is_flag=True, help="Exit 1 if there is a finding."),
+        Option("--check", is_flag=True, help="Exit 1 if a problem is found."),
         click.Argument(["pids"], nargs=-1, type=types.PID, metavar="[PID...]"),
     ],
 )

@@ -6,9 +6,10 @@ from cpulaunch.errors import ParseError
 
 
 def run(values: Values) -> int:
-    """Replace every worker of a running launch in turn, as for a new model, and wait until the new ones serve.
+    """Replace every worker of a running launch in turn, such as to load a new model, and wait until that is done.
 
-    If one does not, the old workers go on and the status is 125. Ctrl-C gives the reload up, and so does a newer one.
+    If a new worker does not become ready, the old ones keep running and the exit status is 125. Ctrl-C cancels the
+    reload, and so does a newer reload.
     """
     # A launch of a version that knows no variables then refuses, and does not reload without them.
     ask = "reload-with-env" if values["env"] else "reload"
@@ -22,7 +23,7 @@ def _assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
-_ENV_HELP = "Give the new workers this variable, for good if the reload succeeds. Repeatable."
+_ENV_HELP = "Set this environment variable in the new workers. It stays set if the reload succeeds. Repeatable."
 command = Command(
     "reload",
     run,

@@ -59,7 +59,7 @@ def change(pid: int | None, request: control.Message) -> int:
         is_interrupted = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
         control.ask(launch, {"ask": "give-up", "token": token})
-        console.say("giving the change up; Ctrl-C again stops waiting for that")
+        console.say("giving the change up; press Ctrl-C again to exit without waiting")
 
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, give_up)

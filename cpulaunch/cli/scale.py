@@ -11,7 +11,7 @@ def run(values: Values) -> int:
     """Change the number of workers of a running launch, and wait until that is done.
 
     A worker whose CPUs and threads stay the same is left alone, and the others are replaced in turn. If a new worker
-    does not serve, the old ones go on and the status is 125. Ctrl-C gives the change up.
+    does not become ready, the old ones keep running and the exit status is 125. Ctrl-C cancels the change.
     """
     return running.change(values["pid"], {"scale": values["count"]})
 

@@ -64,6 +64,11 @@ command = Command(
     [
         json_option(),
         options.sysroot_option(),
-        Option("--dump", type=types.PATH, metavar="FILE", help="Write a .tar.gz for --sysroot, for a bug report."),
+        Option(
+            "--dump",
+            type=types.PATH,
+            metavar="FILE",
+            help="Save a description of this machine as a .tar.gz, for a bug report or --sysroot.",
+        ),
     ],
 )

@@ -136,13 +136,15 @@ def _url_path(text: str) -> str:
 
 def _file_name(text: str) -> str:
     if "/" in text:
-        raise ParseError(f"{text[:40]!r} holds a slash", "put the folder in --log-dir")
+        raise ParseError(f"{text[:40]!r} contains a slash", "put the folder in --log-dir")
     return text
 
 
 def _module(text: str) -> str:
     if text.endswith(".py") or not all(part.isidentifier() for part in text.split(".")):
-        raise ParseError(f"{text[:40]!r} is not the name of a module", "write one as after `import`: scipy.signal")
+        raise ParseError(
+            f"{text[:40]!r} is not the name of a module", "write it as you would after `import`, like scipy.signal"
+        )
     return text
 
 

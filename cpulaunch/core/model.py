@@ -107,7 +107,11 @@ class Claim(NamedTuple):
     def __str__(self) -> str:
         if self.pid is None:
             return "a launch in another container"
-        return f"launch {self.pid} ({self.command})" if self.command else f"launch {self.pid}, or what it has left"
+        return (
+            f"launch {self.pid} ({self.command})"
+            if self.command
+            else f"launch {self.pid}, or processes that it left behind"
+        )
 
 
 class Request(NamedTuple):

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 # Each names the hook's module whose PATCHES has the functions, what is lost if one fails, and the remedy.
 POOLS = "pools", "size the pool of", "set its thread count in the program"
 PORTS = "sockets.ports", "share a port through", "use --base-port"
-CLIENTS = "sockets.clients", "show the addresses of clients through", "--balance connections does without"
-KEEP_ALIVE = "sockets.keep_alive", "end keep-alive gently in", "--balance requests does it instead"
+CLIENTS = "sockets.clients", "show the addresses of clients through", "--balance connections does not need this"
+KEEP_ALIVE = "sockets.keep_alive", "close keep-alive connections gracefully in", "--balance requests does it instead"
 GRPC_CALLS = "sockets.grpc_calls", "finish calls at a stop in", "have the program call server.stop at TERM"
 WEIGHTS = "weights.sessions", "share the weights of", "each worker keeps a copy of its own"
-MATMUL = "matmul.activation", "use oneDNN for the matrix products of", "--matmul default does without"
+MATMUL = "matmul.activation", "use oneDNN for the matrix products of", "--matmul default turns oneDNN off"
 SEEDS = "preload.seeds", "give each worker its own seed in", "drop --preload"
-CHILDREN = "children", "pass the hook on through", "--no-python-hook does without"
+CHILDREN = "children", "pass the hook on through", "--no-python-hook turns the hook off"
 # Importing one of these may load a library that prefers its own variable to OMP_NUM_THREADS.
 _READ_FOLLOWERS = "numpy", "torch", "numexpr"
 

@@ -40,7 +40,7 @@ def require(name: str, environ: Mapping[str, str]) -> str:
     path = which(name, environ)
     if path is None:
         if blocked := next(_candidates(name, environ), None):
-            hint = "name a program, not a folder" if os.path.isdir(blocked) else "make it so with chmod +x"
+            hint = "name a program, not a folder" if os.path.isdir(blocked) else "make it executable with chmod +x"
             raise NotExecutableError(f"{blocked!r} is not executable", hint)
         hint = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its spelling and PATH"
         raise NotFoundError(f"command not found: {name!r}", hint)

@@ -30,7 +30,7 @@ def read_machine(root: Sysroot | None = None) -> Machine:
     notes: list[Note] = []
 
     if cpuset and affinity and cpuset.isdisjoint(affinity):
-        message = f"{cpuset_file} lists CPUs {cpuset}, but the affinity is {affinity}, and the affinity decides"
+        message = f"{cpuset_file} lists CPUs {cpuset}, but the affinity is {affinity}, so cpulaunch uses the affinity"
         notes.append(Note("cpuset-contradicted", message, "check which cgroup file system is mounted there"))
         cpuset = None
     granted = cpuset or affinity

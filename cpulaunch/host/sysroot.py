@@ -117,7 +117,7 @@ class Sysroot:
         path, fault = next(iter(self._faults.items()))
         others = len(self._faults) - 1
         more = f", like {others} more" if others else ""
-        message = f"{path} {fault}{more}, so the next source was used"
+        message = f"{path} {fault}{more}, so cpulaunch used another source for that information"
         return [Note("bad-system-file", message, "check the result with `cpulaunch topology`", warning=True)]
 
 

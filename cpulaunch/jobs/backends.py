@@ -99,7 +99,7 @@ def _first_that_works(
             raise CpulaunchError(f"--backend {name} does not work here: {fault}", "--backend auto finds one that does")
         faults[name] = fault
     reasons = "; ".join(f"{name}: {fault}" for name, fault in faults.items())
-    message = f"nothing can pin here, so workers get thread counts alone ({reasons})"
+    message = f"nothing can pin workers to CPUs here, so only their thread counts are set ({reasons})"
     return Backend("none", policy, (Note("not-pinned", message, "allow sched_setaffinity in the sandbox", True),))
 
 

@@ -10,7 +10,7 @@ from cpulaunch.linux import claims
 from cpulaunch.planning import sharing
 from cpulaunch.planning.allocator import has_wide_masks
 
-_NAME_THEM = "--core-list keeps launches apart by hand"
+_NAME_THEM = "give each launch its own CPUs with --core-list"
 
 
 def _takes_part(settings: Settings) -> bool:
@@ -28,7 +28,9 @@ def turn(request: Request, settings: Settings, patience: float = 30.0) -> Iterat
         yield ()
         return
     with claims.turn(patience) as has_turn:
-        message = "another process holds up the choice of cores, so a launch that starts just now may take the same"
+        message = (
+            "another process has the lock for choosing cores, so a launch that starts just now may take the same cores"
+        )
         yield () if has_turn else (Note("no-turn", message, _NAME_THEM, warning=True),)
 
 

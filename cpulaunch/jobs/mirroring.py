@@ -95,7 +95,7 @@ def _is_database(path: str) -> bool:
 def left_out(jobs: Sequence[Job]) -> Iterator[Note]:
     if ranks := [job.rank for job in jobs if job.start and job.node is None]:
         message = f"--mirror has no copy for worker {ranks[0]}, which is not pinned to one node"
-        yield Note("not-mirrored", message, "pin a worker or more to each node", warning=True)
+        yield Note("not-mirrored", message, "start at least one worker for each NUMA node", warning=True)
 
 
 def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
@@ -110,7 +110,7 @@ def notes(paths: Sequence[str], jobs: Sequence[Job]) -> Iterator[Note]:
         found |= {source.name: source for source in own}
         if not own:
             message = f"--mirror: {path!r} holds no file of {mebibytes(LARGE_FILE)} or more"
-            yield Note("not-mirrored", message, "`cpulaunch reload` once the weights are there", warning=True)
+            yield Note("not-mirrored", message, "run `cpulaunch reload` once the weights are there", warning=True)
     nodes = {job.node for job in jobs if job.start and job.node is not None}
     if nodes and found:
         files = f"{counted(len(found), 'file')} ({mebibytes(sum(source.size for source in found.values()))})"

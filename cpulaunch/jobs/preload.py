@@ -36,11 +36,11 @@ def obstacle(job: Job) -> Note | None:
         cause = f"{job.command[0]!r} is neither Python with a program, nor a script for Python"
         hint = "start Python itself, with --env for what a wrapper would set"
     elif job.python.kind == "code" and placeholders.names_a_port([job.python.target]) and job.port:
-        cause, hint = "their code differs in its {port}", "pass that as an argument"
+        cause, hint = "their code differs in its {port}", "pass {port} as an argument instead"
     elif bindings:
         cause, hint = f"{bindings[0]} would bind them all to the same CPUs", "unset it"
     elif not processes.can_be_listed():
-        cause, hint = "without /proc nobody can tell whether a fork is safe", "mount /proc"
+        cause, hint = "without /proc cpulaunch cannot tell whether a fork is safe", "mount /proc"
     elif not _loads_the_hook(job.python.interpreter, environ):
         cause = f"{' '.join(job.python.interpreter)!r} does not load the worker hook in its own process"
         hint = "name a Python of 3.8 or later, without -I, -E or -S"

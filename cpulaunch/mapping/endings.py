@@ -63,7 +63,7 @@ class Endings:
         if group and group.is_check:
             self._retries.check_ended(has_failed)
             if self._retries.fails_on_everything:
-                message = f"the program has failed on every line that it was tried on: at last {what}{words}"
+                message = f"the program has failed on every line that it was tried on: on the last try, {what}{words}"
                 raise CpulaunchError(message, "run it alone on one line to see why")
             return
         # A group that was not read at all stays a group. Any other unread line goes back among the rest.
@@ -118,4 +118,4 @@ def _last_words(last_lines: Sequence[str]) -> str:
     """Return the end of a worker's stderr without the indented lines, which are usually a stack's frames."""
     lines = [line.rstrip()[:_LAST_LINE_LENGTH] for line in last_lines if line[:1].strip()]
     lines = [line for line in lines or map(str.strip, last_lines) if line and not line.startswith("Traceback (")]
-    return f"; its last words: {' | '.join(lines[-_LAST_LINES:])}" if lines else ""
+    return f"; its last error output: {' | '.join(lines[-_LAST_LINES:])}" if lines else ""

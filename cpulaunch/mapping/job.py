@@ -26,7 +26,7 @@ SOME_LINES_FAILED = 1
 _WARN_BEHIND_AFTER = 10.0
 _DOUBT = (
     "the output is complete, but its answers may be on the wrong lines: a worker failed at the end of its input, and "
-    "its last lines did not fail again; if its error above was a passing one, the output is right, but if the program "
+    "its last lines did not fail again; if its error above was temporary, the output is right, but if the program "
     "prints fewer lines than it reads, correct that and start again"
 )
 

@@ -61,7 +61,7 @@ def open_files(wanted: MapFiles) -> OpenFiles:
     name = "the standard output" if path is None else repr(path)
     is_stream = path is None or (files.is_stream(path) and not os.path.isdir(path))
     if is_stream and wanted.resume:
-        raise UsageError("--resume goes on from the output file, and there is none", "add --output FILE")
+        raise UsageError("--resume needs an output file to continue", "add --output FILE")
     try:
         access = os.O_WRONLY if is_stream else os.O_RDWR | os.O_CREAT
         output = 1 if path in (None, "/dev/stdout") else os.open(str(path), access | os.O_APPEND, 0o666)
@@ -99,7 +99,7 @@ def _resume(source: Source, output: int, name: str, resume_file: ResumeFile) -> 
         raise UsageError(message, f"correct the program, and {start_again}")
     if count > recorded:
         message = f"{name} has {count:,} lines, and {resume_file.path!r} knows of only {recorded:,}"
-        raise UsageError(message, f"cut the output down to those, or {start_again}")
+        raise UsageError(message, f"cut the output down to that many lines, or {start_again}")
     done = _skip(source, count, resume_file, f"give the earlier input, or {start_again}")
     os.ftruncate(output, size)
     resume_file.keep_only(count)

@@ -11,7 +11,7 @@ def with_most_workers(machine: Machine, request: Request) -> Request:
     """Ask for a worker on each core, or on as many cores as one has threads."""
     if request.ranks is not None or request.outer_ranks > 1:
         hint = "give a number, since launches that each measure their memory could disagree"
-        raise UsageError("--ninstances auto cannot be divided by --rank or an outer launcher", hint)
+        raise UsageError("--ninstances auto cannot be used with --rank or an outer launcher such as torchrun", hint)
     if request.ncores_per_instance:
         return request  # With no count, that gives all that fit.
     singles = allocate(machine, request._replace(ncores_per_instance=1, threads=None, strict=False)).workers

@@ -50,11 +50,14 @@ def shortage(
     figures = f"{size}, and {limit_of(memory)}"
     if left:
         files = f"the {mebibytes(left)} of their files in /dev/shm leave no room to start even one again"
-        return f"{count} workers do not fit in memory, and {files}: {figures}", "delete those files, and ask for fewer"
+        return (
+            f"{count} workers do not fit in memory, and {files}: {figures}",
+            "delete those files, and ask for fewer workers",
+        )
     if not fits:
-        return f"not even one worker fits in memory: {figures}", "raise the limit"
+        return f"not even one worker fits in memory: {figures}", "raise the memory limit"
     if fits >= count:
-        remedy = "ask for fewer, or raise the limit; only if they shrink once loaded, add --start in-turn"
+        remedy = "ask for fewer workers, or raise the limit; if they use less memory once loaded, add --start in-turn"
         return f"{count} workers cannot load at once: {figures}", remedy
     preload = ", add --preload to share libraries and weights" if could_preload else ""
     remedy = f"{fits} would fit, so ask for that many{preload}, or raise the limit"

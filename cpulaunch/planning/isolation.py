@@ -29,7 +29,7 @@ def isolation_notes(
     remedies = [text for text, changed in _remedies(machine, request, plan) if works(changed)]
     cpus = machine.isolated & {cpu for worker in crowded for cpu in worker.cpus}
     message = f"CPUs {cpus} are isolated from load balancing, so a worker's threads there may all run on one CPU"
-    hint = ", or ".join(remedies) or "--threads 1 leaves a worker no threads to spread"
+    hint = ", or ".join(remedies) or "use --threads 1, so that each worker needs only one CPU"
     return (Note(ISOLATED_CPUS, message, hint, warning=True),)
 
 
@@ -79,4 +79,4 @@ def _one_thread_each(machine: Machine, request: Request, plan: Plan) -> tuple[st
     if request.threads is not None or any(len(core.cpus) > 1 for core in cores):
         options += " --threads 1"
         changed = changed._replace(threads=1)
-    return f"{options} runs one thread a worker", changed
+    return f"{options} runs one thread per worker", changed

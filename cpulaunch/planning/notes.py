@@ -24,7 +24,7 @@ def explain(
     if request.ncores_per_instance is None and len(workers) <= len(cores):
         yield from _size_notes(cores, shares, idle.get("spare"))
     elif request.ninstances is None and "spare" in idle:
-        hint = "a --ncores-per-instance that divides each node uses them"
+        hint = "to use them, choose a --ncores-per-instance that divides each node's cores evenly"
         yield Note("spare-cores", f"CPUs {idle['spare']} are left over and stay idle", hint)
     yield from _efficiency_notes(machine, request, workers, idle)
     yield from _memory_notes(machine, shares, workers)
@@ -54,12 +54,12 @@ def _thread_notes(machine: Machine, workers: Sequence[Worker], budget: int | Non
             message = f"{total} threads exceed {quota} and will be throttled"
             yield Note("over-quota", message, "use fewer workers or threads, or raise the quota", warning=True)
         elif budget is not None:
-            message = f"{quota} limits the launch to {counted(total, 'thread')}, on masks that stay wide"
-            yield Note("quota", message, "a cpuset in place of the quota gives the workers cores of their own")
+            message = f"{quota} limits the launch to {counted(total, 'thread')}, and workers are not pinned to cores of their own"
+            yield Note("quota", message, "to pin them, limit the container with a cpuset instead of a quota")
     if crowded := [worker for worker in workers if worker.threads > len(worker.cpus)]:
         fewest = min(len(worker.cpus) for worker in crowded)
         message = f"--threads {crowded[0].threads} is more than a worker's {counted(fewest, 'CPU')}"
-        yield Note("threads-exceed-cpus", message, "drop --threads unless they mostly wait")
+        yield Note("threads-exceed-cpus", message, "drop --threads unless the threads mostly wait")
 
 
 def _size_notes(cores: Sequence[Core], shares: Sequence[Share], spare: CpuSet | None) -> Iterator[Note]:
@@ -101,7 +101,11 @@ def _efficiency_notes(
     mixed = [worker for worker in workers if worker.cpus & machine.efficiency and worker.cpus - machine.efficiency]
     if mixed and len(workers) > 1:
         message = f"worker {mixed[0].rank} mixes fast and efficiency cores, and its slowest thread sets its pace"
-        yield Note("kinds-mixed", message, "a --ncores-per-instance that each kind holds keeps them apart")
+        yield Note(
+            "kinds-mixed",
+            message,
+            "choose a --ncores-per-instance small enough for a worker to fit on one kind of core",
+        )
 
 
 def _memory_notes(machine: Machine, shares: Sequence[Share], workers: Sequence[Worker]) -> Iterator[Note]:
@@ -110,5 +114,7 @@ def _memory_notes(machine: Machine, shares: Sequence[Share], workers: Sequence[W
     used = NodeSet(core.node for share in shares for core in share)
     remote = used - {NO_NODE} - machine.memory_nodes
     if remote:
-        message = f"node {remote} has no memory that is allowed here, so its workers use the nearest that is"
+        message = (
+            f"node {remote} has no memory that is allowed here, so its workers use the nearest allowed node's memory"
+        )
         yield Note("remote-memory", message, "check cpuset.mems, or avoid that node with --node-id")

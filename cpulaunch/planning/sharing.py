@@ -105,9 +105,14 @@ def overlap_notes(
     names += f" and {len(rivals) - 2} more" if len(rivals) > 2 else ""
     message = f"CPUs {cpus} are shared with {names}"
     if may_move(request):
-        yield Note(OVERLAP, f"too few cores are free, so {message}", "ask for fewer, or stop a launch", warning=True)
+        yield Note(
+            OVERLAP,
+            f"too few cores are free, so {message}",
+            "ask for fewer cores, or stop another launch",
+            warning=True,
+        )
     else:
-        hint = "launches that each give --ninstances and --ncores-per-instance, and name no cores, keep apart"
+        hint = "to keep launches apart, give each --ninstances and --ncores-per-instance, and do not name its cores"
         if request.redirected:
             hint = "with --ncores-per-instance in cpu_launcher_args, each worker takes free cores"
         yield Note(OVERLAP, message, hint, warning=True)

@@ -51,8 +51,8 @@ VARIABLES = (*THREAD_VARIABLES, *PROCESS_VARIABLES, _NUMEXPR_CEILING, _VLLM_BIND
 HARMFUL_VARIABLES = {
     "OMP_PROC_BIND": "pins the main thread, and all that it starts, to one CPU",
     "OMP_PLACES": "pins the main thread, and all that it starts, to one CPU",
-    "GOMP_CPU_AFFINITY": "moves threads to fixed CPUs, even outside the mask",
-    "KMP_AFFINITY": "pins the main thread to one CPU, or leaves the mask",
+    "GOMP_CPU_AFFINITY": "moves threads to fixed CPUs, even outside the worker's own",
+    "KMP_AFFINITY": "pins the main thread to one CPU, or moves threads off the worker's CPUs",
     "JULIA_EXCLUSIVE": "pins Julia's threads to the first CPUs",
     "OMP_THREAD_LIMIT": "caps OpenMP below the planned thread count",
 }
@@ -147,7 +147,9 @@ def explain(
     if keep:
         kept = [name for name in differing if inherited[name]] + damaging
         if kept:
-            notes.append(Note("env-kept", f"--keep-env keeps {listed(kept)}, against the plan"))
+            notes.append(
+                Note("env-kept", f"--keep-env keeps {listed(kept)}, which conflicts with the planned threads or CPUs")
+            )
         return notes
     if differing:
         notes.append(Note("env-replaced", f"the plan replaces inherited {listed(differing)}", "--keep-env prevents it"))

@@ -12,7 +12,7 @@ from cpulaunch.serving.sockets.ports import SingleWorkerPort
 
 UNKNOWN = Note(
     "readiness-unknown",
-    "nothing shows when these workers serve, since not each accepts connections on a port",
+    "cpulaunch cannot tell when these workers are ready, since not all of them accept connections on a port",
     "launch with --health PATH, --notify or --ready-after SECONDS, or name the port with --listen or --base-port",
 )
 _NOT_ABOUT_A_PORT = {128 + number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)} | {0}
@@ -61,8 +61,8 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
         return None
     if any(one.probe.connection and (one.probe.accepted or not one.waiting()) for one in sockets):
         return (
-            f"worker {slot.rank} failed just after the empty connection by which the launcher sees that it "
-            "serves; --ready-timeout 0 leaves that out"
+            f"worker {slot.rank} failed just after the empty connection that the launcher opens to check that it "
+            "is ready; --ready-timeout 0 turns that check off"
         )
     if any(one.probe.accepted for one in sockets):
         return None
@@ -81,7 +81,7 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
     own |= {port.owner: port.endpoint for port in singles if port.owner != key}
     if own:
         endpoint, holder = own[min(own)], f"worker {state.slots[min(own)].rank}"
-        cause = f"{holder} holds port {endpoint.port}, and worker {slot.rank} may have failed for want of it"
+        cause = f"{holder} holds port {endpoint.port}, and worker {slot.rank} may have failed because it needs the same port"
         remedy = f"--listen {endpoint} shares it among servers that are in Python or take fd 3"
     elif listen and sockets and not addresses.anyone_accepted:
         cause = f"worker {slot.rank} never took its socket; if it found port {listen.port} in use, --listen holds it"

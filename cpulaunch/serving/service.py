@@ -188,7 +188,9 @@ class Service:
             return
         connectors = self._observer.connectors()
         if self._state().serving - connectors.keys():
-            self._worker_metrics.complain("--worker-metrics cannot reach a worker alone, which takes a port of its own")
+            self._worker_metrics.complain(
+                "--worker-metrics cannot reach a worker that has no port of its own; --base-port gives each one"
+            )
         self._worker_metrics.scrape(connectors, path, own_page, reply, is_shared=self._shares_metrics)
 
     def ended(self, key: SlotId, status: int, state: State) -> str | None:
@@ -301,7 +303,9 @@ class Service:
         if verdict.state == "starting" and is_looked_at and self._is_news(("not-ready", key)):
             message = f"worker {slot.rank} is not ready after {timeout:g} s: {self.why_not_serving(key, state)}"
             self._console.warn(
-                f"{message}; it may go on loading, in a change up to --ready-timeout", "not-ready", slot.rank
+                f"{message}; it may still be loading, and a reload or scale waits for it up to --ready-timeout",
+                "not-ready",
+                slot.rank,
             )
         elif verdict.state == "running" and self._is_watched and self._is_news(advice.UNKNOWN):
             self._console.warn(str(advice.UNKNOWN), advice.UNKNOWN.code)

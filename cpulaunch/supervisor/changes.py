@@ -170,7 +170,7 @@ class Changes:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
-            hint = f"if they are only loading, `cpulaunch status --wait SECONDS` first; else {advice.UNKNOWN.hint}"
+            hint = f"if they are still loading, run `cpulaunch status --wait SECONDS` first; otherwise {advice.UNKNOWN.hint}"
             raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
 
     def _has_copies(self, order: ChangeOrder) -> bool:
@@ -260,7 +260,7 @@ class Changes:
         outcome = f"{serving} of {counted(len(state.wanted), 'worker')} still serving"
         kept = self._releases.current.number
         if ahead := [key for key in state.ids(*UP) if (one := self._releases.of_worker(key)) and one.number > kept]:
-            outcome += f", {len(ahead)} on a release that failed until the next `cpulaunch reload`"
+            outcome += f", {len(ahead)} on the failed release until the next `cpulaunch reload`"
         error = CpulaunchError(f"the {order.kind} failed: {failure}", f"{outcome}, and the launch's output has more")
         order.client.refuse(error, [self._without_secrets(line, order) for line in self.evidence])
 

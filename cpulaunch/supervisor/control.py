@@ -152,7 +152,9 @@ def ask(
                     progress(answer["progress"])
                 answer = json.loads(lines.readline())
     except (OSError, ValueError):
-        outcome = "a change that it has begun goes on once it runs" if has_begun else "the request is withdrawn"
+        outcome = (
+            "the change that it has begun will continue if it is resumed" if has_begun else "the request is withdrawn"
+        )
         message = f"launch {pid} does not answer, so it is suspended or has ended"
         raise CpulaunchError(message, f"{outcome}; continue it with fg or kill -CONT, or see its output") from None
     if answer.get("failed"):

@@ -109,7 +109,7 @@ class CurrentPlan:
                 return False
             prepared, misfit = self._fitted()
         except CpulaunchError as error:
-            self._console.warn(f"cannot follow the new limits: {error}")
+            self._console.warn(f"cannot adapt the workers to the new CPU limits: {error}")
             return False
         before, after = _facts(self.prepared.machine), _facts(prepared.machine)
         changes = [
@@ -118,7 +118,7 @@ class CurrentPlan:
         if changes:
             self._console.say("; ".join(changes), "limits")
             if misfit:
-                self._console.warn(f"{misfit}, so the workers divide what there is")
+                self._console.warn(f"{misfit}, so the workers divide the CPUs that are available")
         # A cpuset that was rewritten to the same effect has still reset the masks on older kernels.
         if changes or known is not None:
             self.adopt(prepared, running, move_everyone=True)

@@ -93,12 +93,16 @@ class Status:
             traffic = self._service.haproxy.traffic()
             lines += _metric("queued_requests", "gauge", "Requests that wait for a worker.", [("", traffic.queued)])
             active = [("", sum(traffic.active.values()))]
-            lines += _metric("active_requests", "gauge", "Requests that workers have in hand.", active)
+            lines += _metric("active_requests", "gauge", "Requests that workers are handling.", active)
             rejected = [("", traffic.rejected)]
             lines += _metric("rejected_requests_total", "counter", "Requests that found the queue full.", rejected)
         if limit := memory.tightest(Sysroot(), self._current.cgroups()):
-            lines += _metric("memory_limit_bytes", "gauge", "The limit with the least room.", [("", limit.limit)])
-            lines += _metric("memory_used_bytes", "gauge", "Its use, without page cache.", [("", limit.used)])
+            lines += _metric(
+                "memory_limit_bytes", "gauge", "The memory limit that is closest to being reached.", [("", limit.limit)]
+            )
+            lines += _metric(
+                "memory_used_bytes", "gauge", "Memory in use under that limit, without page cache.", [("", limit.used)]
+            )
         throttling = self._current.cgroups().throttling()
         periods, seconds = (throttling.throttled_periods, throttling.seconds) if throttling else (0, 0)
         lines += _metric("throttled_periods_total", "counter", "Periods in which the quota ran out.", [("", periods)])

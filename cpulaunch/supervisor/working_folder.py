@@ -32,7 +32,10 @@ class WorkingFolder:
             os.chdir(self.path)
             return os.getcwd()
         except OSError as error:
-            raise CpulaunchError(f"cannot enter {self.path!r}: {error.strerror}", "mend that link or folder") from None
+            raise CpulaunchError(
+                f"cannot enter {self.path!r}: {error.strerror}",
+                "check that the folder, or the link to it, exists and can be entered",
+            ) from None
 
     def go_back(self) -> None:
         """Return to the folder from before a reload that has failed, so that restarts run the release that works."""

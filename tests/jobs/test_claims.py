@@ -107,7 +107,7 @@ def test_no_name_that_another_process_takes_stops_a_launch(two_cpus):
         result = run(*ONE_CORE, *WORKER, "report")
     assert result.returncode == 0
     assert "a launch in another container" in result.stderr
-    assert "holds up the choice" in result.stderr
+    assert "has the lock for choosing cores" in result.stderr
 
 
 def test_a_long_list_of_cpus_is_claimed_whole(launch):

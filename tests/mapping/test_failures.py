@@ -37,7 +37,7 @@ def test_a_run_of_bad_lines_does_not_stop_the_job(job, first):
 @pytest.mark.parametrize(
     ("code", "fragment"),
     [
-        ("import nothing", "before it read a line, and is not started again; its last words"),
+        ("import nothing", "before it read a line, and is not started again; its last error output"),
         ("pass", "exited with status 0 before it read a line"),
         ("input(); 1 / 0", "failed on every line"),
         ("import sys; sys.stdin.read(); 1 / 0", "failed on every line"),

@@ -16,12 +16,12 @@ WITH_SIBLINGS = machine(isolated=CpuSet.parse("4-7,12-15"))
 @pytest.mark.parametrize(
     ("host", "asked", "hint"),
     [
-        (HALF, Request(2), "--core-list 0-3 avoids them, or --ninstances 8 runs one thread a worker"),
-        (HALF, Request(5), "--ninstances 8 runs one thread a worker"),
-        (HALF, Request(2, 4), "--ninstances 8 --ncores-per-instance 1 runs one thread a worker"),
-        (HALF._replace(allowed=HALF.isolated), Request(), "--ninstances 4 runs one thread a worker"),
-        (HALF, Request(2, 4, ranks=RankSet({1})), "--threads 1 leaves a worker no threads to spread"),
-        (WITH_SIBLINGS, Request(2), "--core-list 0-3 avoids them, or --ninstances 8 runs one thread a worker"),
+        (HALF, Request(2), "--core-list 0-3 avoids them, or --ninstances 8 runs one thread per worker"),
+        (HALF, Request(5), "--ninstances 8 runs one thread per worker"),
+        (HALF, Request(2, 4), "--ninstances 8 --ncores-per-instance 1 runs one thread per worker"),
+        (HALF._replace(allowed=HALF.isolated), Request(), "--ninstances 4 runs one thread per worker"),
+        (HALF, Request(2, 4, ranks=RankSet({1})), "use --threads 1, so that each worker needs only one CPU"),
+        (WITH_SIBLINGS, Request(2), "--core-list 0-3 avoids them, or --ninstances 8 runs one thread per worker"),
     ],
 )
 def test_the_warning_names_what_works(host, asked, hint):

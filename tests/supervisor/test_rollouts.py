@@ -220,8 +220,8 @@ def test_a_variable_lasts_only_if_its_reload_succeeds_and_a_mixed_service_is_pla
     assert (reload(running, "MODEL=two").returncode, versions(running)) == (0, {"two"})
     result = reload(running, "MODEL=good, as worker 0 only")
     assert (result.returncode, releases(running)) == (125, [3, 2])
-    assert "1 on a release that failed" in result.stderr
-    assert "releases 2 and 3 in use; a restart gets release 2" in running.status().stdout
+    assert "1 on the failed release" in result.stderr
+    assert "releases 2 and 3 in use; a restarted worker gets release 2" in running.status().stdout
     os.kill(pids(running)[0], signal.SIGKILL)
     until(lambda: releases(running) == [2, 2])
     assert (versions(serving(running)), report(running)["release"]["variables"]) == ({"two"}, ["MODEL"])
@@ -230,7 +230,7 @@ def test_a_variable_lasts_only_if_its_reload_succeeds_and_a_mixed_service_is_pla
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [
-        (("--header", "Key: s3cr3t"), "--header belongs to a request"),
+        (("--header", "Key: s3cr3t"), "--header needs --request"),
         ((*REQUEST, "--header", "s3cr3t"), "not one header"),
         ((*REQUEST, "--body", "missing.json"), "cannot read 'missing.json'"),
         ((*REQUEST, "--protocol", "grpc"), "use --health"),

@@ -64,7 +64,7 @@ def read(values: Values) -> HttpRequest | None:
     if values.get("request") is None:
         for name in "body", "header":
             if values.get(name):
-                raise UsageError(f"{flag_of(name)} belongs to a request", "add one, like --request 'POST /embed'")
+                raise UsageError(f"{flag_of(name)} needs --request", "add one, like --request 'POST /embed'")
         return None
     headers, body, given = {"Connection": "close"}, None, values.get("header", ())
     if values.get("body") is not None:

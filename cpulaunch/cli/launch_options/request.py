@@ -91,7 +91,9 @@ def interpret(given: Given) -> Asked:
         notes.append(Note("no-jemalloc", "--benchmark affects jemalloc only", "add --memory-allocator jemalloc"))
     notes += _settle_address(values, given.command)
     if "concurrency" in values and values.get("balance") != "requests":
-        notes.append(Note("no-queue", "--concurrency has no effect on connections", "add --balance requests"))
+        notes.append(
+            Note("no-queue", "--concurrency has no effect without --balance requests", "add --balance requests")
+        )
     sources = [flag_of(name) for name in ("health", "notify", "ready_after") if name in values]
     if len(sources) > 1:
         notes.append(Note("one-source", f"{sources[0]} decides when a worker serves", f"leave out {sources[-1]}"))
@@ -136,11 +138,13 @@ def _settle_address(values: Values, command: tuple[str, ...]) -> list[Note]:
     listen, texts = values.get("listen"), [*command, *dict(values.get("env", ())).values()]
     values["has_private_ports"] = bool(listen) and "base_port" not in values and placeholders.names_a_port(texts)
     if values.get("balance") == "requests" and not listen:
-        raise UsageError("--balance requests has no port to serve", "add --listen HOST:PORT")
+        raise UsageError("--balance requests needs an address to listen on", "add --listen HOST:PORT")
     if values.get("protocol", "http") != "http" and not (listen or "health" in values):
-        notes.append(Note("no-front", "--protocol has no effect here", "add --listen HOST:PORT"))
+        notes.append(
+            Note("no-front", "--protocol has no effect without --listen or --health", "add --listen HOST:PORT")
+        )
     if "worker_metrics" in values and "metrics" not in values:
-        raise UsageError("--worker-metrics has no page to add to", "add --metrics HOST:PORT")
+        raise UsageError("--worker-metrics needs --metrics", "add --metrics HOST:PORT")
     if values.get("balance") == "clients" and ("base_port" in values or (listen and listen.path)):
         raise UsageError("--balance clients needs one TCP port for all workers", "use --listen HOST:PORT")
     return notes

@@ -44,7 +44,7 @@ def _watch_weights(torch: Any) -> None:
             try:
                 _activate(torch)
             except Exception as error:
-                worker.warn(f"cannot use oneDNN in this torch ({error!r}); --matmul default does without")
+                worker.warn(f"cannot use oneDNN in this torch ({error!r}); --matmul default turns oneDNN off")
 
     hide_from_compiler(torch, on_parameter)
     torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)

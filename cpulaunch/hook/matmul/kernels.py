@@ -102,7 +102,7 @@ class Kernels:
             if self._works(left, right, bias, padded):
                 raise  # The error is the program's own, as from a signal handler that enforces a timeout.
             cause = str(error).partition("\n")[0]
-            self._remove(worker.warn, f"oneDNN failed ({cause}); --matmul default does without it")
+            self._remove(worker.warn, f"oneDNN failed ({cause}); --matmul default turns it off")
             return None
         self._saved += rows * inputs * outputs
         return product

@@ -56,6 +56,6 @@ def _required(name: str, flag: str, environ: Mapping[str, str], program: str | N
         hint = f"{libraries.LIBRARIES[name].install}, or add its folder to LD_LIBRARY_PATH"
         raise UsageError(f"{flag}: {name} is not installed", hint)
     if " " in path or ":" in path:
-        hint = "link it into a plainer folder, and put that in LD_LIBRARY_PATH"
-        raise UsageError(f"{flag}: LD_PRELOAD cannot name {path!r}, which holds a space or a colon", hint)
+        hint = "link it into a folder whose path has neither, and put that in LD_LIBRARY_PATH"
+        raise UsageError(f"{flag}: LD_PRELOAD cannot name {path!r}, which contains a space or a colon", hint)
     return path

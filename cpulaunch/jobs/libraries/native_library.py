@@ -26,8 +26,8 @@ class NativeLibrary:
         if not os.path.exists(self.path):
             cause, hint = "its library was not compiled when cpulaunch was installed", _REBUILD
         elif " " in self.path or ":" in self.path:
-            cause = f"LD_PRELOAD cannot name {self.path!r}, which holds a space or a colon"
-            hint = "install cpulaunch in a plainer folder"
+            cause = f"LD_PRELOAD cannot name {self.path!r}, which contains a space or a colon"
+            hint = "install cpulaunch in a folder whose path has neither"
         else:
             try:
                 ctypes.CDLL(self.path)  # Loaded this way, it replaces none of the launcher's own functions.

@@ -112,7 +112,8 @@ class KernelFront:
             if lent.has_served and (lost := lent.waiting() - lent.own_waiting) > 0:
                 message = f"a worker has ended, and so {counted(lost, 'connection')} that waited for it failed"
                 self._console.warn(
-                    f"{message}; --restart keeps them for a successor, and --grace 60 waits longer for them"
+                    f"{message}; --restart keeps such connections for the next worker, "
+                    "and --grace 60 waits longer for them"
                 )
             port.discard(key)
         self._steer_by_load()

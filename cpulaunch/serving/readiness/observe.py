@@ -224,8 +224,10 @@ class Observer:
             for endpoint in {one.endpoint for one in own if one.sockets > 1} - self._shared_by_workers:
                 self._shared_by_workers.add(endpoint)
                 if watched.health:
-                    message = f"the workers share {endpoint} by themselves, so --health cannot ask one alone"
-                    self._console.warn(f"{message} and finds none hung; --base-port gives each its own")
+                    message = f"the workers share {endpoint} by themselves, so --health cannot check each one"
+                    self._console.warn(
+                        f"{message} and will not notice one that hangs; --base-port gives each its own port"
+                    )
 
     def _awaits_a_probe(self, key: SlotId, now: float) -> bool:
         probes = [port.probe for port in self._ports(key) if not port.is_steered]

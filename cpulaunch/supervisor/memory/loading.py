@@ -211,8 +211,13 @@ class Loading:
         if memory and is_out and (self._can_tell or (self._is_count_open and count > 1)):
             yield from self._ran_out(state, memory)
         elif memory and is_out and count > 1 and self.fits is None:
-            self.fits, remedy = count - 1, "ask for fewer; only if they shrink once loaded, add --start in-turn"
-            yield Report(f"{count} workers ran out: {fitting.limit_of(memory)}; {remedy}", "does-not-fit", error=True)
+            self.fits, remedy = (
+                count - 1,
+                "ask for fewer workers; if they use less memory once loaded, add --start in-turn",
+            )
+            yield Report(
+                f"{count} workers ran out of memory: {fitting.limit_of(memory)}; {remedy}", "does-not-fit", error=True
+            )
         elif any(state.slots[one.slot].phase in UP for one in exits):
             self._close_count()
         self._admitted -= {one.slot for one in exits}

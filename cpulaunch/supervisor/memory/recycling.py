@@ -62,7 +62,9 @@ class Recycling:
         if not all(verdict.can_be_replaced for verdict in verdicts.values()):
             if not self._has_refused and max(measured.values()) > self._limit:
                 self._has_refused = True
-                self._console.warn(f"a worker is past --max-memory, and stays: {advice.UNKNOWN}", advice.UNKNOWN.code)
+                self._console.warn(
+                    f"a worker is past --max-memory, but is not replaced: {advice.UNKNOWN}", advice.UNKNOWN.code
+                )
             return None
         for key in sorted(self._limits.keys() & state.ids(Phase.RUNNING), key=measured.__getitem__, reverse=True):
             rank = state.slots[key].rank

@@ -122,13 +122,17 @@ class Room:
         may_stop_first = len(state.serving) + added > 1 and (not state.policy.replace or count < len(state.wanted))
         if not stale or (free >= peak and not (self.has_run_out and may_stop_first)):
             return None
-        need = "the last new worker ran out" if free >= peak else f"a new one takes {mebibytes(peak + templates)}"
+        need = (
+            "the last new worker ran out of memory"
+            if free >= peak
+            else f"a new one takes {mebibytes(peak + templates)}"
+        )
         # Stopping a worker frees its size. The margin is given back twice, since the peak is no more exact than that.
         if free + 2 * fitting.margin(memory) + max(settled, min(now.get(key, 0) for key in stale)) < peak:
-            message = f"nothing is changed, since stopping a worker would not make room: {need}, and {memory}"
+            message = f"nothing is changed, since stopping a worker would not free enough memory: {need}, and {memory}"
             raise CpulaunchError(message, "raise the limit, or scale down first")
         if may_overlap and not may_stop_first:
             why = "--replace overlap forbids stopping one first" if state.policy.replace else "no other worker serves"
-            message = f"nothing is changed, since there is no room to overlap and {why}: {need}, and {memory}"
+            message = f"nothing is changed, since there is no room to overlap an old and a new worker in memory, and {why}: {need}, and {memory}"
             raise CpulaunchError(message, "raise the limit, or launch with --replace stop-first")
-        return f"there is no room to overlap, so each worker stops before its successor starts: {need}, and {memory}"
+        return f"there is no room to overlap an old and a new worker in memory, so each worker stops before its successor starts: {need}, and {memory}"

@@ -73,7 +73,7 @@ class Mirror:
     def _warn_of_lacking(self, copies: Iterable[Copy]) -> None:
         for path in dict.fromkeys(copy.source.path for copy in copies if not os.path.exists(copy.path)):
             message = f"--mirror has no copy of {path!r} as it is now, so new workers map that file itself"
-            self._console.warn(f"{message}; `cpulaunch reload` once it has stopped changing", "not-mirrored")
+            self._console.warn(f"{message}; run `cpulaunch reload` once it has stopped changing", "not-mirrored")
 
     def warn_of_writes(self, now: float) -> None:
         """Warn of a source that has been written to, since workers that map its copy do not see that."""
@@ -85,7 +85,9 @@ class Mirror:
                 if mirroring.was_written(source):
                     self._written.add(source)
                     message = f"{source.path!r} was written to, and workers that map a copy of it do not see that"
-                    self._console.warn(f"{message}; `cpulaunch reload`, or leave it out of --mirror", "not-mirrored")
+                    self._console.warn(
+                        f"{message}; run `cpulaunch reload`, or leave it out of --mirror", "not-mirrored"
+                    )
 
     def _copies(self, jobs: Iterable[Job], folder: str) -> list[Copy]:
         cpus: dict[int, CpuSet] = {}

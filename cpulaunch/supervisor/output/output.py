@@ -88,7 +88,9 @@ class Output:
         try:
             replacement = self._open_log(rank)
         except OSError as error:
-            self._complain("rotation", f"cannot open {error.filename!r} anew ({error.strerror}); the old file goes on")
+            self._complain(
+                "rotation", f"cannot reopen {error.filename!r} ({error.strerror}); logging continues in the old file"
+            )
             return
         os.close(self._logs[rank])
         self._logs[rank] = replacement

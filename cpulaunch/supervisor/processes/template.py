@@ -73,7 +73,7 @@ class Template:
             self.is_ready = True
             message = f"--preload has imported {', '.join(verdict.imported) or 'no library'}"
             if verdict.left:
-                message += f", and not {', '.join(verdict.left)}, which only functions import"
+                message += f", and not {', '.join(verdict.left)}, which the program imports only inside functions"
             is_all = verdict.imported and not verdict.left
             self._say(Note("preloaded", message, "" if is_all else "--preload-module NAME adds one"))
 

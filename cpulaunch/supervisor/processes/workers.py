@@ -262,7 +262,10 @@ class Workers:
         for pid, status in _ended_children():
             self._descendants.reaped(pid)
             if fault := self._descendants.replace_guard(pid, os.WIFSIGNALED(status)):
-                self._output.console.warn(f"the guard has ended: {fault}; a KILL of the launcher could leave orphans")
+                self._output.console.warn(
+                    f"the guard process has ended: {fault}; if the launcher is killed, "
+                    "the workers' processes may be left running"
+                )
             if pid not in self._slot_of:
                 self._templates.reaped(pid, _plain_cause(os.waitstatus_to_exitcode(status)))
                 continue

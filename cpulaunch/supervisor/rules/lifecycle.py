@@ -104,7 +104,10 @@ def _exited(turn: Turn, ending: Exit) -> None:
     turn.enter(key, Phase.DONE)
     if slot.phase is Phase.STOPPING and ending.unanswered:
         _cut_short(
-            turn, slot, f"ended on {counted(ending.unanswered, 'open connection')}, maybe in a request", "unanswered"
+            turn,
+            slot,
+            f"ended on {counted(ending.unanswered, 'open connection')}, maybe in the middle of a request",
+            "unanswered",
         )
     if turn.state.stopping:
         turn.fail_unless_failed(ending.status)
@@ -281,7 +284,12 @@ def _tick(turn: Turn, held: frozenset[int]) -> None:
             rollout.stop(turn, key, f"{waited} (see --ready-timeout)")
         elif slot.phase is Phase.DRAINING:
             if turn.now >= slot.since + SETTLE:
-                _cut_short(turn, slot, f"still owes answers, and {limit} is running out; signalling it", "unanswered")
+                _cut_short(
+                    turn,
+                    slot,
+                    f"still has requests under way, and {limit} is running out; signalling it to stop",
+                    "unanswered",
+                )
             turn.signal(key)
         elif slot.phase is Phase.STOPPING:
             turn.enter(key, Phase.STOPPING)

@@ -62,7 +62,7 @@ def advance(turn: Turn) -> None:
         # Those that do not serve go first, since that costs nothing.
         _replace(turn, min(stale, key=lambda key: (turn.slots[key].serves, turn.slots[key].rank)), change)
     elif turn.state.serving and turn.state.serving <= set(surplus):
-        stop(turn, None, "none of the workers that would stay serves")
+        stop(turn, None, "none of the workers that would remain is ready to serve")
     else:
         turn.state = turn.state._replace(wanted=change.wanted)
         for key in surplus:

@@ -145,5 +145,5 @@ def test_a_launch_without_the_flag_loads_no_code_of_a_template_in_the_launcher_o
 def test_a_listed_library_that_only_a_function_imports_is_named_and_can_be_added(project):
     project.program("def load():\n import tokenizers\nload()")
     assert project.preloaded() == []
-    assert "and not tokenizers, which only functions import; --preload-module" in project.said
+    assert "and not tokenizers, which the program imports only inside functions; --preload-module" in project.said
     assert project.preloaded("--preload-module", "tokenizers") == ["tokenizers"]

@@ -117,7 +117,7 @@ def test_plain_copies_cannot_have_it(counter):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("folder", "cause"), [("plain", "does not load"), ("a space", "holds a space")])
+@pytest.mark.parametrize(("folder", "cause"), [("plain", "does not load"), ("a space", "contains a space")])
 def test_a_library_that_cannot_be_preloaded_is_refused(tmp_path, folder, cause):
     package = shutil.copytree(ROOT / "cpulaunch", tmp_path / folder / "cpulaunch")
     (package / "native" / "libcpulaunch_hide_cpus.so").write_text("for another machine")

@@ -58,13 +58,13 @@ def test_workers_that_show_nothing_are_running_and_none_is_replaced(consumers, m
 
 def test_nor_does_max_memory_replace_one(consumers):
     running, pids = consumers("--max-memory", "1M")
-    running.expect("past --max-memory, and stays: .*--ready-after")
+    running.expect("past --max-memory, but is not replaced: .*--ready-after")
     assert all(map(alive, pids))
 
 
 def test_a_launch_that_must_report_readiness_says_when_it_cannot(consumers):
     running, _ = consumers("--metrics", "127.0.0.1:0", "--ready-timeout", 0.1)
-    assert running.expect("warning: nothing shows .*--notify")
+    assert running.expect("warning: cpulaunch cannot tell when .*--notify")
 
 
 @pytest.mark.parametrize("source", [["--notify"], ["--ready-after", 2]], ids=str)
