@@ -77,7 +77,7 @@ def test_a_report_says_how_often_a_body_was_repeated(measure, expected):
 def test_a_server_that_caches_is_measured_by_its_new_texts_and_no_report_holds_one(bench, tmp_path):
     (tmp_path / "texts.jsonl").write_text("".join(f'{{"text": "hush {number}"}}\n' for number in range(5000)))
     port, reports = free_ports(), ("--markdown", "out.md", "--svg", "out.svg")
-    options = "--request", "POST /", "--bodies", "texts.jsonl", "--max-latency", "2s", "--rate", 5, "--budget", 4
+    options = "--request", "POST /", "--bodies", "texts.jsonl", "--max-latency", "2s", "--rate", 5, "--budget", 16
     server = sys.executable, ROOT / "tests/support/queue_server.py", port, 0.025, "cache"
     arguments = "--rounds", 1, *options, *reports, "--listen", f"127.0.0.1:{port}", "--env", "LOG=log", *server
     document, shown = bench(*arguments, verb="tune", cwd=tmp_path, timeout=3 * PATIENCE)
