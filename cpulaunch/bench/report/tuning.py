@@ -1,7 +1,7 @@
 """What every report of `tune` says: its answer, and one table of the layouts."""
 
 from cpulaunch.bench.report import rates, summary
-from cpulaunch.bench.results import NO_SIZING, Results, Sizing
+from cpulaunch.bench.results import NO_SIZING, Results, Sizing, mean_latency
 from cpulaunch.core.model import counted, mebibytes
 
 
@@ -66,7 +66,7 @@ def layout_table(results: Results) -> summary.Table:
                 summary.figure(point.value),
                 "-".join(map(summary.figure, interval)) if interval else "-",
                 "-" if results.rate else f"{point.speed:.0%}",
-                summary.figure(results.unloaded_latency(point.name) or point.latency),
+                summary.figure(results.unloaded_latency(point.name) or mean_latency(samples)),
                 *summary.memory_cells(samples),
                 _remark(results, point),
             ]

@@ -166,3 +166,8 @@ def test_a_short_budget_still_gives_an_estimate_and_says_what_it_left_out():
 def test_a_given_number_of_workers_is_refused():
     with pytest.raises(UsageError, match="leave out --ninstances"):
         sized(10, asked=Request(2))
+
+
+def test_the_table_does_not_show_the_wall_time_again_as_a_latency():
+    results = Results("tune", ["work"], Measure(), MACHINE, explored={"1 x 1": [Sample(2, 0.5, wall_seconds=2)]})
+    assert tuning.layout_table(results)[1].count("2") == 1
