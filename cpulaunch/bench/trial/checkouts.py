@@ -125,7 +125,7 @@ class Repository:
         (tree / ".git/objects/info/alternates").write_bytes(bytes(path_of("objects")) + b"\n")
         if path_of("shallow").exists():
             shutil.copyfile(path_of("shallow"), tree / ".git/shallow")
-        (tree / ".git/HEAD").write_text(f"{commit}\n")
+        _git("-C", tree, *_checkout_settings(tree), "update-ref", "--no-deref", "HEAD", commit)
         # A build may read its version from the tags.
         refs = _git(
             "for-each-ref", "--format=create %(refname) %(objectname)", "refs/tags", "refs/heads", "refs/remotes"

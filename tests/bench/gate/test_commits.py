@@ -225,6 +225,7 @@ def test_any_checkout_that_can_show_the_old_files_works_and_keeps_its_tags(proje
     monkeypatch.delenv("GIT_NO_LAZY_FETCH", raising=False)
     source = project if kind == "--shared" else project.as_uri()
     git(project, *(["worktree", "add"] if kind == "worktree" else ["clone", kind, source]), other)
+    monkeypatch.setenv("GIT_DEFAULT_REF_FORMAT", "reftable")  # A new git then keeps no ref in a file of its own.
     tree = old_tree(other, monkeypatch)
     assert (tree / "src/model/__init__.py").read_text() == "RATE = 90"
     assert git(tree, "describe", "--tags", "--dirty") == "v1\n"
