@@ -282,3 +282,7 @@ def test_tune_ends_with_a_command_that_can_be_pasted(bench, tmp_path):
     assert pasted.stdout == "rate 11 delay 9 it's\n$(two) lines\n" * 2
     assert len(ElementTree.parse(tmp_path / "out.svg").findall(".//{*}circle")) == 3
     assert "--ninstances 1 --" in bench("--max-latency", 5, *arguments, verb="tune")[1].splitlines()[-1]
+
+
+def test_an_empty_name_for_the_input_is_refused():
+    assert_refused(run("bench", "--input", "", "cat"), "--input")

@@ -101,7 +101,8 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
 def _map_files(path: str, given: Given) -> MapFiles:
     """Return the files for trials of `map`, whose answers are thrown away."""
     if not (os.path.isfile(path) and os.path.getsize(path)):
-        raise UsageError(f"--input {path!r} is not a file with lines", "give one, since each trial reads it again")
+        hint = "name a regular file with one input on each line, since each trial reads it again"
+        raise UsageError(f"--input {path!r} is not a file with lines", hint)
     if others := given.flags.keys() - {option.name for option in options.batch_options()}:
         raise UsageError(f"--input measures `cpulaunch map`, which has no {flag_of(min(others))}", "leave that out")
     return MapFiles(os.path.abspath(path), os.devnull, resume=False)
@@ -127,7 +128,7 @@ class ArmMaker:
         if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
         self.asked = interpret(given)
-        self._map_files = _map_files(context.params["input"], given) if context.params["input"] else None
+        self._map_files = None if context.params["input"] is None else _map_files(context.params["input"], given)
         self.as_given = given.without(_ABOUT_THE_REPORT)
         self.common = self.as_given.without(_NOT_IN_TRIALS)
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
