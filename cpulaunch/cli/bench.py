@@ -65,7 +65,9 @@ def run(values: Values) -> int:
     def conclude() -> None:
         walls = [sample.wall_seconds for sample in results.every_sample]
         if walls and max(walls) < _SHORT_TRIAL and not session.measure.metric:
-            results.notes.append(Note("short", "trials this short mostly time process start-up", "give it more work"))
+            results.notes.append(
+                Note("short", "trials this short mostly time process start-up", "give the command more work")
+            )
         checks.compare(results)
 
     with ExitStack() as kept:
@@ -137,7 +139,7 @@ command = Command(
     "bench",
     run,
     [
-        Option("--arms", metavar="NAME,...", heading="Arms", help="Run these; the first is the reference."),
+        Option("--arms", metavar="NAME,...", heading="Arms", help="Run these arms; the first is the reference."),
         _repeated("--arm", "NAME='OPTIONS'", "Add an arm with more launch options."),
         _repeated("--peer", "NAME='COMMAND'", "Add an arm that is a whole shell command, such as your present setup."),
         *measuring_options(),

@@ -52,7 +52,7 @@ def run(values: Values) -> int:
     results.rate = values["rate"]
     rate_search = _rate_search(maker, results.rate) if results.rate else None
     if not session.measure.metric and not session.measure.has_client and not session.measure.split_work:
-        message = "each worker runs the whole command, so speed is N divided by the wall time"
+        message = "each worker runs the whole command, so speed is the number of workers divided by the wall time"
         results.notes.append(Note("wall-time", message, "if the workers divide one job, pass --split-work"))
     choices: dict[str, space.Choice] = {}
     best: space.Choice | None = None
@@ -118,7 +118,7 @@ def _conclude_fastest(results: Results) -> str | None:
     if best := recommended(results):
         results.recommended = best.name
         if len(tied := tied_for_fastest(results)) > 1:
-            message = f"the command is that of {best.name}, the simplest of the {len(tied)} that tie"
+            message = f"the command is for {best.name}, the simplest of the {len(tied)} launches that tie for fastest"
             results.notes.append(Note("simplest", message))
     elif results.explored and all(map(results.is_over_limit, filter(None, results.every_arm))):
         limit = summary.with_unit(results.max_latency, summary.latency_unit(results))
@@ -179,7 +179,7 @@ command = Command(
             type=types.Number("seconds", zero=False),
             default=300.0,
             heading="Search",
-            help="Start no trial that would end later than this. Default: 300.",
+            help="Search for at most this many seconds. Default: 300.",
         ),
         Option(
             "--rate",

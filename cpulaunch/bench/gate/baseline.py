@@ -49,7 +49,7 @@ def compare(results: Results, baseline: Baseline, max_regression: float) -> tupl
     if not comparisons:
         notes.append(Note("no-comparison", "nothing was compared with the baseline", _NEW_BASELINE, warning=True))
     elif any(len(arm.scores) < 2 for night in (tonight, nights[-1]) for arm in night.arms.values()):
-        message = "one round cannot show its noise, so only a large regression would be caught"
+        message = "one round cannot show how noisy the trials are, so only a large regression would be caught"
         notes.append(Note("one-round", message, "use --rounds 2 or more", warning=True))
     return comparisons, notes
 
@@ -111,7 +111,7 @@ def _reasons_not_compared(tonight: Night, last: Night, timed: set[str]) -> Itera
 
     if differences := history.machine_differences(last.machine, tonight.machine):
         message = f"the baseline is from another kind of machine ({'; '.join(differences)}), {consequence(common)}"
-        hint = "--against compares two versions on one machine"
+        hint = "use --against-ref to compare two versions on one machine"
         yield Note("other-machine", message, hint, warning=True)
     if list(last.client) != list(tonight.client):
         message = f"the baseline had another client or request, {consequence(common)}"
@@ -133,10 +133,11 @@ def _caveats(results: Results, baseline: Baseline) -> Iterator[Note]:
         message = "the baseline is incomplete: its run ended early, and the rounds that it lacks were not compared"
         yield Note("incomplete-baseline", message, _NEW_BASELINE, warning=True)
     if list(results.command) != baseline.command:
-        yield Note("other-command", "the baseline ran another command", "make a new one if the work changed")
+        yield Note("other-command", "the baseline ran another command", "if the work changed, make a new baseline")
     now = {name: sorted(arm.options) for name, arm in results.arms.items()}
     if changed := [name for name, then in baseline.options.items() if name in now and now[name] != sorted(then)]:
         yield Note("other-options", f"the baseline ran {', '.join(changed)} with other launch options")
     if baseline.nights[-1].regressed:
         message = "the baseline was itself a regression, and its speed is now the standard"
-        yield Note("accepted", message, "to hold the old one, name the last result that passed", warning=True)
+        hint = "to keep the old standard, give --baseline the last result that passed"
+        yield Note("accepted", message, hint, warning=True)

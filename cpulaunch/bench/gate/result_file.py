@@ -32,7 +32,7 @@ def load(path: str, measure: Measure) -> Baseline:
         for name in _MEASURE_FIELDS:
             if document["measure"][name] != getattr(measure, name):
                 message = f"--baseline {path!r} has another measure: its {name} is {document['measure'][name]!r:.60}"
-                raise UsageError(message, "use the same, or make a new baseline")
+                raise UsageError(message, "use the same measure, or make a new baseline")
         if bool(document["measure"]["request"]) != bool(measure.request):
             raise UsageError(f"--baseline {path!r} has another measure: only one has --request", "make a new baseline")
         return _baseline(document, has_same_latency=document["measure"]["latency"] == measure.latency)

@@ -28,7 +28,8 @@ def _sizing_lines(results: Results, sizing: Sizing) -> list[str]:
     if sizing.measured:
         lines = [f"{counted(sizing.cores, 'core')} for {demand}: {needs} (measured)"]
         if interval and results.rate and interval[0] < results.rate:
-            lines.append("the rate is within the interval of that layout's capacity, so it has no room to spare")
+            least = f"its capacity may be as low as {summary.figure(interval[0])} requests/s"
+            lines.append(f"that layout has no room to spare: {least}; for a margin, raise --rate")
         return lines
     low, high = sizing.cores_range
     sharing = "that they share the requests" if sizing.shares_requests else "that they get equal shares of the requests"

@@ -68,7 +68,7 @@ def _environment() -> dict[str, str]:
 
 def _git(*words: str | Path, hint: str = "check that git works here", may_fail: bool = False, stdin: str = "") -> str:
     if not shutil.which("git"):
-        raise UsageError("--against-ref needs git, which is not on PATH", "install it")
+        raise UsageError("--against-ref needs git, which is not on PATH", "install git")
     result = subprocess.run(["git", *words], env=_environment(), input=os.fsencode(stdin), capture_output=True)
     if result.returncode and not may_fail:
         # Git's own remedy comes last, so a long message loses its start.
@@ -180,7 +180,9 @@ def _run(argv: Sequence[str], what: str, folder: str, environ: dict[str, str]) -
     finally:
         child.stop(1.0)
     if child.status:
-        raise ProgramError(f"{what} exited with status {child.status}", "make it work in a fresh clone", child.output)
+        raise ProgramError(
+            f"{what} exited with status {child.status}", "check that it works in a fresh clone", child.output
+        )
 
 
 def require_own_python(checkout: Checkout, command: Sequence[str]) -> None:
@@ -191,4 +193,4 @@ def require_own_python(checkout: Checkout, command: Sequence[str]) -> None:
         found = os.path.abspath(shutil.which(program, path=checkout.environ["PATH"]) or program)
         if not found.startswith(os.path.dirname(checkout.venv)):
             message = f"{command[0]!r} runs on {found}, so both versions would import the same packages"
-            raise UsageError(message, "have --setup install it, and name it without a folder")
+            raise UsageError(message, "have --setup install the program, and give its name without a folder")

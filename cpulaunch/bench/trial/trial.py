@@ -160,11 +160,11 @@ class _Trial:
         client = self._run_client(argv)
         report = load_reports.read(without_colour(client.output))
         if report.failure:
-            hint = "check its URL, and that the server bears the load"
+            hint = "check its URL, and that the server can handle the load"
             if "Length" in report.failure:
-                hint = "ab cannot tell a dropped answer from one of another length, so for those use --request"
+                hint = "ab counts answers that differ in length as errors, so if yours do, use --request"
             elif "Socket errors" in report.failure:
-                hint += "; wrk also counts an answer with no length as an error, so for those use --request"
+                hint += "; if your answers state no length, wrk counts them as errors, so use --request"
             raise TrialError(f"the client reports failed requests ({report.failure})", hint, client.output)
         if report.timeouts and not self._setup.has_latency_limit:
             message = f"the client reports {counted(report.timeouts, 'timeout')}, which its latencies leave out"

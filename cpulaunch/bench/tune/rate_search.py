@@ -40,7 +40,8 @@ def _worker_sizes(machine: Machine, request: Request) -> dict[int, _WorkerSize]:
                 siblings = max(len(core) for core in machine.cores if core & first.cpus)
                 sizes[size] = _WorkerSize(first.threads, 1 if request.size_counts_cpus else siblings, len(plan.workers))
     if not sizes:
-        raise UsageError(f"--rate gives each thread a core, and {fixed} do not fit here", "lower --threads")
+        message = f"--rate gives each thread a core, and a worker of {fixed} cores does not fit this machine"
+        raise UsageError(message, "lower --threads")
     return sizes
 
 

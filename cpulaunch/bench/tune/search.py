@@ -53,7 +53,7 @@ class Search:
             message = f"there was no time for {counted(untried_layouts, 'layout')} of workers and threads"
             self._results.notes.append(Note("budget", message, MORE_TIME, warning=True))
         elif self._untried:
-            message = f"there was no time for {counted(self._untried, 'choice')} of allocator or the like"
+            message = f"there was no time for {counted(self._untried, 'choice')} of allocator or other library"
             self._results.notes.append(Note("budget", message, MORE_TIME))
         finalists = dict.fromkeys([leader, *ranked[:2]])
         self._confirm(self._with_simpler_rival([self._trials.arm(choice) for choice in reversed(finalists)]))

@@ -27,14 +27,14 @@ def options() -> list[Option]:
 
     return [
         option("--against-ref", "REF", "Compare with this git commit, in the same rounds."),
-        option("--setup", "'COMMAND'", "Fill each commit's own venv, as with 'pip install .'."),
+        option("--setup", "'COMMAND'", "Run this in each commit's new venv, like 'pip install .'."),
         option("--against", "'COMMAND'", "Compare with this older version of COMMAND, in the same rounds."),
         Option("--baseline", type=types.PATH, metavar="FILE", heading="Gate", help="Compare with an earlier --json."),
         Option(
             "--max-regression",
             type=types.Number("percent", most=100),
             heading="Gate",
-            help=f"Exit 1 on a loss above this and beyond noise. Default: {_DEFAULT_MAX_REGRESSION:g}.",
+            help=f"Exit with 1 if clearly slower by more than this. Default: {_DEFAULT_MAX_REGRESSION:g}.",
         ),
     ]
 
@@ -67,7 +67,7 @@ class Gate:
         path = self._values["baseline"]
         results.max_regression = self.limit if self._is_asked_for else None
         if path is not None and not os.path.lexists(path):
-            results.notes.append(Note("first-night", f"there is no baseline {path!r} yet", "--json writes the first"))
+            results.notes.append(Note("first-night", f"there is no baseline {path!r} yet", "write one with --json"))
         elif path is not None:
             self._earlier = result_file.load(path, results.measure)
             results.history = self._earlier.nights
@@ -84,7 +84,7 @@ class Gate:
                 results.arms[name], _ = maker.arm(name, given, new)
             require_program(maker.prepared(maker.common, new), new)
             if not old:
-                results.notes.append(Note("first-night", "there is no earlier commit yet"))
+                results.notes.append(Note("first-night", "there is no earlier commit yet for --against-ref"))
                 return
         older_command = maker.common.command if old else command_words("--against", self._values["against"])
         if not older_command:

@@ -31,9 +31,9 @@ def options() -> list[Option]:
     time = types.Parsed("time", _milliseconds)
     return [
         option("--request", "Measure this request, sent at random times.", "'METHOD PATH'", type=request),
-        option("--body", "Send this file with it.", "FILE", type=types.PATH),
-        option("--bodies", "Send another line, or file, with each request.", "FILE|FOLDER", type=types.PATH),
-        option("--header", "Send this header with it. Repeatable.", "'NAME: VALUE'", type=header, multiple=True),
+        option("--body", "Send this file as the body of every request.", "FILE", type=types.PATH),
+        option("--bodies", "Send each line, or each file, as one request's body.", "FILE|FOLDER", type=types.PATH),
+        option("--header", "Add this to every request. Repeatable.", "'NAME: VALUE'", type=header, multiple=True),
         option("--max-latency", "Find the highest rate with this p99, or limit --latency.", "TIME", type=time),
     ]
 

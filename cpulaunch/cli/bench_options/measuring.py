@@ -53,9 +53,9 @@ def measuring_options() -> list[Option]:
     pattern, seconds = types.Parsed("regex", check_pattern), types.Number("seconds", zero=False)
     return [
         *load.options(),
-        measure("--metric", "Read a number from each worker's output, and sum.", type=pattern),
+        measure("--metric", "Read a speed from each worker's output, and add them up.", type=pattern),
         measure("--lower-is-better", "The metric is a time or a cost.", is_flag=True),
-        measure("--latency", "Read a latency too; the worst worker's counts.", type=pattern),
+        measure("--latency", "Read a latency from each worker's output, and take the worst.", type=pattern),
         measure("--client", "Start the workers as a server, and measure this command.", metavar="'COMMAND'"),
         measure("--split-work", "The workers divide one job, rather than each doing all of it.", is_flag=True),
         measure("--input", "Time `cpulaunch map` on the lines of this file.", type=types.PATH, metavar="FILE"),
@@ -64,7 +64,7 @@ def measuring_options() -> list[Option]:
             "--warmup", "Rounds to discard first. Default: 1, or 0 with --request.", type=types.Whole("n", 0, 10_000)
         ),
         measure("--timeout", "Fail a trial that takes longer. Default: 600.", type=seconds, default=600.0),
-        report("--json", "Write every sample, each plan and the machine."),
+        report("--json", "Write every sample, each plan and the machine as JSON."),
         report("--markdown", "Write a summary, as for $GITHUB_STEP_SUMMARY."),
         report("--svg", "Write a chart."),
     ]
@@ -85,9 +85,7 @@ def _read_measure(values: Values, has_port: bool) -> Measure:
             raise UsageError("{port} in --client has no value", "give --listen or --base-port")
         executables.require(client[0] if client else "", os.environ)
     if values["lower_is_better"] and not values["metric"]:
-        raise UsageError(
-            "--lower-is-better describes --metric", "give one, or drop it: less wall time is always better"
-        )
+        raise UsageError("--lower-is-better describes --metric", "add --metric, or leave out --lower-is-better")
     if client and values["input"]:
         raise UsageError("--input is for a filter, and --client is for a server", "give one of the two")
     split_work = values["split_work"] or values["input"] is not None
@@ -105,7 +103,7 @@ class Session:
             files.check_writable(path)
         regular = [os.path.realpath(path) for path in self._paths.values() if not files.is_stream(path)]
         if len(set(regular)) < len(regular):
-            raise UsageError("two reports would be written to the same file", "give each its own")
+            raise UsageError("two reports would be written to the same file", "give each report its own file")
         request, limit, listen = load.read_request(values), values["max_latency"], settings.serving.listen
         has_port = not listen.path if listen else settings.serving.base_port is not None
         bodies = load.read_bodies(values)
