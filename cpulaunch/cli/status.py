@@ -56,7 +56,10 @@ def _report(pid: int | None) -> tuple[dict[str, Any], CpulaunchError | None]:
     numbers = {one["number"] for one in _releases(report | {"workers": status["workers"]})}
     if len(numbers) > 1 and not status["changing"]:
         message = f"a change that failed has left releases {' and '.join(map(str, sorted(numbers)))} in use"
-        hint = f"a restarted worker gets release {report['release']['number']}; `cpulaunch reload` puts all workers on the same release"
+        hint = (
+            f"a restarted worker gets release {report['release']['number']}; "
+            "`cpulaunch reload` puts all workers on the same release"
+        )
         notes.append(Note("mixed-releases", message, hint, warning=True)._asdict())
     return report | {key: status[key] for key in ("serving", "changing", "port", "workers")} | {"notes": notes}, None
 

@@ -54,7 +54,10 @@ def _thread_notes(machine: Machine, workers: Sequence[Worker], budget: int | Non
             message = f"{total} threads exceed {quota} and will be throttled"
             yield Note("over-quota", message, "use fewer workers or threads, or raise the quota", warning=True)
         elif budget is not None:
-            message = f"{quota} limits the launch to {counted(total, 'thread')}, and workers are not pinned to cores of their own"
+            message = (
+                f"{quota} limits the launch to {counted(total, 'thread')}, "
+                "and workers are not pinned to cores of their own"
+            )
             yield Note("quota", message, "to pin them, limit the container with a cpuset instead of a quota")
     if crowded := [worker for worker in workers if worker.threads > len(worker.cpus)]:
         fewest = min(len(worker.cpus) for worker in crowded)

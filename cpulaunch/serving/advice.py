@@ -81,7 +81,10 @@ def failure(key: SlotId, status: int, state: State, settings: Settings, addresse
     own |= {port.owner: port.endpoint for port in singles if port.owner != key}
     if own:
         endpoint, holder = own[min(own)], f"worker {state.slots[min(own)].rank}"
-        cause = f"{holder} holds port {endpoint.port}, and worker {slot.rank} may have failed because it needs the same port"
+        cause = (
+            f"{holder} holds port {endpoint.port}, "
+            f"and worker {slot.rank} may have failed because it needs the same port"
+        )
         remedy = f"--listen {endpoint} shares it among servers that are in Python or take fd 3"
     elif listen and sockets and not addresses.anyone_accepted:
         cause = f"worker {slot.rank} never took its socket; if it found port {listen.port} in use, --listen holds it"

@@ -170,7 +170,10 @@ class Changes:
         if state.stopping or state.finished:
             raise UsageError("that launch is stopping", "start a new one")
         if not all(verdict.can_be_replaced for verdict in self._service.verdicts(state).values()):
-            hint = f"if they are still loading, run `cpulaunch status --wait SECONDS` first; otherwise {advice.UNKNOWN.hint}"
+            hint = (
+                "if they are still loading, run `cpulaunch status --wait SECONDS` first; "
+                f"otherwise {advice.UNKNOWN.hint}"
+            )
             raise CpulaunchError(f"nothing is changed: {advice.UNKNOWN.message}", hint)
 
     def _has_copies(self, order: ChangeOrder) -> bool:

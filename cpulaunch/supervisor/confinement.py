@@ -53,7 +53,10 @@ class Confinement:
         if len(places) > job.worker.threads and job.rank not in self._oversized:
             self._oversized.add(job.rank)
             planned = counted(job.worker.threads, "thread")
-            message = f"worker {job.rank} has {planned} planned, but has pinned threads to {len(places)} different sets of CPUs"
+            message = (
+                f"worker {job.rank} has {planned} planned, "
+                f"but has pinned threads to {len(places)} different sets of CPUs"
+            )
             self._console.warn(f"{message}; {self._sizing_remedy()}", "pool-too-large", job.rank)
 
     def _sizing_remedy(self) -> str:

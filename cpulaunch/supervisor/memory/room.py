@@ -133,6 +133,12 @@ class Room:
             raise CpulaunchError(message, "raise the limit, or scale down first")
         if may_overlap and not may_stop_first:
             why = "--replace overlap forbids stopping one first" if state.policy.replace else "no other worker serves"
-            message = f"nothing is changed, since there is no room to overlap an old and a new worker in memory, and {why}: {need}, and {memory}"
+            message = (
+                "nothing is changed, since there is no room to overlap an old and a new worker in memory, "
+                f"and {why}: {need}, and {memory}"
+            )
             raise CpulaunchError(message, "raise the limit, or launch with --replace stop-first")
-        return f"there is no room to overlap an old and a new worker in memory, so each worker stops before its successor starts: {need}, and {memory}"
+        return (
+            "there is no room to overlap an old and a new worker in memory, "
+            f"so each worker stops before its successor starts: {need}, and {memory}"
+        )
