@@ -284,5 +284,9 @@ def test_tune_ends_with_a_command_that_can_be_pasted(bench, tmp_path):
     assert "--ninstances 1 --" in bench("--max-latency", 5, *arguments, verb="tune")[1].splitlines()[-1]
 
 
-def test_an_empty_name_for_the_input_is_refused():
-    assert_refused(run("bench", "--input", "", "cat"), "--input")
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(["--input", ""], "not a file"), (["--input", __file__, "--arm", "x=--base-port 8000"], "has no --base-port")],
+)
+def test_input_needs_a_file_and_arms_that_map_could_run(options, cause):
+    assert_refused(run("bench", *options, "cat"), cause)

@@ -98,18 +98,18 @@ def _stored_plan(prepared: Prepared) -> dict[str, Any]:
     return plan
 
 
-def _map_files(path: str, given: Given) -> MapFiles:
+def _map_files(path: str) -> MapFiles:
     """Return the files for trials of `map`, whose answers are thrown away."""
     if not (os.path.isfile(path) and os.path.getsize(path)):
         hint = "name a regular file with one input on each line, since each trial reads it again"
         raise UsageError(f"--input {path!r} is not a file with lines", hint)
-    if others := given.flags.keys() - {option.name for option in options.batch_options()}:
-        raise UsageError(f"--input measures `cpulaunch map`, which has no {flag_of(min(others))}", "leave that out")
     return MapFiles(os.path.abspath(path), os.devnull, resume=False)
 
 
 def _asked(given: Given, checkout: Checkout | None, map_files: MapFiles | None) -> Asked:
     """Return the launch that the options ask for. In a checkout, it uses that checkout's paths and Python."""
+    if map_files and (others := given.flags.keys() - {option.name for option in options.batch_options()}):
+        raise UsageError(f"--input measures `cpulaunch map`, which has no {flag_of(min(others))}", "leave that out")
     if checkout:
         env = [(name, checkout.moved(value)) for name, value in given.values.get("env", ())]
         given = given.without(["env"]).plus({"python": given.values.get("python"), "env": env})
@@ -128,7 +128,7 @@ class ArmMaker:
         if not given.command:
             raise UsageError("no command to measure", f"try `{context.info_name} -n 2 -- python work.py`")
         self.asked = interpret(given)
-        self._map_files = None if context.params["input"] is None else _map_files(context.params["input"], given)
+        self._map_files = None if context.params["input"] is None else _map_files(context.params["input"])
         self.as_given = given.without(_ABOUT_THE_REPORT)
         self.common = self.as_given.without(_NOT_IN_TRIALS)
         self.plain = self.common.without(_NOT_IN_PLAIN_COPIES).plus({"plain": True})
