@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. Change the URL, --setup, the two patterns and the command.
+# Copy to .github/workflows/. Change the URL, --setup, --metric, --latency and the command.
 # For a server, write --listen, --request and --bodies in place of --metric and --latency.
 name: Nightly benchmark
 on:
@@ -22,5 +22,5 @@ jobs:
           cpulaunch bench -n 2 --against-ref "$(cat .passed 2>/dev/null)" --setup 'pip install .' \
             --metric '([\d.]+) requests/s' --latency 'p95 ([\d.]+)' --max-regression 10 \
             --json bench.json --markdown "$GITHUB_STEP_SUMMARY" -- python work.py
-          # The reference moves only to a commit that is no slower, so that small losses cannot add up.
+          # The reference moves only to a commit that is no slower, so that small losses cannot go unnoticed.
           python3 -c 'import json; print(json.load(open("bench.json"))["next_reference"])' > .passed

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from collections.abc import Set as AbstractSet
 from functools import partial
 
+from cpulaunch.core.model import counted
 from cpulaunch.core.supervision import Phase, SlotId, State
 from cpulaunch.errors import CpulaunchError
 from cpulaunch.jobs.settings import Logging
@@ -115,7 +116,8 @@ class MapJob:
         if status != 128 + signal.SIGPIPE:  # A reader that has seen enough is no news.
             can_resume = self._files.resume_file and lines and not self._is_miscounted
             remedy = "; run the same command with --resume to go on" if can_resume else ""
-            console.error(f"map has stopped before the end of its input{remedy}", "map-stopped")
+            message = f"map has stopped before the end of its input, after {counted(lines, 'line')}"
+            console.error(message + remedy, "map-stopped")
         return CpulaunchError.exit_code if status == SOME_LINES_FAILED else status
 
     # Moving lines

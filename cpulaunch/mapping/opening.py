@@ -73,7 +73,8 @@ def open_files(wanted: MapFiles) -> OpenFiles:
         return OpenFiles(source, output, name, tempfile.gettempdir(), None, Done(Failures()))
     _lock(output, name)
     if os.fstat(output).st_size and not wanted.resume:
-        raise UsageError(f"{name} has content already", "add --resume to go on from it, or remove it to start again")
+        hint = "add --resume before the command to go on from it, or remove it to start again"
+        raise UsageError(f"{name} has content already", hint)
     resume_file = ResumeFile(path)
     done = _resume(source, output, name, resume_file)
     return OpenFiles(source, output, name, os.path.dirname(os.path.realpath(path)), resume_file, done)
@@ -128,7 +129,9 @@ def _skip(source: Source, count: int, resume_file: ResumeFile, remedy: str) -> D
         lines, failed = source.pop(min(len(source.read()), count + 1 - first)), set()
         for number, has_failed in resume_file.compare(first, lines):
             if not has_failed:
-                raise UsageError(f"line {number:,} of {source.name} has changed since the run that finished it", remedy)
+                raise UsageError(
+                    f"line {number} of {source.name} has changed since an earlier run dealt with it", remedy
+                )
             failures.add(number)
             failed.add(number)
         size += sum(map(len, lines)) + len(lines)

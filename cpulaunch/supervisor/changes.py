@@ -264,7 +264,9 @@ class Changes:
         kept = self._releases.current.number
         if ahead := [key for key in state.ids(*UP) if (one := self._releases.of_worker(key)) and one.number > kept]:
             outcome += f", {len(ahead)} on the failed release until the next `cpulaunch reload`"
-        error = CpulaunchError(f"the {order.kind} failed: {failure}", f"{outcome}, and the launch's output has more")
+        error = CpulaunchError(
+            f"the {order.kind} failed: {failure}", f"{outcome}; for the cause, read the launch's output"
+        )
         order.client.refuse(error, [self._without_secrets(line, order) for line in self.evidence])
 
     def _without_secrets(self, text: str, order: ChangeOrder) -> str:

@@ -18,7 +18,7 @@ RUN python3 -c "import model"
 COPY examples/minilm/serve.py examples/minilm/one.json ./
 
 USER 65532:65532
-EXPOSE 8000
+EXPOSE 8000 9100
 HEALTHCHECK --interval=10s --timeout=10s --start-period=60s CMD ["cpulaunch", "status"]
 # A flag would win over its variable. As variables, these can be changed with `docker run -e`.
 ENV CPULAUNCH_NINSTANCES=auto \
@@ -26,6 +26,7 @@ ENV CPULAUNCH_NINSTANCES=auto \
     CPULAUNCH_RESTART=on-failure \
     CPULAUNCH_HEALTH=/health \
     CPULAUNCH_REQUEST="POST /embed" \
-    CPULAUNCH_BODY=one.json
+    CPULAUNCH_BODY=one.json \
+    CPULAUNCH_METRICS=:9100
 ENTRYPOINT ["cpulaunch", "--"]
 CMD ["python3", "serve.py"]

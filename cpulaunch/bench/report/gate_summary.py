@@ -10,6 +10,7 @@ from cpulaunch.bench.results import Comparison, Results
 from cpulaunch.core.model import counted
 
 _BAR_WIDTH = 10
+_HUGE_RISE = 1000  # in percent
 
 
 def headlines(results: Results) -> list[str]:
@@ -62,7 +63,7 @@ def _gaps(results: Results) -> str:
 
 def _hidden_loss(one: Comparison) -> str:
     change = "a loss" if one.measure == "speed" else "a rise"
-    if summary.interval(one.now_over_then) == "unknown":
+    if summary.interval(one.now_over_then) == "unknown" or one.largest_loss > _HUGE_RISE:
         return f"{change} of any size"
     return f"{change} of up to {ceil(one.largest_loss)}%"
 
@@ -88,7 +89,7 @@ def table(results: Results) -> Table:
     """Return a table with one row for each check of the gate."""
     if not results.comparisons:
         return []
-    rows = [["check", "compared with", "change", "interval", "outcome"]]
+    rows = [["check", "compared with", "change", "interval of the check", "outcome"]]
     for one in results.comparisons:
         check = f"{one.measure} of {one.arm}"
         compared_with = "the baseline" if one.nights == 1 else f"the last {one.nights} nights"

@@ -249,7 +249,7 @@ class _Trial:
     def _launch_failed(self) -> TrialError:
         status = self._launcher.status
         message = f"the launch failed with status {status}" if status else "the workers ended before the client did"
-        return TrialError(message, "a failed trial has no speed, so fix the command first", self._last_output())
+        return TrialError(message, "remove the cause that its output shows, and try again", self._last_output())
 
     def _worker_outputs(self) -> dict[int, str]:
         outputs = {}
