@@ -45,7 +45,14 @@ def test_a_stopped_a_deadlocked_and_a_leaking_worker_are_each_replaced(service, 
         os.kill(pid, signal.SIGSTOP)
         return pid
 
-    for harm in stop, running.deadlock, lambda: json.loads(get(running.port, "/leak/250"))["pid"]:
+    def leak():
+        """On a virtual machine, one large leak can take longer than the health timeout."""
+        pid = running.pids()[0]
+        for _ in range(10):
+            until(lambda: not alive(pid) or json.loads(get(running.port, f"/leak/20/{pid}"))["pid"] == pid)
+        return pid
+
+    for harm in stop, running.deadlock, leak:
         before, harmed = set(running.pids()), harm()
         until(lambda harmed=harmed: not alive(harmed))
         assert len(before & set(running.wait_until_serving().pids())) == 1
