@@ -47,7 +47,7 @@ def test_a_stopped_a_deadlocked_and_a_leaking_worker_are_each_replaced(service, 
 
     def leak():
         """On a virtual machine, one large leak can take longer than the health timeout."""
-        pid = running.pids()[0]
+        pid = json.loads(get(running.port))["pid"]
         for _ in range(10):
             until(lambda: not alive(pid) or json.loads(get(running.port, f"/leak/20/{pid}"))["pid"] == pid)
         return pid
