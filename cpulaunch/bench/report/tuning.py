@@ -47,7 +47,7 @@ def resources(results: Results) -> list[str]:
         return []
     amounts = '{{cpu: "{cpu}", memory: {memory}}}'.format(**results.sizing.resources)
     return [
-        "resources:  # for Kubernetes, whose cpu counts hardware threads",
+        "resources:  # for Kubernetes, whose cpu counts hardware threads; the memory has room for a reload",
         f"  requests: {amounts}",
         f"  limits: {amounts}",
     ]

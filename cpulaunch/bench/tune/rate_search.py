@@ -121,6 +121,7 @@ class RateSearch:
         size = self._sizes[layout.cores_each]
         peak = max(sample.peak_memory_bytes for sample in results.explored[basis])
         memory = peak * layout.workers // answer.basis.layout.workers
+        during_reload = memory + memory // layout.workers  # A new worker loads beside the old ones.
         results.recommended = basis
         results.sizing = Sizing(
             cores=layout.cores,
@@ -133,7 +134,7 @@ class RateSearch:
             shares_requests=self._demand.workers_share_requests,
             resources={
                 "cpu": str((layout.cores + self._request.reserve_cores) * size.hardware_threads),
-                "memory": f"{ceil(memory * _MEMORY_HEADROOM / 2**20) + _LAUNCHER_MEBIBYTES}Mi",
+                "memory": f"{ceil(during_reload * _MEMORY_HEADROOM / 2**20) + _LAUNCHER_MEBIBYTES}Mi",
             },
         )
         return self.choice(layout)

@@ -124,8 +124,15 @@ def test_workers_get_more_threads_where_one_thread_is_too_slow():
 )
 def test_kubernetes_gets_the_hardware_threads_of_all_cores_that_the_command_needs(host, asked, threads, cpu):
     results, _, _ = sized(120, host, asked)
-    assert (results.sizing.threads, results.sizing.resources) == (threads, {"cpu": cpu, "memory": "439Mi"})
-    assert f'  limits: {{cpu: "{cpu}", memory: 439Mi}}' in markdown.render(results)
+    assert (results.sizing.threads, results.sizing.resources) == (threads, {"cpu": cpu, "memory": "564Mi"})
+    assert f'  limits: {{cpu: "{cpu}", memory: 564Mi}}' in markdown.render(results)
+
+
+@pytest.mark.parametrize("rate", [10, 60, 120, 400])
+def test_the_memory_for_kubernetes_has_room_for_the_extra_worker_of_a_reload(rate):
+    found = sized(rate, MANY_CORES)[0].sizing
+    limit = int(found.resources["memory"].removesuffix("Mi")) * 2**20
+    assert limit > 1.25 * found.memory_bytes / found.workers * (found.workers + 1)
 
 
 @pytest.mark.parametrize("limits", [{}, {"host": MANY_CORES, "fit": 2}, {"host": machine(quota=2.0)}])
