@@ -37,7 +37,7 @@ def _verdict(results: Results) -> str:
     if results.doubts:
         return f"no verdict: {results.doubts[0].message}"
     if not results.comparisons and not results.history:
-        return "passed: this is the first run, with no baseline to compare with"
+        return "passed: this is the first run, so there is nothing to compare with"
     if not results.comparisons:
         return "not compared: the baseline does not match this run"
     if results.undecided:

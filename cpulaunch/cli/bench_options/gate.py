@@ -84,7 +84,7 @@ class Gate:
                 results.arms[name], _ = maker.arm(name, given, new)
             require_program(maker.prepared(maker.common, new), new)
             if not old:
-                results.notes.append(Note("first-night", "there is no earlier commit yet for --against-ref"))
+                results.notes.append(Note("first-night", "--against-ref names no earlier commit yet"))
                 return
         older_command = maker.common.command if old else command_words("--against", self._values["against"])
         if not older_command:
