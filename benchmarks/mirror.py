@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from inference import CPULAUNCH
 
 from cpulaunch.host.machine import read_machine
 
@@ -60,7 +61,7 @@ def main() -> None:
             "pinned,mirrored",
         )
         mirrored = "--arm", f"mirrored=--mirror {shlex.quote(str(weights))}"
-        sys.exit(subprocess.call([sys.executable, "-m", "cpulaunch", "bench", *options, *mirrored, "--", *command]))
+        sys.exit(subprocess.call([CPULAUNCH, "bench", *options, *mirrored, "--", *command]))
 
 
 if __name__ == "__main__":
