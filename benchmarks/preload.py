@@ -61,7 +61,7 @@ ARMS = {
     COLD: f"{LAUNCHER} -n 4 --preload --listen 127.0.0.1:{{port}} -- {UVICORN}",
     PRELOAD: f"{LAUNCHER} -n 4 --preload --listen 127.0.0.1:{{port}} -- {UVICORN}",
     "gunicorn --preload": "gunicorn --log-level warning --preload -w 4 -k asgi -t 0 -b 127.0.0.1:{port} app:app",
-    # The timeout must cover a load. uvicorn also waits that long if the worker that is killed had been pinged just then.
+    # The timeout must cover a load. uvicorn also waits that long when it pings a worker that is being killed.
     "uvicorn --workers": f"{UVICORN} --workers 4 --timeout-worker-healthcheck 60",
 }
 FIRST_REQUESTS = 20  # for each worker
