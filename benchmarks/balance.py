@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import random
 import re
@@ -26,7 +27,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from balance_apps import WORK
 
 from cpulaunch.planning.variables import THREAD_VARIABLES
-from tests.support.load import Load, answering_pids, get
+from tests.support.load import Load, get
 from tests.support.running import UNPRIVILEGED, Launch, free_ports
 
 CLIENTS = 8
@@ -241,7 +242,7 @@ def capacity(limit: float = 0.1, rounds: int = 11) -> None:
 
 def changes() -> None:
     def recycle(server: Launch, port: int) -> None:
-        old = answering_pids(port, 4)
+        old = [one["pid"] for one in json.loads(server.status("--wait", 60, "--json").stdout)["workers"]]
         get(port, "/leak")
         while all(map(psutil.pid_exists, old)):
             time.sleep(0.1)
