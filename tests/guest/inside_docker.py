@@ -65,11 +65,12 @@ def image(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def container(*options, count="2"):
+def container(*options, count="2", command=(), status="0"):
     """Run the image until both workers serve, and yield its name and each worker's mask, threads and memory."""
     loopback = "--network=host", "--env=CPULAUNCH_LISTEN=127.0.0.1:8000", "--env=CPULAUNCH_METRICS=127.0.0.1:9100"
     options += (f"--env=CPULAUNCH_NINSTANCES={count}",) if count else ()
-    name = docker("run", "--detach", *loopback, "--env=CPULAUNCH_READY_TIMEOUT=240", *options, "example").split()[0]
+    options += ("--env=CPULAUNCH_READY_TIMEOUT=240",)
+    name = docker("run", "--detach", *loopback, *options, "example", *command).split()[0]
     try:
         with contextlib.closing(Launch(("logs", "--follow", name), program="docker", env=ENV)) as logs:
             assert logs.expect(r"(\w+) workers? serves? on") == ["2"], logs.text
@@ -79,7 +80,7 @@ def container(*options, count="2"):
         workers = (one for one in launcher.children() if "CPULAUNCH_WORKER_RANK" in one.environ())
         yield name, sorted(workers, key=lambda one: one.pid)
         docker("stop", name)
-        assert docker("inspect", "--format={{.State.ExitCode}}", name) == "0"
+        assert docker("inspect", "--format={{.State.ExitCode}}", name) == status
     finally:
         docker("rm", "--force", name)
 
@@ -120,6 +121,14 @@ def test_a_quota_a_healthy_container_and_a_reload():
         assert b"cpulaunch_ready 1" in get(9100, "/metrics")
         docker("exec", name, "cpulaunch", "reload")
         assert not any(worker.is_running() for worker in workers)
+
+
+@pytest.mark.thorough
+def test_docker_stop_is_clean_behind_a_shell_that_forwards_no_signal():
+    """The shells end of TERM, which gives 143. The status would be 137 if anything had needed KILL."""
+    wrapper = "sh", "-c", "python3 serve.py; exit $?"
+    with container("--cpuset-cpus=0-1", "--no-healthcheck", command=wrapper, status="143") as (_, workers):
+        assert [(one.name(), len(one.children())) for one in workers] == [("sh", 1), ("sh", 1)]
 
 
 @pytest.mark.parametrize(("limit", "hidden"), native_checks.cases(in_ci="cpuset"))
