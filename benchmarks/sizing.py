@@ -1,6 +1,6 @@
 """Check the estimates of `tune --rate` against larger launches that are really measured.
 
-`mocks` estimates from one and from two sleeping workers, for answers from 3 to 12, and takes about 10 minutes.
+`mocks` estimates from one and from two sleeping workers, for answers from 3 to 12, and takes about 15 minutes.
 `minilm` estimates the capacity of two cores from one, and takes about 4 minutes on a quiet machine.
 """
 
