@@ -7,7 +7,6 @@ import argparse
 import asyncio
 import contextlib
 import itertools
-import json
 import os
 import random
 import re
@@ -242,7 +241,8 @@ def capacity(limit: float = 0.1, rounds: int = 11) -> None:
 
 def changes() -> None:
     def recycle(server: Launch, port: int) -> None:
-        old = [one["pid"] for one in json.loads(server.status("--wait", 60, "--json").stdout)["workers"]]
+        server.status("--wait", 60).check_returncode()
+        old = server.pids()
         get(port, "/leak")
         while all(map(psutil.pid_exists, old)):
             time.sleep(0.1)

@@ -50,18 +50,14 @@ def grpc():
     return pytest.importorskip("grpc")
 
 
-def pids(running):
-    return {worker["pid"] for worker in json.loads(running.status("--json").stdout)["workers"]}
-
-
 def reload_twice(running, break_model):
     """Onto the same model, which replaces both workers, and then onto a broken one, which replaces none."""
-    first = pids(running)
+    first = set(running.pids())
     result = running.reload()
     assert (result.returncode, "may be lost" in result.stdout) == (0, False), result.stderr + running.so_far()
-    second = pids(running)
+    second = set(running.pids())
     break_model()
-    assert (running.reload().returncode, pids(running), first & second) == (125, second, set())
+    assert (running.reload().returncode, set(running.pids()), first & second) == (125, second, set())
     return first, second
 
 
@@ -150,7 +146,7 @@ def test_large_grpc_calls_that_wait_do_not_stop_the_others_of_their_channel(serv
     with grpc.insecure_channel(f"127.0.0.1:{running.port}") as channel:
         for size, callers in (600_000, 4), (600_000, 16), (4_000_000, 8):
             calls = [channel.unary_unary("/Model/Who").future(bytes(size), timeout=PATIENCE) for _ in range(callers)]
-            assert {int(call.result()) for call in calls} <= pids(running)
+            assert {int(call.result()) for call in calls} <= set(running.pids())
 
 
 def test_grpc_calls_wait_for_the_first_worker(launch, grpc, tmp_path):

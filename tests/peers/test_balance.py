@@ -70,9 +70,6 @@ class Balanced(Launch):
     def children(self):
         return [child for child in psutil.Process(self.pid).children() if alive(child.pid)]
 
-    def pids(self):
-        return [worker["pid"] for worker in json.loads(self.status("--json").stdout)["workers"]]
-
 
 @pytest.fixture
 def balanced(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.installing import own_python
-from tests.support.releasing import Clients, ask, pids, releases, reload, serving
+from tests.support.releasing import Clients, ask, releases, reload, serving
 from tests.support.running import ROOT, free_ports, require, until
 
 pytestmark = [pytest.mark.peers, pytest.mark.usefixtures("two_cpus")]
@@ -120,8 +120,8 @@ def test_mlserver_which_opens_its_port_before_it_loads(launch, tmp_path, sign):
         return
     with Clients(port, "POST", infer, body, pause=0.05) as clients:
         assert reload(running, "MODEL=two").returncode == 0
-        good = pids(running)
-        assert (reload(running, "MODEL=corrupt").returncode, pids(running)) == (125, good)
+        good = running.pids()
+        assert (reload(running, "MODEL=corrupt").returncode, running.pids()) == (125, good)
     assert (set(clients.outcomes), running.status().returncode) == ({200}, 0)
 
 

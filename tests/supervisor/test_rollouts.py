@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.supervisor.test_reporting import fetch, metrics_port
-from tests.support.releasing import SERVER, Clients, ask, pids, releases, reload, report, serving
+from tests.support.releasing import SERVER, Clients, ask, releases, reload, report, serving
 from tests.support.running import alive, assert_refused, free_ports, require, run, until
 
 pytestmark = pytest.mark.usefixtures("two_cpus")
@@ -41,10 +41,10 @@ def test_a_model_that_answers_500_is_refused_and_no_secret_is_shown(start, tmp_p
     folder.mkdir()
     options = "--health", "/health", "--header", "Authorization: Bearer s3cr3t", "--metrics", "127.0.0.1:0", "-v"
     running = serving(start(*REQUEST, *options, cwd=folder))
-    old, began = pids(running), time.monotonic()
+    old, began = running.pids(), time.monotonic()
     with Clients(running.port) as clients:
         result = reload(running, "MODEL=broken", "TOKEN=t0ps3cr3t")
-    assert (result.returncode, set(clients.outcomes), pids(running)) == (125, {200}, old)
+    assert (result.returncode, set(clients.outcomes), running.pids()) == (125, {200}, old)
     assert time.monotonic() - began < 30
     assert 'GET /embed gave status 500: no "tensor" for [hidden] [hidden]' in result.stderr
     status, page = running.status(), fetch(metrics_port(running), "/metrics")[1]
@@ -68,7 +68,7 @@ def test_no_client_reaches_a_worker_that_is_loading_or_cold(start, model):
     assert (result.returncode, report(running)["workers"][0]["restarts"]) == (0, 0)
     assert "starting the new worker 0 (1 of 1)" in result.stderr
     assert "each new worker answered GET /embed with a 2xx" in result.stdout
-    os.kill(pids(running)[0], signal.SIGKILL)
+    os.kill(running.pids()[0], signal.SIGKILL)
     running.expect("restarting it")
     status, body = ask(running.port)
     assert {status, *clients.outcomes} == {200}
@@ -168,7 +168,7 @@ def test_a_worker_that_runs_out_of_time_has_its_answer_shown_without_values_of_e
 @slow
 def test_a_release_that_hangs_is_given_up_by_ctrl_c_or_a_newer_reload_and_not_by_a_lost_terminal(start, launch):
     running = serving(start(*REQUEST))
-    old = pids(running)
+    old = running.pids()
 
     def hanging(count):
         command = launch("reload", "--pid", running.pid, "--env", "MODEL=hang")
@@ -179,7 +179,7 @@ def test_a_release_that_hangs_is_given_up_by_ctrl_c_or_a_newer_reload_and_not_by
         command, hung = hanging(1)
         assert re.search(r"under way: the reload to release 2 since .*, at worker 0", running.status().stdout)
         command.signal(signal.SIGINT)
-        assert (command.finish(), alive(hung), pids(running)) == (130, False, old)
+        assert (command.finish(), alive(hung), running.pids()) == (130, False, old)
         assert "given up with Ctrl-C" in command.text
 
         command, hung = hanging(2)
@@ -198,18 +198,18 @@ def test_a_release_that_hangs_is_given_up_by_ctrl_c_or_a_newer_reload_and_not_by
 def test_ctrl_c_gives_up_a_scale_and_a_worker_that_cannot_restart_costs_no_other(start, launch, tmp_path):
     (tmp_path / "kind").write_text("one")
     running = serving(start(*REQUEST, "--restart", "on-failure", "--restart-delay", 0, model=tmp_path))
-    old = pids(running)
+    old = running.pids()
     (tmp_path / "kind").write_text("hang")
     command = launch("scale", 1, "--pid", running.pid)
     command.expect("starting the new worker 0")
     command.signal(signal.SIGINT)
-    assert (command.finish(), pids(running)) == (130, old)
+    assert (command.finish(), running.pids()) == (130, old)
 
     (tmp_path / "kind").write_text("crash")
     assert reload(running).returncode == 125
     os.kill(old[0], signal.SIGKILL)
     running.expect("keeps failing, while the others go on; restarting it in 30 s")
-    assert (running.status().returncode, pids(running), versions(running)) == (1, [None, old[1]], {"one"})
+    assert (running.status().returncode, running.pids(), versions(running)) == (1, [None, old[1]], {"one"})
     (tmp_path / "kind").write_text("two")
     assert (reload(running).returncode, running.status().returncode, versions(running)) == (0, 0, {"two"})
 
@@ -222,7 +222,7 @@ def test_a_variable_lasts_only_if_its_reload_succeeds_and_a_mixed_service_is_pla
     assert (result.returncode, releases(running)) == (125, [3, 2])
     assert "1 on the failed release" in result.stderr
     assert "releases 2 and 3 in use; a restarted worker gets release 2" in running.status().stdout
-    os.kill(pids(running)[0], signal.SIGKILL)
+    os.kill(running.pids()[0], signal.SIGKILL)
     until(lambda: releases(running) == [2, 2])
     assert (versions(serving(running)), report(running)["release"]["variables"]) == ({"two"}, ["MODEL"])
 

@@ -23,10 +23,6 @@ def releases(running):
     return [worker["release"] and worker["release"]["number"] for worker in report(running)["workers"]]
 
 
-def pids(running):
-    return [worker["pid"] for worker in report(running)["workers"]]
-
-
 def serving(running, patience=PATIENCE - 5):
     result = run("status", "--pid", running.pid, "--wait", patience, timeout=patience + PATIENCE)
     assert result.returncode == 0, result.stdout + running.so_far()[-3000:]

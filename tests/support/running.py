@@ -185,6 +185,9 @@ class Launch(Transcript):
     def status(self, *options):
         return run("status", "--pid", self.pid, *options)
 
+    def pids(self):
+        return [worker["pid"] for worker in json.loads(self.status("--json").stdout)["workers"]]
+
     def reload(self):
         return run("reload", "--pid", self.pid, timeout=4 * PATIENCE)
 

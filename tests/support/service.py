@@ -40,9 +40,6 @@ class Service(Launch):
     def workers(self):
         return json.loads(self.status("--json").stdout)["workers"]
 
-    def pids(self):
-        return [worker["pid"] for worker in self.workers()]
-
     def versions(self, requests=20):
         return {json.loads(get(self.port))["version"] for _ in range(requests)}
 
