@@ -29,8 +29,6 @@ from cpulaunch.host import libraries
 from cpulaunch.host.sysroot import Sysroot, fields
 from cpulaunch.planning.variables import THREAD_VARIABLES
 
-# Not `python -m`, which would import the source tree, where the C libraries are not compiled.
-CPULAUNCH = str(Path(sys.executable).with_name("cpulaunch"))
 LOAD_TIMEOUT = 600
 
 
@@ -69,7 +67,7 @@ def arms(work: Work, scratch: Path, extra: list[str]) -> dict[str, list[list[str
         for worker in cpulaunch.plan(count).workers
     ]
     run_cpu = [sys.executable, "-m", "torch.backends.xeon.run_cpu", f"--ninstances={count}"]
-    ours = [CPULAUNCH, f"--ninstances={count}"]
+    ours = ["cpulaunch", f"--ninstances={count}"]
     if work.native:
         found = {"cpulaunch without --hide-other-cpus": [ours], "no launcher": [[]] * count, "by hand": by_hand}
         ours = [*ours, "--hide-other-cpus"]
@@ -182,7 +180,7 @@ def spread(ratios: list[float]) -> str:
 def describe_machine() -> str:
     """Name the CPU, and say which speed-ups the default command has on it."""
     cpu = fields(Sysroot().first_paragraph("/proc/cpuinfo"))
-    plan = subprocess.check_output([CPULAUNCH, "--dry-run"], text=True).splitlines()
+    plan = subprocess.check_output(["cpulaunch", "--dry-run"], text=True).splitlines()
     speedups = [line for line in plan if line.startswith(("matmul", "huge pages"))]
     return "\n".join([f"{cpu.get('model name')}, family {cpu.get('cpu family')}", *speedups])
 

@@ -18,7 +18,7 @@ from inference import describe_machine, spread
 import cpulaunch
 from cpulaunch.planning.variables import THREAD_VARIABLES
 
-MAP = f"{sys.executable} -m cpulaunch map -qn 2"
+MAP = "cpulaunch map -qn 2"
 EMBED = shlex.join([sys.executable, str(Path(__file__).parents[1] / "examples" / "minilm" / "embed.py")])
 # MiniLM takes about three times as long for the first as for the second.
 LONG, SHORT = 120, 34

@@ -27,7 +27,7 @@ DEFAULT, KEEP = "--memory-allocator default", "--memory-allocator keep"
 def peak(model: str, options: str) -> float:
     """Return the mean peak of two workers, in MiB."""
     script = [str(Path(__file__).with_name("models.py")), model, "--varied", str(REQUESTS[model])]
-    command = [sys.executable, "-m", "cpulaunch", "-n", "2", "--prefix", *shlex.split(options), "--", *script]
+    command = ["cpulaunch", "-n", "2", "--prefix", *shlex.split(options), "--", *script]
     run = subprocess.run(command, capture_output=True, text=True)
     if run.returncode:
         sys.exit(run.stderr[-2000:])
@@ -39,7 +39,7 @@ def against_by_hand(model: str, requests: int, options: str) -> None:
     script = [sys.executable, models.__file__, model, "--varied", str(requests)]
     first, second = (str(worker.cpus) for worker in cpulaunch.plan(2, ncores_per_instance=1).workers)
     launchers = (
-        [sys.executable, "-m", "cpulaunch", "-q", "--core-list", first, *shlex.split(options), "--"],
+        ["cpulaunch", "-q", "--core-list", first, *shlex.split(options), "--"],
         ["env", *(f"{name}=1" for name in THREAD_VARIABLES), "taskset", "-c", second],
     )
     with ThreadPoolExecutor() as pool:
@@ -84,7 +84,7 @@ def cost(port: int, clients: int, requests: int, batch: int) -> str:
 def serve(model: str, options: str, args: argparse.Namespace) -> str:
     """Describe one worker of one thread: with one client, with many, and at rest after them."""
     script = [str(Path(__file__).with_name("threaded_server.py")), model, str(args.port)]
-    command = [sys.executable, "-m", "cpulaunch", "-q", "--threads", "1", *shlex.split(options), "--", *script]
+    command = ["cpulaunch", "-q", "--threads", "1", *shlex.split(options), "--", *script]
     with subprocess.Popen(command) as server:
         try:
             wait_for(server, args.port)

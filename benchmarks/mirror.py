@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from inference import CPULAUNCH
 
 from cpulaunch.host.machine import read_machine
 
@@ -61,7 +60,7 @@ def main() -> None:
             "pinned,mirrored",
         )
         mirrored = "--arm", f"mirrored=--mirror {shlex.quote(str(weights))}"
-        sys.exit(subprocess.call([CPULAUNCH, "bench", *options, *mirrored, "--", *command]))
+        sys.exit(subprocess.call(["cpulaunch", "bench", *options, *mirrored, "--", *command]))
 
 
 if __name__ == "__main__":

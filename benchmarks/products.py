@@ -71,8 +71,8 @@ def main() -> None:
     parser.add_argument("--options", default="", help="launch the worker with these")
     args = parser.parse_args()
     if "CPULAUNCH_WORKER_RANK" not in os.environ:
-        launcher = [sys.executable, "-m", "cpulaunch", "-n1", "--ncores-per-instance=1", *shlex.split(args.options)]
-        os.execv(sys.executable, [*launcher, "--", sys.executable, *sys.argv])
+        launcher = ["cpulaunch", "-n1", "--ncores-per-instance=1", *shlex.split(args.options)]
+        os.execvp("cpulaunch", [*launcher, "--", sys.executable, *sys.argv])
     import torch
 
     torch.set_grad_enabled(False)

@@ -24,7 +24,7 @@ for seconds in sys.stdin:
 
 
 def start_pair(stack: contextlib.ExitStack, *options: str) -> list[subprocess.Popen]:
-    launcher = sys.executable, "-m", "cpulaunch", "-q", "-n", "1", "--ncores-per-instance", "1", *options, "--"
+    launcher = "cpulaunch", "-q", "-n", "1", "--ncores-per-instance", "1", *options, "--"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": Path(__file__).parent}
     pair = [subprocess.Popen([*launcher, sys.executable, "-c", TURN_TAKER, model], **pipes) for model in MODELS]
     for process in pair:
